@@ -1,0 +1,1 @@
+"""Integer arithmetic: boxes, window grids, tilings and permutations. No data, no I/O."""

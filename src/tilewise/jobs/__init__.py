@@ -1,0 +1,1 @@
+"""The public jobs. Each validates its arguments, plans, then runs."""

@@ -1,0 +1,1 @@
+"""Running tasks: executors, budgets, prefetching and progress. No arrays, no formats."""

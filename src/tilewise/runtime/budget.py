@@ -1,0 +1,63 @@
+"""Memory budgets, and the machine's size."""
+
+import operator
+from typing import Any
+
+import humanfriendly
+import loky
+import psutil
+
+DEFAULT_MEMORY = 2**30
+
+
+def parse_memory(memory: Any) -> int | None:
+    """Bytes from a number or from text such as "2GB" (10⁹) or "2GiB" (2³⁰). None stays None."""
+    if memory is None:
+        return None
+    try:
+        size = humanfriendly.parse_size(memory) if isinstance(memory, str) else int(memory)
+    except (humanfriendly.InvalidSize, TypeError, ValueError, OverflowError):
+        size = 0
+    if size < 1 or isinstance(memory, bool):
+        raise ValueError(f'memory={memory!r} is not a size. Give bytes, or text such as "512MB" or "2GiB".')
+    return size
+
+
+def format_size(size: float) -> str:
+    return str(humanfriendly.format_size(int(size)))
+
+
+def settle_budget(memory: int | None, least: int) -> int:
+    """The bytes that a job may use, given what the user asked for and the least that works."""
+    if memory is None:
+        return max(DEFAULT_MEMORY, least)
+    if memory < least:
+        raise ValueError(
+            f"memory={memory} ({format_size(memory)}) is too small for this job. "
+            f'The least that works is {least} bytes: pass memory="{-(-least // 10**6)}MB" or more.'
+        )
+    return memory
+
+
+def require_fits(size: int, what: str, fix: str) -> None:
+    """Refuse an allocation larger than the machine, which the kernel would grant and later kill."""
+    total = psutil.virtual_memory().total
+    if size > total:
+        raise MemoryError(
+            f"{what} needs {format_size(size)}, but this machine has {format_size(total)}. {fix}"
+        )
+
+
+def cpu_count() -> int:
+    """The cores that this process may use, within its affinity and cgroup limits."""
+    return int(loky.cpu_count())
+
+
+def whole_number(name: str, value: Any, least: int | None = 1) -> int:
+    """`value` as an int, or an error that names the argument."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}.")
+    return number

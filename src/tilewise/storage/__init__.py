@@ -1,0 +1,1 @@
+"""Reading and writing arrays: sources, sinks, file formats and unfinished outputs."""
