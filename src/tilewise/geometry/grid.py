@@ -1,0 +1,110 @@
+"""Where windows lie: one `Axis` per windowed dimension, and the `Grid` of their product."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tilewise.geometry.boxes import Shape, ceil_div
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Windows of `size` cells, `stride` apart, along `length` cells. `edge` is "shift", "drop" or "pad"."""
+
+    length: int
+    size: int
+    stride: int
+    edge: str = "drop"
+
+    @cached_property
+    def count(self) -> int:
+        spare = self.length - self.size
+        if spare < 0:
+            return int(self.edge == "pad" and self.length > 0)
+        if self.edge == "drop":
+            return spare // self.stride + 1
+        count = ceil_div(spare, self.stride) + 1
+        # With gaps between windows, the one that would run over may start past the end.
+        return min(count, ceil_div(self.length, self.stride)) if self.edge == "pad" else count
+
+    @cached_property
+    def last(self) -> int:
+        """The last window's origin."""
+        return self.length - self.size if self.edge == "shift" else (self.count - 1) * self.stride
+
+    @property
+    def even(self) -> bool:
+        """Whether the last step is as long as the others."""
+        return self.count < 2 or self.last == (self.count - 1) * self.stride
+
+    @property
+    def overlaps(self) -> bool:
+        return self.count > 1 and self.last - (self.count - 2) * self.stride < self.size
+
+    def origins(self, index: np.ndarray | None = None) -> np.ndarray:
+        return np.minimum((np.arange(self.count) if index is None else index) * self.stride, self.last)
+
+    def before(self, cell: np.ndarray | int) -> np.ndarray:
+        """How many windows start before `cell`."""
+        return np.where(cell > self.last, self.count, np.clip(-(-cell // self.stride), 0, max(self.count - 1, 0)))
+
+    def touching(self, start: int, stop: int) -> range:
+        """The windows that cover any of the cells `start:stop`."""
+        return range(int(self.before(start - self.size + 1)), int(self.before(stop)))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Every combination of the axes' windows, numbered in C order."""
+
+    axes: tuple[Axis, ...]
+
+    @cached_property
+    def counts(self) -> Shape:
+        return tuple(axis.count for axis in self.axes)
+
+    def __len__(self) -> int:
+        return math.prod(self.counts)
+
+    @cached_property
+    def steps(self) -> np.ndarray:
+        """Rows of counts, strides and last origins, as kernels take a grid."""
+        return np.array([self.counts, [a.stride for a in self.axes], [a.last for a in self.axes]], np.int64)
+
+    def positions(self, index: np.ndarray) -> np.ndarray:
+        """`(n, k)` positions on the grid of the windows numbered `index`."""
+        positions = np.empty((len(index), len(self.axes)), np.int64)
+        for column in range(len(self.axes) - 1, 0, -1):
+            index, positions[:, column] = np.divmod(index, self.counts[column])
+        positions[:, 0] = index
+        return positions
+
+    def origins(self, index: np.ndarray) -> np.ndarray:
+        """`(n, k)` first cells of the windows numbered `index`."""
+        return np.minimum(self.positions(index) * self.steps[1], self.steps[2])
+
+    def count_true(self, mask: np.ndarray) -> np.ndarray:
+        """True cells in each window. An axis where `mask` has length 1 is left as it is."""
+        counts = mask
+        for position, axis in enumerate(self.axes):
+            if mask.shape[position] > 1:
+                counts = _window_sums(counts, position, axis)
+        return counts
+
+
+def _window_sums(values: np.ndarray, position: int, axis: Axis) -> np.ndarray:
+    """Sums over each window along one axis, from a running total at the windows' ends."""
+    starts = axis.origins()
+    stops = np.minimum(starts + axis.size, axis.length)
+    cuts = np.unique(np.concatenate([[0, axis.length], starts, stops]))
+    lines = np.moveaxis(values, position, 0)
+    totals = np.zeros((len(cuts), *lines.shape[1:]), np.int64)
+    if lines[0].size < 4096 < len(cuts):
+        np.add.reduceat(lines, cuts[:-1], axis=0, dtype=np.int64, out=totals[1:])
+    else:  # reduceat would first widen the whole mask to eight bytes a cell.
+        for i in range(1, len(cuts)):
+            totals[i] = lines[cuts[i - 1] : cuts[i]].sum(axis=0)
+    np.cumsum(totals, axis=0, out=totals)
+    return np.moveaxis(totals[np.searchsorted(cuts, stops)] - totals[np.searchsorted(cuts, starts)], 0, position)
