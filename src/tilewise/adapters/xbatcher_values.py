@@ -1,0 +1,147 @@
+"""One variable's values for an xbatcher batch: by tilewise's gather, or by the array's own indexing."""
+
+import math
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from tilewise.adapters.xbatcher_layout import Layout, Origins, Selector
+from tilewise.geometry.grid import Grid
+from tilewise.jobs.cutter import Cutter
+from tilewise.runtime.budget import DEFAULT_MEMORY
+from tilewise.storage.sources import as_source
+
+_ALL = slice(None)
+
+
+class Values:
+    """Cuts by indexing. In memory a single window is a view, as in xbatcher; a dask array stays lazy.
+
+    Args:
+        load: Whether what is cut must end up in memory.
+    """
+
+    def __init__(self, variable: xr.Variable, layout: Layout, load: bool) -> None:
+        self.variable, self._layout = variable, layout
+        self._cut_dims = [dim for dim in layout.sizes if dim in variable.dims]
+        self._array: Any = variable._data
+        self._pandas_type = None if isinstance(variable.dtype, np.dtype) else variable.dtype
+        if _is_pandas(variable):
+            self._array = None
+        elif load and not self._cut_dims:
+            self._array = variable.compute().data
+        self._load = load and not isinstance(self._array, np.ndarray)
+
+    def window(self, cells: Selector) -> xr.Variable:
+        source = self.variable
+        if isinstance(self._array, np.ndarray):
+            key: Any = (*[cells.get(dim, _ALL) for dim in source.dims], ...)
+            return self.labelled(source.dims, self._array[key])
+        part = source.isel(cells, missing_dims="ignore")
+        return part.load() if self._load else part
+
+    def windows(self, origins: Origins) -> Any:
+        """A new array: an axis of windows per cut dimension, in `origins`' order, then a window's axes."""
+        sizes = self._layout.sizes
+        part = self.window({dim: slice(at[0], at[-1] + sizes[dim]) for dim, at in origins.items()})
+        array = array_of(part)
+        if not self._cut_dims:
+            return array.copy()
+        axes = list(part.dims)
+        for number, dim in enumerate(self._cut_dims):
+            axis, at = axes.index(dim), origins[dim]
+            cells = np.arange(len(at))[:, None] * at.step + np.arange(sizes[dim])
+            array = array[(*[_ALL] * axis, cells.ravel())]
+            array = array.reshape((*array.shape[:axis], *cells.shape, *array.shape[axis + 1 :]))
+            array = np.moveaxis(array, axis, number)
+            axes.insert(number, None)
+        return array
+
+    def labelled(self, dims: Sequence[Hashable], array: Any) -> xr.Variable:
+        """`array` with the variable's attributes and encoding, and its pandas type if that has one axis."""
+        source = self.variable
+        if self._pandas_type is not None and len(dims) == 1:
+            return xr.Variable(dims, pd.array(array, self._pandas_type), source.attrs, source.encoding)
+        return xr.Variable(dims, array, source.attrs, source.encoding, fastpath=True)
+
+
+class GatheredValues(Values):
+    """Cuts with a `Cutter`, which reads each chunk of a lazy variable once while it fits in `memory`."""
+
+    def __init__(self, variable: xr.Variable, layout: Layout, memory: int) -> None:
+        super().__init__(variable, layout, load=False)
+        columns = [self._cut_dims.index(dim) if dim in layout.sizes else -1 for dim in variable.dims]
+        spans = [layout.sizes[dim] for dim in self._cut_dims]
+        self._cutter = Cutter(as_source(variable), columns, spans, memory=memory)
+        self._grid = Grid(tuple(layout.runs[dim].axis for dim in self._cut_dims))
+
+    def window(self, cells: Selector) -> xr.Variable:
+        starts = np.array([[cells[dim].start for dim in self._cut_dims]], np.int64)
+        return self.labelled(self.variable.dims, self._cutter.cut(starts)[0])
+
+    def windows(self, origins: Origins) -> np.ndarray:
+        ranges = [origins[dim] for dim in self._cut_dims]
+        counts = tuple(map(len, ranges))
+        if counts == self._grid.counts:
+            cut = self._cutter.cut_run(self._grid, 0, len(self._grid))
+        else:
+            starts = np.empty((*counts, len(counts)), np.int64)
+            for column, at in enumerate(ranges):
+                starts[..., column].swapaxes(column, -1)[...] = np.arange(at.start, at.stop, at.step)
+            cut = self._cutter.cut(starts.reshape(-1, len(counts)))
+        return cut.reshape(counts + self._cutter.shape)
+
+
+def open_values(
+    variables: Mapping[Hashable, xr.Variable], layout: Layout, *, concat: bool, load: Container[Hashable]
+) -> dict[Hashable, Values]:
+    """How to cut each variable. Those in `load` end up in memory, and share one budget for their chunks."""
+    cut = {
+        name: variable
+        for name, variable in variables.items()
+        if layout.sizes.keys() & set(variable.dims) and _has_plain_cells(variable)
+    }
+    lazy = {name for name, variable in cut.items() if name in load and not variable._in_memory}
+    total = sum(cut[name].nbytes for name in lazy) or 1
+    return {
+        name: GatheredValues(variable, layout, DEFAULT_MEMORY * variable.nbytes // total)
+        if name in lazy or (concat and name in cut and variable._in_memory and variable.ndim > 1)
+        else Values(variable, layout, name in load)
+        for name, variable in variables.items()
+    }
+
+
+def merge_axes(
+    array: Any, axes: Sequence[Hashable], merged: Mapping[Any, int], kept: Sequence[Hashable]
+) -> Any:
+    """`array`, with axes named `axes`, reshaped to one axis of all in `merged` and then those `kept`.
+
+    It is repeated along those of `merged` that it lacks. The result may be a view, even a read-only one.
+    """
+    array = array.transpose([axes.index(axis) for axis in (*merged, *kept) if axis in axes])
+    tail = array.shape[array.ndim - len(kept) :]
+    if any(axis not in axes for axis in merged):
+        array = array[tuple(_ALL if axis in axes else None for axis in merged)]
+    if array.shape != (shape := (*merged.values(), *tail)):
+        array = np.broadcast_to(array, shape)
+    return array.reshape((math.prod(merged.values()), *tail))
+
+
+def array_of(variable: xr.Variable) -> Any:
+    """Its values, as an array that can have several axes. Unlike `.values`, this keeps time zones."""
+    return np.asarray(variable.data) if _is_pandas(variable) else variable.data
+
+
+def _is_pandas(variable: xr.Variable) -> bool:
+    return isinstance(variable, xr.IndexVariable) or not isinstance(variable.dtype, np.dtype)
+
+
+def _has_plain_cells(variable: xr.Variable) -> bool:
+    """Whether it gives NumPy arrays of fixed-size cells: not objects, and not CuPy's or pint's arrays."""
+    if _is_pandas(variable) or variable.dtype.hasobject:
+        return False
+    example = getattr(variable._data, "_meta", variable._data)  # What a dask array's chunks are like.
+    return isinstance(example, np.ndarray) or not hasattr(example, "__array_function__")

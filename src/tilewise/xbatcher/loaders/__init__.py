@@ -1,0 +1,1 @@
+"""Datasets for PyTorch (`loaders.torch`) and Keras (`loaders.keras`)."""
