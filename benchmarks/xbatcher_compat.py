@@ -94,14 +94,24 @@ def single_windows(report):
         report, "12 steps a batch, y and x stacked", series, {"input_dims": {"time": 12}}, 1, rounds=5
     )
     against_xbatcher(report, "one 64² window a batch, dask", scene.chunk(512), one, 10, rounds=3)
-    with tempfile.TemporaryDirectory() as folder:
-        scene.chunk(512).to_zarr(folder, consolidated=False)
-        for chunks, case in [(None, "Zarr"), ({}, "Zarr through dask")]:
-            stored = xr.open_zarr(folder, chunks=chunks, consolidated=False)
-            against_xbatcher(report, f"one 64² window a batch, {case}", stored, one, 10, rounds=3)
-        whole_chunks = {"input_dims": {"y": 512, "x": 512}}
-        stored = xr.open_zarr(folder, chunks=None, consolidated=False)
-        against_xbatcher(report, "one whole Zarr chunk a batch", stored, whole_chunks, rounds=5)
+
+
+def single_windows_on_zarr(report):
+    scene = raster(2048, 2048)
+    for chunk, window, dask_chunks, at_least in [
+        (512, 64, {}, 10),
+        (512, 64, None, 10),
+        (256, 64, None, 10),
+        # When a window is a chunk, there is no read to share: zarr-python's time is most of both.
+        (64, 64, None, None),
+        (512, 512, None, None),
+    ]:
+        with tempfile.TemporaryDirectory() as folder:
+            scene.chunk(chunk).to_zarr(folder, consolidated=False)
+            stored = xr.open_zarr(folder, chunks=dask_chunks, consolidated=False)
+            case = f"one {window}² window a batch, Zarr in {chunk}²{'' if dask_chunks is None else ', dask'}"
+            arguments = {"input_dims": {"y": window, "x": window}}
+            against_xbatcher(report, case, stored, arguments, at_least, rounds=3)
 
 
 def first_call(report):
@@ -121,5 +131,5 @@ def run(report):
     report.uses("xbatcher", "dask")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*past the last whole batch")
-        for cases in (concatenated, first_dense_batch, single_windows, first_call):
+        for cases in (concatenated, first_dense_batch, single_windows, single_windows_on_zarr, first_call):
             cases(report)

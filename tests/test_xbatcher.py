@@ -445,6 +445,21 @@ def test_lazy_batches_compute_nothing_then_only_their_chunks(extra):
     assert computed == [(4, 4)]
 
 
+def test_a_small_variable_stays_cached_beside_one_past_the_budget(monkeypatch):
+    monkeypatch.setattr("tilewise.adapters.xbatcher_values.DEFAULT_MEMORY", 2**24)
+    data, computed = counted((1024, 1024), 256)
+    data["big"] = ("time", "y", "x"), dask.array.ones((1000, 1024, 1024), chunks=(1, 256, 256))
+    generator = ours.BatchGenerator(data, {"time": 1, "y": 512, "x": 512})
+    for index in range(12):
+        assert generator[index]["big"].sum() == 512**2
+    assert len(computed) == 16
+
+
+def test_coordinates_alone_are_batched(cube):
+    for size in (5, 20):
+        compare(cube.coords.to_dataset()[["x"]], input_dims={"x": size}, concat_input_dims=True)
+
+
 def test_construction_does_not_grow_with_the_windows():
     data = xr.DataArray(np.broadcast_to(np.uint8(7), (10**6, 10**6)), dims=("y", "x"))
     tracemalloc.start()
@@ -511,4 +526,10 @@ def test_real_files(real_data, name, size, overlap, batch, concat, chunks, prelo
         data = xr.open_dataset(real_data / name, chunks=chunks, decode_coords="all", decode_timedelta=False)
     with data:
         arguments = {"concat_input_dims": concat, "preload_batch": preload}
-        compare(data, [0, -1], input_dims=size, input_overlap=overlap, batch_dims=batch, **arguments)
+        generator = compare(
+            data, [0, -1], input_dims=size, input_overlap=overlap, batch_dims=batch, **arguments
+        )
+        if preload and chunks is None:
+            generator.cache = {}
+            xr.testing.assert_identical(generator[0], generator[0])
+            assert "0/.zgroup" in generator.cache

@@ -53,12 +53,12 @@ class BatchBuilder:
         self._labelled = {level.dims[0] for name, level in self._levels.items() if name in self._source}
         self._sample_index = lru_cache(maxsize=4)(partial(_sample_index, self._levels, self._others))
         self._indexes = [
-            (index, coords, set(_dims(coords)))
+            _IndexCutter(index, coords, layout)
             for index, coords in groups
             if not concat and not (self._stacked and self._others.keys() & set(_dims(coords)))
         ]
         self._order = [name for name in variables if name not in self._levels]
-        indexed = {name for _, coords, _ in self._indexes for name in coords}
+        indexed = {name for cutter in self._indexes for name in cutter.coords}
         plain = {name: variables[name] for name in self._order if name not in indexed}
         # Without preload, xbatcher still reads what it reshapes, unless that is in dask. Under concat it
         # reads coordinates too, since their values decide their dimensions.
@@ -93,13 +93,8 @@ class BatchBuilder:
                 variables[name] = self._concatenated(name, origins)
             else:
                 variables[name] = self._one_stacked(values, first) if self._stacked else values.window(first)
-        for whole, coords, dims in self._indexes:
-            cells = {dim: first[dim] for dim in dims if dim in first}
-            if (part := whole.isel(cells) if cells else whole) is None:
-                variables.update({n: v.isel(cells, missing_dims="ignore") for n, v in coords.items()})
-            else:
-                variables.update(part.create_variables(coords))
-                indexes.update(dict.fromkeys(coords, part))
+        for cutter in self._indexes:
+            cutter.add_window(first, variables, indexes)
         if self._stacked:
             windows = math.prod(map(len, origins.values())) if self._concat else None
             starts = tuple(
@@ -146,9 +141,8 @@ class BatchBuilder:
         data = self._data
         if isinstance(data, xr.DataArray):
             return type(data)(variables.pop(_DATA), variables, name=data.name, indexes=indexes, fastpath=True)
-        sizes = dict.fromkeys(self._dim_order, 0)
-        for variable in variables.values():
-            sizes.update(zip(variable.dims, variable.shape, strict=True))
+        found = {dim: n for v in variables.values() for dim, n in zip(v.dims, v.shape, strict=True)}
+        sizes = {dim: found[dim] for dim in self._dim_order if dim in found} | found
         coords = {name for name in variables if name in self._coords or name in indexes}
         return data._construct_direct(
             variables, coords, sizes, dict(data.attrs), indexes, dict(data.encoding)
@@ -175,6 +169,29 @@ class BatchBuilder:
             raise ValueError(
                 f"Batches need the names {taken}, which the data already uses. Rename those first."
             )
+
+
+class _IndexCutter:
+    """One index and its coordinates. Its parts are kept, since a whole row of windows shares each."""
+
+    def __init__(self, index: xr.Index, coords: Variables, layout: Layout) -> None:
+        self.coords = coords
+        self._sizes = sizes = {dim: layout.sizes[dim] for dim in _dims(coords) if dim in layout.sizes}
+
+        @lru_cache(maxsize=4096)
+        def part(*starts: int) -> xr.Index | None:
+            cells = {dim: slice(at, at + size) for (dim, size), at in zip(sizes.items(), starts, strict=True)}
+            return index.isel(cells) if cells else index
+
+        self._part = part
+
+    def add_window(self, cells: Selector, variables: Variables, indexes: dict[Hashable, xr.Index]) -> None:
+        part = self._part(*[cells[dim].start for dim in self._sizes])
+        if part is None:  # An index that cannot be sliced leaves plain coordinates.
+            variables.update({n: v.isel(cells, missing_dims="ignore") for n, v in self.coords.items()})
+        else:
+            variables.update(part.create_variables(self.coords))
+            indexes.update(dict.fromkeys(self.coords, part))
 
 
 def _variables(data: xr.Dataset | xr.DataArray) -> Variables:

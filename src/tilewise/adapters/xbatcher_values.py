@@ -22,15 +22,16 @@ class Values:
 
     Args:
         load: Whether what is cut must end up in memory.
+        concat: Whether it is cut by `windows`, and not by `window`.
     """
 
-    def __init__(self, variable: xr.Variable, layout: Layout, load: bool) -> None:
+    def __init__(self, variable: xr.Variable, layout: Layout, *, load: bool, concat: bool) -> None:
         self.variable, self._layout = variable, layout
         self._cut_dims = [dim for dim in layout.sizes if dim in variable.dims]
         self._array: Any = variable._data
         self._pandas_type = None if isinstance(variable.dtype, np.dtype) else variable.dtype
         if _is_pandas(variable):
-            self._array = None
+            self._array = array_of(variable) if concat else None
         elif load and not self._cut_dims:
             self._array = variable.compute().data
         self._load = load and not isinstance(self._array, np.ndarray)
@@ -38,27 +39,30 @@ class Values:
     def window(self, cells: Selector) -> xr.Variable:
         source = self.variable
         if isinstance(self._array, np.ndarray):
-            key: Any = (*[cells.get(dim, _ALL) for dim in source.dims], ...)
-            return self.labelled(source.dims, self._array[key])
+            return self.labelled(source.dims, self._view(cells))
         part = source.isel(cells, missing_dims="ignore")
         return part.load() if self._load else part
 
     def windows(self, origins: Origins) -> Any:
         """A new array: an axis of windows per cut dimension, in `origins`' order, then a window's axes."""
         sizes = self._layout.sizes
-        part = self.window({dim: slice(at[0], at[-1] + sizes[dim]) for dim, at in origins.items()})
-        array = array_of(part)
+        box = {dim: slice(origins[dim][0], origins[dim][-1] + sizes[dim]) for dim in self._cut_dims}
+        array: Any = self._view(box) if isinstance(self._array, np.ndarray) else self.window(box).data
         if not self._cut_dims:
             return array.copy()
-        axes = list(part.dims)
+        axes = list(self.variable.dims)
         for number, dim in enumerate(self._cut_dims):
             axis, at = axes.index(dim), origins[dim]
             cells = np.arange(len(at))[:, None] * at.step + np.arange(sizes[dim])
             array = array[(*[_ALL] * axis, cells.ravel())]
             array = array.reshape((*array.shape[:axis], *cells.shape, *array.shape[axis + 1 :]))
-            array = np.moveaxis(array, axis, number)
+            if axis != number:
+                array = np.moveaxis(array, axis, number)
             axes.insert(number, None)
         return array
+
+    def _view(self, cells: Selector) -> np.ndarray:
+        return self._array[(*[cells.get(dim, _ALL) for dim in self.variable.dims], ...)]
 
     def labelled(self, dims: Sequence[Hashable], array: Any) -> xr.Variable:
         """`array` with the variable's attributes and encoding, and its pandas type if that has one axis."""
@@ -72,7 +76,7 @@ class GatheredValues(Values):
     """Cuts with a `Cutter`, which reads each chunk of a lazy variable once while it fits in `memory`."""
 
     def __init__(self, variable: xr.Variable, layout: Layout, memory: int) -> None:
-        super().__init__(variable, layout, load=False)
+        super().__init__(variable, layout, load=False, concat=False)
         columns = [self._cut_dims.index(dim) if dim in layout.sizes else -1 for dim in variable.dims]
         spans = [layout.sizes[dim] for dim in self._cut_dims]
         self._cutter = Cutter(as_source(variable), columns, spans, memory=memory)
@@ -104,14 +108,22 @@ def open_values(
         for name, variable in variables.items()
         if layout.sizes.keys() & set(variable.dims) and _has_plain_cells(variable)
     }
-    lazy = {name for name, variable in cut.items() if name in load and not variable._in_memory}
-    total = sum(cut[name].nbytes for name in lazy) or 1
+    memory = _shares({name: v.nbytes for name, v in cut.items() if name in load and not v._in_memory})
     return {
-        name: GatheredValues(variable, layout, DEFAULT_MEMORY * variable.nbytes // total)
-        if name in lazy or (concat and name in cut and variable._in_memory and variable.ndim > 1)
-        else Values(variable, layout, name in load)
+        name: GatheredValues(variable, layout, memory.get(name, DEFAULT_MEMORY))
+        if name in memory or (concat and name in cut and variable._in_memory and variable.ndim > 1)
+        else Values(variable, layout, load=name in load, concat=concat)
         for name, variable in variables.items()
     }
+
+
+def _shares(sizes: Mapping[Hashable, int]) -> dict[Hashable, int]:
+    """Equal shares of the budget. What a small variable cannot use goes to the larger ones."""
+    shares, left = {}, DEFAULT_MEMORY
+    for done, name in enumerate(sorted(sizes, key=sizes.__getitem__)):
+        shares[name] = left // (len(sizes) - done)
+        left -= min(shares[name], sizes[name])
+    return shares
 
 
 def merge_axes(
