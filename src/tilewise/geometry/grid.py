@@ -1,6 +1,7 @@
 """Where windows lie: one `Axis` per windowed dimension, and the `Grid` of their product."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -48,7 +49,9 @@ class Axis:
 
     def before(self, cell: np.ndarray | int) -> np.ndarray:
         """How many windows start before `cell`."""
-        return np.where(cell > self.last, self.count, np.clip(-(-cell // self.stride), 0, max(self.count - 1, 0)))
+        return np.where(
+            cell > self.last, self.count, np.clip(-(-cell // self.stride), 0, max(self.count - 1, 0))
+        )
 
     def touching(self, start: int, stop: int) -> range:
         """The windows that cover any of the cells `start:stop`."""
@@ -85,13 +88,11 @@ class Grid:
         """`(n, k)` first cells of the windows numbered `index`."""
         return np.minimum(self.positions(index) * self.steps[1], self.steps[2])
 
-    def count_true(self, mask: np.ndarray) -> np.ndarray:
-        """True cells in each window. An axis where `mask` has length 1 is left as it is."""
-        counts = mask
-        for position, axis in enumerate(self.axes):
-            if mask.shape[position] > 1:
-                counts = _window_sums(counts, position, axis)
-        return counts
+    def count_true(self, mask: np.ndarray, columns: Sequence[int]) -> np.ndarray:
+        """Sums of `mask` over the windows along these axes of the grid."""
+        for column in columns:
+            mask = _window_sums(mask, column, self.axes[column])
+        return mask
 
 
 def _window_sums(values: np.ndarray, position: int, axis: Axis) -> np.ndarray:
@@ -107,4 +108,6 @@ def _window_sums(values: np.ndarray, position: int, axis: Axis) -> np.ndarray:
         for i in range(1, len(cuts)):
             totals[i] = lines[cuts[i - 1] : cuts[i]].sum(axis=0)
     np.cumsum(totals, axis=0, out=totals)
-    return np.moveaxis(totals[np.searchsorted(cuts, stops)] - totals[np.searchsorted(cuts, starts)], 0, position)
+    return np.moveaxis(
+        totals[np.searchsorted(cuts, stops)] - totals[np.searchsorted(cuts, starts)], 0, position
+    )

@@ -48,7 +48,9 @@ class Cutter:
         memory: int = DEFAULT_MEMORY,
     ) -> None:
         self._arguments = source, columns, spans, pads, memory
-        self.shape: Shape = tuple(n if c < 0 else spans[c] for c, n in zip(columns, source.shape, strict=True))
+        self.shape: Shape = tuple(
+            n if c < 0 else spans[c] for c, n in zip(columns, source.shape, strict=True)
+        )
         self.dtype, self._columns = source.dtype, list(columns)
         self._array, self._objects = source.array, None
         if source.dtype.hasobject or source.dtype.kind == "T":
@@ -132,7 +134,9 @@ class Cutter:
         for turn, first in enumerate(range(0, len(numbers), cache.capacity)):
             wanted, some = numbers[first : first + cache.capacity].tolist(), slice(*bounds[turn : turn + 2])
             blocks, _ = cache.request([number for number in wanted if number >= 0])
-            table = [self._rows[number] for number in wanted if number < 0] + [block.row() for block in blocks]
+            table = [self._rows[number] for number in wanted if number < 0] + [
+                block.row() for block in blocks
+            ]
             self._copy(pieces[some], slots[some] - first, table, out)
             del blocks
         return out

@@ -97,7 +97,9 @@ _ABREAST = 16
 
 
 @kernel
-def copy_pieces(pieces: np.ndarray, slots: np.ndarray, blocks: np.ndarray, out: np.ndarray, size: int) -> None:
+def copy_pieces(
+    pieces: np.ndarray, slots: np.ndarray, blocks: np.ndarray, out: np.ndarray, size: int
+) -> None:
     """Copy each piece from `blocks[slots[piece]]` into the batch `out`, in items of `size` bytes.
 
     A block is its address, then its strides. `out` is the address, the stride between windows, then a
@@ -126,7 +128,9 @@ def copy_pieces(pieces: np.ndarray, slots: np.ndarray, blocks: np.ndarray, out: 
             p += 1
         # Trailing axes that are contiguous on both sides (the colours of a pixel) count as one item.
         line, item = ndim - 1, size
-        while line > 0 and (steps[line] == item or counts[line] == 1) and out[1 + line] == item * counts[line]:
+        while (
+            line > 0 and (steps[line] == item or counts[line] == 1) and out[1 + line] == item * counts[line]
+        ):
             item *= counts[line]
             line -= 1
         source = target = axis = 0

@@ -1,6 +1,7 @@
 """Memory budgets, and the machine's size."""
 
 import operator
+import os
 from typing import Any
 
 import humanfriendly
@@ -8,6 +9,8 @@ import loky
 import psutil
 
 DEFAULT_MEMORY = 2**30
+
+_share: int | None = None
 
 
 def parse_memory(memory: Any) -> int | None:
@@ -49,8 +52,15 @@ def require_fits(size: int, what: str, fix: str) -> None:
 
 
 def cpu_count() -> int:
-    """The cores that this process may use, within its affinity and cgroup limits."""
-    return int(loky.cpu_count())
+    """The cores that this process may use, within its affinity, its cgroup and its share as a worker."""
+    return _share or int(loky.cpu_count())
+
+
+def share_cores() -> None:
+    """In a worker, keep to the threads that its launcher allowed. loky, Dask and Ray all set this variable."""
+    global _share
+    if (allowed := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        _share = min(int(allowed), int(loky.cpu_count()))
 
 
 def whole_number(name: str, value: Any, least: int | None = 1) -> int:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
@@ -55,7 +56,7 @@ class Background:
         if self._pool is None:
             fn(*args)
         else:
-            self._running = self._pool.submit(fn, *args)
+            self._running = self._pool.submit(copy_context().run, fn, *args)
 
     def wait(self) -> Any:
         running, self._running = self._running, None

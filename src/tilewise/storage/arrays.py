@@ -50,7 +50,9 @@ class MappedSource(Source):
 
     overhead = 2
 
-    def __init__(self, path: str, offset: int, shape: Shape, dtype: np.dtype, strides: Shape | None = None) -> None:
+    def __init__(
+        self, path: str, offset: int, shape: Shape, dtype: np.dtype, strides: Shape | None = None
+    ) -> None:
         self.path, self.shape, self.dtype = path, shape, native(dtype)
         self._layout = {"shape": shape, "dtype": dtype, "offset": offset, "strides": strides}
 
@@ -70,7 +72,9 @@ class MappedSource(Source):
             try:
                 cells: np.ndarray = np.ndarray(buffer=mapped, **self._layout)  # type: ignore[arg-type]
             except (TypeError, ValueError):
-                raise OSError(f"{self.path} is truncated: {len(mapped)} bytes cannot hold {self.shape} cells.") from None
+                raise OSError(
+                    f"{self.path} is truncated: {len(mapped)} bytes cannot hold {self.shape} cells."
+                ) from None
             values = cells[(*box, ...)].astype(self.dtype)
             del cells
         return values
@@ -116,7 +120,7 @@ def _open_h5py(path: str, name: str) -> Any:
     import h5py
 
     # Through a file object, HDF5 neither waits for a writer's lock nor shares an inherited handle.
-    return h5py.File(open(path, "rb"), "r")[name]  # noqa: SIM115
+    return h5py.File(open(path, "rb"), "r")[name]
 
 
 class TensorStoreSource(Source):

@@ -50,14 +50,18 @@ class Target:
         except ValueError as error:
             # What follows in brackets is C++ source lines, the spec and the server's echo of the request.
             message = re.split(r" \[[\w -]+=|<\?xml|<Error>", str(error))[0]
-            kind = PermissionError if message.startswith(("PERMISSION_DENIED", "UNAUTHENTICATED")) else OSError
+            kind = (
+                PermissionError if message.startswith(("PERMISSION_DENIED", "UNAUTHENTICATED")) else OSError
+            )
             raise kind(f"{self.url}: {message}") from None
 
     def _wait(self, future: Any, size: int = 0) -> Any:
         if "://" not in self.url:
             return future.result()
         try:
-            return future.result(dict(self.options).get("timeout", _TIMEOUT) + size / _SLOWEST_BYTES_PER_SECOND)
+            return future.result(
+                dict(self.options).get("timeout", _TIMEOUT) + size / _SLOWEST_BYTES_PER_SECOND
+            )
         finally:
             future.cancel()
 

@@ -85,5 +85,7 @@ class BlockCache:
         for box, array in zip(boxes, arrays, strict=True):
             # Kernels go by address, so a file that shrank must not get that far.
             if array.shape != box_shape(box) or array.dtype != self._source.dtype:
-                raise OSError(f"The source gave {array.dtype} {array.shape} for {box}. Has it changed since it was opened?")
+                raise OSError(
+                    f"The source gave {array.dtype} {array.shape} for {box}. Has it changed since it was opened?"
+                )
         return list(arrays)

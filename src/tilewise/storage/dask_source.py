@@ -25,7 +25,9 @@ class DaskSource(Source):
 
     def __init__(self, array: Any) -> None:
         if any(n != n for n in array.shape):
-            raise ValueError(f"The dask array's shape {array.shape} is unknown. Call .compute_chunk_sizes() first.")
+            raise ValueError(
+                f"The dask array's shape {array.shape} is unknown. Call .compute_chunk_sizes() first."
+            )
         self.dask = array
         self.shape, self.dtype = array.shape, native(array.dtype)
         self.chunks = tuple(max(*sizes, 1) for sizes in array.chunks)
@@ -77,7 +79,9 @@ class DaskSource(Source):
             held = tuple(slice(e[i], e[i + 1]) for e, i in zip(self._edges, position, strict=True))
             chunks[position] = held, plain(values, self.dtype)
             if chunks[position][1].shape != box_shape(held):
-                raise ValueError(f"dask chunk {position} has shape {values.shape}, not its declared {box_shape(held)}.")
+                raise ValueError(
+                    f"dask chunk {position} has shape {values.shape}, not its declared {box_shape(held)}."
+                )
         results = []
         for box, some in zip(boxes, touched, strict=True):
             if len(some) == 1 and chunks[some[0]][0] == box:

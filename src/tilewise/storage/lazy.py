@@ -35,11 +35,15 @@ class _Backend(BackendArray):
             return self.source.read(box)[tuple(slice(None, None, span.step) for span in spans)].copy()
         axis = int(np.argmax(np.divide(sizes, self.source.chunks or 1) * (np.array(sizes) > 1)))
         middle = len(spans[axis]) // 2
-        halves = [[*spans[:axis], half, *spans[axis + 1 :]] for half in (spans[axis][:middle], spans[axis][middle:])]
+        halves = [
+            [*spans[:axis], half, *spans[axis + 1 :]] for half in (spans[axis][:middle], spans[axis][middle:])
+        ]
         return np.concatenate([self._read_spans(half) for half in halves], axis)
 
 
-def lazy_variable(source: Source, dims: Sequence[Hashable], attrs: Mapping[Any, Any] | None = None) -> xr.Variable:
+def lazy_variable(
+    source: Source, dims: Sequence[Hashable], attrs: Mapping[Any, Any] | None = None
+) -> xr.Variable:
     encoding = {"preferred_chunks": dict(zip(dims, source.chunks, strict=True))} if source.chunks else {}
     data = indexing.CopyOnWriteArray(indexing.LazilyIndexedArray(_Backend(source)))
     return xr.Variable(dims, data, attrs, encoding)
@@ -53,4 +57,6 @@ def source_behind(variable: xr.Variable) -> Source | None:
     if type(data) is not indexing.LazilyIndexedArray or not isinstance(data.array, _Backend):
         return None
     spans = zip(data.key.tuple, data.array.shape, strict=True)
-    return data.array.source if all(isinstance(k, slice) and range(n)[k] == range(n) for k, n in spans) else None
+    return (
+        data.array.source if all(isinstance(k, slice) and range(n)[k] == range(n) for k, n in spans) else None
+    )

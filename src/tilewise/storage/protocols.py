@@ -57,6 +57,8 @@ def plain(values: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
     """`values` as an ordinary array. Masked floats become NaN, as in xarray; masked integers are refused."""
     if np.ma.is_masked(values):
         if values.dtype.kind not in "fc":
-            raise ValueError(f"A masked {values.dtype} array has no NaN for its masked cells. Use .filled(value).")
+            raise ValueError(
+                f"A masked {values.dtype} array has no NaN for its masked cells. Use .filled(value)."
+            )
         values = np.ma.filled(values, np.nan)
     return np.asarray(values, dtype)

@@ -98,7 +98,9 @@ class ZarrArray(Source):
         tiling = Tiling(self.shape, self.shard)
         shards = [tiling.box(at) for at in tiles_touching(box, self.shard)]
         if self.resuming:
-            shards = [s for s, done in zip(shards, self.location.exist(self.keys(box)), strict=True) if not done]
+            shards = [
+                s for s, done in zip(shards, self.location.exist(self.keys(box)), strict=True) if not done
+            ]
         parts = [(shard, values[relative(shard, box)]) for shard in shards]
         assert all(part.shape == box_shape(shard) for shard, part in parts), "a write must cover whole shards"
         if self._target is not None:

@@ -28,7 +28,9 @@ class LocationStore(Store):
 
     __repr__ = __str__
 
-    async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
+    async def get(
+        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> Buffer | None:
         if isinstance(byte_range, RangeByteRequest):
             part: slice | None = slice(byte_range.start, byte_range.end)
         elif isinstance(byte_range, OffsetByteRequest):
@@ -40,7 +42,9 @@ class LocationStore(Store):
             raise OSError(f"{self.location / key} is damaged: it is empty or cut short.")
         return None if value is None else prototype.buffer.from_bytes(value)
 
-    async def get_partial_values(self, prototype: BufferPrototype, key_ranges: Iterable[Any]) -> list[Buffer | None]:
+    async def get_partial_values(
+        self, prototype: BufferPrototype, key_ranges: Iterable[Any]
+    ) -> list[Buffer | None]:
         return await asyncio.gather(*(self.get(key, prototype, part) for key, part in key_ranges))
 
     async def exists(self, key: str) -> bool:

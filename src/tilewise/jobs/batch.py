@@ -1,0 +1,57 @@
+"""One batch of windows or rows."""
+
+from typing import Any
+
+import numpy as np
+
+
+class Batch:
+    """Some windows, or some rows of a table.
+
+    Attributes:
+        data: A C-contiguous array that the caller owns: the batch axis, then the source's axes. A dict of
+            them for a `Dataset`, a dict or a `Table`.
+    """
+
+    __slots__ = ("_index", "_placement", "data")
+
+    def __init__(self, data: Any, index: np.ndarray | range, placement: Any = None) -> None:
+        self.data, self._index, self._placement = data, index, placement
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    @property
+    def index(self) -> np.ndarray:
+        """The windows' (or rows') numbers."""
+        return as_array(self._index).copy()
+
+    @property
+    def origins(self) -> np.ndarray:
+        """`(n, k)`: where each window's core starts along the windowed dimensions."""
+        if self._placement is None:
+            raise AttributeError("Rows of a table have no origins; their numbers are in .index.")
+        return self._placement.origins(as_array(self._index))
+
+    def to_xarray(self) -> Any:
+        """The batch with its coordinates.
+
+        The batch axis is `window`. A windowed dimension `x` becomes `x_offset`, counted from the start of the
+        core, and the coordinate `x` has the dimensions `(window, x_offset)`.
+        """
+        if self._placement is None:
+            raise TypeError("Rows of a table have no coordinates; their columns are in .data.")
+        return self._placement.label_batch(self.data, self.index)
+
+    def __repr__(self) -> str:
+        return f"Batch({_summary(self.data)})"
+
+
+def as_array(index: np.ndarray | range) -> np.ndarray:
+    return np.arange(index.start, index.stop) if isinstance(index, range) else index
+
+
+def _summary(data: Any) -> str:
+    if isinstance(data, dict):
+        return "{" + ", ".join(f"{name!r}: {_summary(value)}" for name, value in data.items()) + "}"
+    return f"{data.shape} {data.dtype}" if isinstance(data, np.ndarray) else f"list of {len(data)}"

@@ -1,0 +1,112 @@
+"""The labels of an array or a dataset, apart from its cells."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+_BY_NAME = {"x": "X", "lon": "X", "longitude": "X", "y": "Y", "lat": "Y", "latitude": "Y", "z": "Z"}
+_BY_STANDARD_NAME = {
+    **dict.fromkeys(("longitude", "grid_longitude", "projection_x_coordinate"), "X"),
+    **dict.fromkeys(("latitude", "grid_latitude", "projection_y_coordinate"), "Y"),
+}
+_BY_UNITS = {"degrees_east": "X", "degrees_north": "Y"}
+_CRS_KEYS = ("crs_wkt", "spatial_ref", "grid_mapping_name")
+
+#: A data attribute that names the spatial dimensions, separated by spaces, where a format's metadata does.
+SPATIAL_ATTRIBUTE = "spatial_dims"
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Dimensions in order with their sizes, and the coordinates on them. The CRS is a scalar coordinate."""
+
+    sizes: dict[Hashable, int]
+    coords: dict[Hashable, xr.Variable] = field(default_factory=dict)
+    declared_spatial: tuple[Hashable, ...] = ()
+
+    @classmethod
+    def of(cls, data: xr.DataArray | xr.Dataset) -> "Frame":
+        arrays = [data] if isinstance(data, xr.DataArray) else list(data.data_vars.values())
+        sizes = {dim: n for a in sorted(arrays, key=lambda a: -a.ndim) for dim, n in a.sizes.items()}
+        coords = {name: v for name, v in data.coords.variables.items() if set(v.dims) <= set(sizes)}
+        declared = [dim for a in arrays for dim in str(a.attrs.get(SPATIAL_ATTRIBUTE, "")).split()]
+        return cls(sizes, coords, tuple(declared))
+
+    @classmethod
+    def unnamed(cls, shape: Iterable[int]) -> "Frame":
+        return cls({f"dim_{axis}": n for axis, n in enumerate(shape)})
+
+    @property
+    def dims(self) -> tuple[Hashable, ...]:
+        return tuple(self.sizes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.sizes.values())
+
+    def index(self, dim: Hashable) -> xr.Variable | None:
+        """The dimension's own coordinate."""
+        coord = self.coords.get(dim)
+        return coord if coord is not None and coord.dims == (dim,) else None
+
+    def direction(self, dim: Hashable) -> str | None:
+        """ "X", "Y" or "Z", from the dimension's name or its CF attributes."""
+        attrs = {key: str(value) for key, value in getattr(self.index(dim), "attrs", {}).items()}
+        return (
+            _BY_NAME.get(str(dim).lower())
+            or (attrs["axis"].upper() if attrs.get("axis", "").upper() in ("X", "Y", "Z") else None)
+            or _BY_STANDARD_NAME.get(attrs.get("standard_name", ""))
+            or _BY_UNITS.get(attrs.get("units", ""))
+        )
+
+    @property
+    def spatial(self) -> tuple[Hashable, ...]:
+        return tuple(dim for dim in self.sizes if dim in self.declared_spatial or self.direction(dim))
+
+    @property
+    def plane(self) -> tuple[Hashable, Hashable] | None:
+        """The dimensions that are a raster's rows and columns."""
+        found = {self.direction(dim): dim for dim in self.sizes}
+        return (found["Y"], found["X"]) if {"Y", "X"} <= set(found) else None
+
+    @property
+    def grid_mapping(self) -> Hashable | None:
+        """The name of the coordinate that holds the CRS."""
+        names = [n for n, v in self.coords.items() if not v.dims and any(key in v.attrs for key in _CRS_KEYS)]
+        return "spatial_ref" if "spatial_ref" in names else next(iter(names), None)
+
+    def only(self, dims: Iterable[Hashable]) -> "Frame":
+        """These dimensions, in this order, with the coordinates that need no other."""
+        sizes = {dim: self.sizes[dim] for dim in dims}
+        coords = {name: v for name, v in self.coords.items() if set(v.dims) <= set(sizes)}
+        return Frame(sizes, coords, self.declared_spatial)
+
+    def renamed(self, names: Mapping[Hashable, Hashable]) -> "Frame":
+        """With other names for some dimensions and coordinates."""
+        coords = {}
+        for name, v in self.coords.items():
+            if name in names or set(v.dims) & set(names):
+                hint = {"axis": self.direction(name)} if name in self.sizes and self.direction(name) else {}
+                v = xr.Variable([names.get(d, d) for d in v.dims], v.data, hint | v.attrs, v.encoding)
+            coords[names.get(name, name)] = v
+        sizes = {names.get(dim, dim): n for dim, n in self.sizes.items()}
+        return Frame(sizes, coords, tuple(names.get(dim, dim) for dim in self.declared_spatial))
+
+    def dress(self, data: Any, name: Hashable = None, attrs: Mapping[Any, Any] | None = None) -> xr.DataArray:
+        """Cells of this shape, with the labels back on."""
+        array = xr.DataArray(data, self.coords, self.dims, name, dict(attrs or {}))
+        if self.grid_mapping is not None and "grid_mapping" not in array.attrs:
+            array.encoding["grid_mapping"] = self.grid_mapping
+        return array
+
+
+def declared_nodata(variable: xr.Variable) -> Any:
+    """The value that marks missing cells as they are read: NaN if xarray decoded it so, None if there is none."""
+    for key in ("_FillValue", "missing_value", "nodata"):
+        if variable.attrs.get(key) is not None:
+            return np.ravel(variable.attrs[key])[0].item()
+    decoded = any(variable.encoding.get(key) is not None for key in ("_FillValue", "missing_value"))
+    return np.nan if decoded and variable.dtype.kind == "f" else None

@@ -1,0 +1,37 @@
+"""Executors. Each one only maps a function over tasks."""
+
+import concurrent.futures
+import sys
+from typing import Any
+
+from tilewise.runtime.budget import whole_number
+from tilewise.runtime.executors.base import Executor
+
+
+def choose_executor(executor: Any, workers: int | None) -> Executor:
+    """The executor that the shared keywords name. Nothing is started."""
+    workers = None if workers is None else whole_number("workers", workers)
+    if executor == "threads" or isinstance(executor, concurrent.futures.ThreadPoolExecutor):
+        from tilewise.runtime.executors.threads import Threads
+
+        return Threads(workers, None if executor == "threads" else executor)
+    if executor == "processes":
+        from tilewise.runtime.executors.processes import Processes
+
+        return Processes(workers)
+    if executor == "dask" or isinstance(executor, getattr(sys.modules.get("distributed"), "Client", ())):
+        from tilewise.runtime.executors.dask import Dask
+
+        return Dask(workers, None if executor == "dask" else executor)
+    if executor == "ray":
+        from tilewise.runtime.executors.ray import Ray
+
+        return Ray(workers)
+    if isinstance(executor, concurrent.futures.Executor):
+        from tilewise.runtime.executors.futures import Futures
+
+        return Futures(workers, executor)
+    raise ValueError(
+        f'executor={executor!r} is unknown. Use "threads", "processes", "dask", "ray", a distributed.Client '
+        "or a concurrent.futures.Executor."
+    )

@@ -1,0 +1,49 @@
+"""Tasks on the user's Ray cluster."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from tilewise.runtime.executors.base import Packed, Remote
+from tilewise.runtime.extras import require
+from tilewise.runtime.shipping import work
+
+ray = require("ray", "ray")
+
+
+def tilewise_task(token: str, payload: list[Any], task: bytes) -> bytes | None:
+    # Inside a list, the reference is not fetched for each task.
+    return work(token, partial(ray.get, payload[0]), task)
+
+
+class Ray(Remote):
+    name = "ray"
+
+    def __init__(self, workers: int | None) -> None:
+        if not ray.is_initialized():
+            raise RuntimeError(
+                'executor="ray" needs a connected cluster. First run `ray.init(address)`, or `ray.init()` '
+                "for one on this machine."
+            )
+        cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
+        self.workers = workers or max(sum(cores), 1)
+        self.per_machine = min(self.workers, max(*cores, 1))
+        self.queues = self.workers >= sum(cores)
+
+    @contextmanager
+    def _connect(self, packed: Packed) -> Iterator[Callable[[bytes], Future[Any]]]:
+        remote, payload, running = ray.remote(tilewise_task), ray.put(packed.payload), set()
+
+        def submit(task: bytes) -> Future[Any]:
+            running.add(reference := remote.remote(packed.token, [payload], task))
+            future = reference.future()
+            future.add_done_callback(lambda _: running.discard(reference))
+            return future
+
+        try:
+            yield submit
+        finally:
+            for reference in running.copy():
+                ray.cancel(reference)

@@ -1,0 +1,50 @@
+"""What a running task tells the driver: its progress, and any parcels of results."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Receipt:
+    """In the driver's process, progress goes to `report` at once. Elsewhere it adds up and travels back."""
+
+    report: Callable[[int], Any] | None = None
+    cancelled: threading.Event | None = None
+    units: int = 0
+    parcels: list[Callable[[], None]] = field(default_factory=list)
+    value: Any = None
+
+
+_CURRENT: ContextVar[Receipt | None] = ContextVar("receipt", default=None)
+
+
+def run_task(fn: Callable[[Any], Any], task: Any, receipt: Receipt) -> Receipt:
+    token = _CURRENT.set(receipt)
+    try:
+        receipt.value = fn(task)
+    finally:
+        _CURRENT.reset(token)
+    return receipt
+
+
+def advance(units: int = 0) -> None:
+    """From inside a task: count progress, and stop here if the job has failed or was interrupted."""
+    if (receipt := _CURRENT.get()) is None:
+        return
+    if receipt.cancelled is not None and receipt.cancelled.is_set():
+        raise CancelledError
+    if receipt.report is None:
+        receipt.units += units
+    elif units:
+        receipt.report(units)
+
+
+def post(parcel: Callable[[], None]) -> None:
+    """From inside a task: have the driver call `parcel()` when the task ends."""
+    receipt = _CURRENT.get()
+    assert receipt is not None
+    receipt.parcels.append(parcel)

@@ -1,0 +1,81 @@
+"""Chunks, shards and codecs of the arrays that we write."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numcodecs
+from zarr import codecs
+
+from tilewise.geometry.boxes import Shape, ceil_div, grow
+
+COMPRESSIONS = ("zstd", "gzip", "blosc", None)
+
+_CHUNK_BYTES = 2**20
+
+
+def compressors(compression: str | None, zarr_format: int) -> list[Any]:
+    """For `zarr.create_array`. Without a checksum, a flipped bit would pass for data."""
+    if zarr_format == 2:
+        older = {
+            "zstd": numcodecs.Zstd(level=1, checksum=True),
+            "gzip": numcodecs.GZip(level=1),
+            "blosc": numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE),
+        }
+        return [older[compression]] if compression else []
+    newer = {
+        "zstd": codecs.ZstdCodec(level=1),
+        "gzip": codecs.GzipCodec(level=1),
+        "blosc": codecs.BloscCodec(cname="lz4", clevel=5, shuffle="shuffle"),
+    }
+    return [*([newer[compression]] if compression else []), codecs.Crc32cCodec()]
+
+
+def choose_layout(
+    shape: Shape,
+    itemsize: int,
+    shard_bytes: int,
+    chunks: Mapping[int, int] | None = None,
+    shards: Mapping[int, int] | str | None = "auto",
+    order: Sequence[Sequence[int]] | None = None,
+) -> tuple[Shape, Shape | None]:
+    """The chunk and shard shapes, given what the user asked for by axis.
+
+    Args:
+        chunks: An axis that this leaves out is whole.
+        shards: An axis that this leaves out has one chunk. None for no shards.
+        order: Groups of axes. Defaults grow to near cubes in one group before the next.
+    """
+    shape = tuple(max(n, 1) for n in shape)
+
+    def grown(unit: Shape, size: int, within: Shape = shape) -> Shape:
+        for axes in order or [range(len(shape))]:
+            unit = grow(unit, within, size // itemsize, axes)
+        return unit
+
+    asked = shards if isinstance(shards, Mapping) else {}
+    if chunks is not None:
+        chunk = tuple(chunks.get(axis, asked.get(axis, n)) for axis, n in enumerate(shape))
+    else:
+        within = tuple(asked.get(axis, n) for axis, n in enumerate(shape))
+        chunk = grown((1,) * len(shape), min(_CHUNK_BYTES, shard_bytes), within)
+        chunk = tuple(_divisor(asked[axis], c) if axis in asked else c for axis, c in enumerate(chunk))
+    if shards is None or not shape:
+        return chunk, None
+    if not isinstance(shards, Mapping):
+        return chunk, grown(chunk, min(shard_bytes, 4096 * math.prod(chunk) * itemsize))
+    shard = tuple(shards.get(axis, c) for axis, c in enumerate(chunk))
+    if any(s % c for s, c in zip(shard, chunk, strict=True)):
+        fix = tuple(ceil_div(s, c) * c for s, c in zip(shard, chunk, strict=True))
+        raise ValueError(f"shards {shard} must be whole multiples of chunks {chunk}, such as {fix}.")
+    return chunk, shard
+
+
+def _divisor(n: int, near: int) -> int:
+    """The least divisor of `n` that is at least `near`."""
+    return next(n // parts for parts in range(max(n // near, 1), 0, -1) if n % parts == 0)
+
+
+def write_overhead(shard_bytes: int) -> int:
+    """Bytes that one `Sink.write` holds besides the caller's buffer: shards in flight, decoded and encoded."""
+    return 2 * shard_bytes + 2**22
