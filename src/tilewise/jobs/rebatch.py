@@ -182,7 +182,7 @@ def _checked(groups: Iterator[Any]) -> Iterator[tuple[Columns, Build]]:
     expected: dict[str, tuple[tuple[int, ...], np.dtype]] = {}
     first, number = 0, -1
     for group in groups:
-        number += 1  # noqa: SIM113  (enumerate would keep the last group alive while the next is loaded)
+        number += 1  # enumerate would keep the last group alive while the next is loaded.
         found: dict[str, np.ndarray] = {}
         outline = _take_apart(group, "", found, number, 0)
         if len({len(column) for column in found.values()}) > 1:
