@@ -93,6 +93,8 @@ def single_windows(report):
     against_xbatcher(
         report, "12 steps a batch, y and x stacked", series, {"input_dims": {"time": 12}}, 1, rounds=5
     )
+    pixels = {"input_dims": {"time": 120}, "batch_dims": {"y": 64, "x": 64}}
+    against_xbatcher(report, "120 steps of 64² pixels a batch", series, pixels, 1, rounds=5)
     against_xbatcher(report, "one 64² window a batch, dask", scene.chunk(512), one, 10, rounds=3)
 
 

@@ -175,7 +175,7 @@ def test_batches_are_xbatchers(case, pick):
                 assert (variables(batch)[0].chunks is not None) == stays_lazy
             assert stays_lazy or not arguments["preload_batch"] or not dask.is_dask_collection(batch)
             if arguments["concat_input_dims"] and not stays_lazy:
-                assert variables(batch)[0].dtype.isnative and variables(batch)[0].values.flags.c_contiguous
+                assert variables(batch)[0].dtype.isnative and variables(batch)[0].values.flags.writeable
             assert_same(batch, batch_at(index))
         assert [v.chunks for v in variables(data)] == [v.chunks for v in variables(before)]
         xr.testing.assert_identical(data, before)
@@ -453,6 +453,16 @@ def test_a_small_variable_stays_cached_beside_one_past_the_budget(monkeypatch):
     for index in range(12):
         assert generator[index]["big"].sum() == 512**2
     assert len(computed) == 16
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_an_unchunked_file(tmp_path, steps):
+    values = np.random.default_rng(0).random((6, 300, 300))
+    xr.Dataset({"a": (("time", "y", "x"), values)}).to_netcdf(tmp_path / "plain.nc")
+    with xr.open_dataset(tmp_path / "plain.nc") as data:
+        generator = compare(data, input_dims={"time": steps, "y": 290}, input_overlap={"y": 280})
+        generator[0]["a"].values[...] = -1
+        np.testing.assert_array_equal(generator[0]["a"], values[:steps, :290])
 
 
 def test_coordinates_alone_are_batched(cube):

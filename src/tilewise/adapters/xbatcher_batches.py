@@ -129,9 +129,7 @@ class BatchBuilder:
             array = merge_axes(array, axes, counts | self._others, inputs)
             dims.insert(0, "sample" if self._stacked else "input_batch")
         if isinstance(array, np.ndarray):
-            array = np.require(
-                array, None if array.dtype.isnative else array.dtype.newbyteorder(), ["C", "W"]
-            )
+            array = np.require(array, None if array.dtype.isnative else array.dtype.newbyteorder(), "W")
         variable = values.labelled(dims, array)
         if name in self._renamed:
             variable.encoding = {}  # xbatcher makes these coordinates anew.

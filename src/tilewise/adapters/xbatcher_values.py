@@ -79,10 +79,17 @@ class GatheredValues(Values):
         super().__init__(variable, layout, load=False, concat=False)
         columns = [self._cut_dims.index(dim) if dim in layout.sizes else -1 for dim in variable.dims]
         spans = [layout.sizes[dim] for dim in self._cut_dims]
-        self._cutter = Cutter(as_source(variable), columns, spans, memory=memory)
+        self._source = as_source(variable)
+        self._cutter = Cutter(self._source, columns, spans, memory=memory)
+        # Without chunks there is no decoding to share, and a large window is read fastest in one piece.
+        large = math.prod(self._cutter.shape) >= math.prod(self._cutter.block)
+        self._read_whole = large and self._source.chunks is None
         self._grid = Grid(tuple(layout.runs[dim].axis for dim in self._cut_dims))
 
     def window(self, cells: Selector) -> xr.Variable:
+        if self._read_whole:
+            box = tuple(cells.get(dim, slice(0, n)) for dim, n in self.variable.sizes.items())
+            return self.labelled(self.variable.dims, np.require(self._source.read(box), requirements="W"))
         starts = np.array([[cells[dim].start for dim in self._cut_dims]], np.int64)
         return self.labelled(self.variable.dims, self._cutter.cut(starts)[0])
 
@@ -133,13 +140,16 @@ def merge_axes(
 
     It is repeated along those of `merged` that it lacks. The result may be a view, even a read-only one.
     """
-    array = array.transpose([axes.index(axis) for axis in (*merged, *kept) if axis in axes])
-    tail = array.shape[array.ndim - len(kept) :]
-    if any(axis not in axes for axis in merged):
-        array = array[tuple(_ALL if axis in axes else None for axis in merged)]
-    if array.shape != (shape := (*merged.values(), *tail)):
-        array = np.broadcast_to(array, shape)
-    return array.reshape((math.prod(merged.values()), *tail))
+    lengths = dict(zip(axes, array.shape, strict=True)) | dict(merged)
+    rows, tail = math.prod(merged.values()), [lengths[axis] for axis in kept]
+    # A copy that moves the last axis is several times slower. So, as in xbatcher, only a view moves it.
+    last = bool(kept) and axes[-1] in merged
+    order = [*kept, *merged] if last else [*merged, *kept]
+    array = array.transpose([axes.index(axis) for axis in order if axis in axes])
+    if array.shape != (shape := tuple(lengths[axis] for axis in order)):
+        array = array[tuple(_ALL if axis in axes else None for axis in order)]
+        array = array if array.shape == shape else np.broadcast_to(array, shape)
+    return np.moveaxis(array.reshape((*tail, rows)), -1, 0) if last else array.reshape((rows, *tail))
 
 
 def array_of(variable: xr.Variable) -> Any:
