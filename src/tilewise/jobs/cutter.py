@@ -79,6 +79,12 @@ class Cutter:
     def __reduce__(self) -> tuple[Any, ...]:
         return Cutter, self._arguments
 
+    def resize(self, memory: int) -> None:
+        """Give the cache another budget, keeping what it holds."""
+        self._arguments = (*self._arguments[:-1], memory)
+        if self._array is None:
+            self._cache.get().resize(memory)
+
     def cut(self, starts: np.ndarray) -> np.ndarray:
         """The windows whose first cells are the `(n, k)` int64 `starts`: a new C-contiguous array."""
         return self.start(starts).finish()

@@ -12,11 +12,14 @@ from tilewise.geometry.boxes import Tiling, whole, with_axis
 from tilewise.geometry.grid import Grid
 from tilewise.jobs.cutter import Cutter
 from tilewise.jobs.inputs import take_input
+from tilewise.jobs.placement import digest
 from tilewise.labels.agreement import require_agreement
 from tilewise.labels.frame import Frame
 from tilewise.storage.protocols import Source
 
 _STRIP = 2**24
+
+Lengths = Mapping[Hashable, Collection[int]]
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class Mask:
     def sizes(self) -> dict[Hashable, int]:
         return {dim: n for dim, n in zip(self.dims, self.source.shape, strict=True) if dim is not None}
 
+    def fingerprint(self) -> str:
+        """What resuming compares: the cells of a mask in memory, and only the shape of a lazy one."""
+        return str(self.sizes) if self.source.array is None else digest(np.packbits(self.source.array))
+
     def arranged(self, values: np.ndarray, dims: Sequence[Hashable]) -> np.ndarray:
         """Cells read from the source, with an axis for each of `dims`."""
         values = values[tuple(0 if dim is None else slice(None) for dim in self.dims)]
@@ -38,15 +45,15 @@ class Mask:
         return values[tuple(slice(None) if dim in own else None for dim in dims)]
 
 
-def take_mask(name: str, mask: Any, frame: Frame, lengths: Mapping[Hashable, Collection[int]]) -> Mask:
-    """Check a mask against the `lengths` allowed for each dimension. Unnamed axes are the last ones."""
+def take_mask(name: str, mask: Any, frame: Frame, windowed: Lengths, others: Lengths | None = None) -> Mask:
+    """Check a mask against the lengths allowed for each dimension. Unnamed axes are the last windowed ones."""
     given = take_input(mask)
     if given.several or given.sources[0].dtype != bool:
         kind = "a Dataset" if given.several else given.sources[0].dtype
         raise TypeError(
             f"{name} must be a boolean array, not {kind}. Compare it first, as in {name}=labels != 0."
         )
-    own, dims = given.frame, list(lengths)
+    own, dims, lengths = given.frame, list(windowed), {**(others or {}), **windowed}
     candidates: list[Sequence[Hashable | None]] = [own.dims]
     if not isinstance(mask, xr.DataArray) or own.dims == Frame.unnamed(own.shape).dims:
         spatial = [dim for dim in dims if dim in frame.spatial]

@@ -77,6 +77,12 @@ class Placement:
             **{name: None if value is None else digest(value) for name, value in chosen.items()},
         }
 
+    def is_like(self, other: Any) -> bool:
+        """Whether `other` numbers the same windows, as a pickled copy does."""
+        if not isinstance(other, Placement) or (other.grid, other.halo) != (self.grid, self.halo):
+            return False
+        return all(np.array_equal(getattr(self, name), getattr(other, name)) for name in ("kept", "scattered"))
+
     def name_windows(self, index: np.ndarray) -> str:
         """For the note on an exception."""
         at = dict(zip(self.dims, self.origins(index[:1])[0].tolist(), strict=True))

@@ -14,10 +14,11 @@ from tilewise.jobs.options import Options
 from tilewise.labels.frame import Frame
 from tilewise.runtime.budget import require_fits
 from tilewise.storage import opening
-from tilewise.storage.file_output import FileOutput, file_format
+from tilewise.storage.file_output import FileOutput, file_format, inspect_output
 from tilewise.storage.groups import ResultArray, describe_group
 from tilewise.storage.layout import choose_layout, write_overhead
 from tilewise.storage.memory_sink import MemorySink
+from tilewise.storage.output import refuse_existing
 from tilewise.storage.protocols import Sink
 
 
@@ -119,6 +120,16 @@ class Result:
         if not self._several:
             return next(iter(cells.values()))
         return xr.Dataset(cells, attrs=self._attrs) if self._labelled else cells
+
+
+def earlier_settings(options: Options) -> dict[str, Any] | None:
+    """The settings of the run that is being resumed, if any. An output that is in the way is refused here."""
+    if (out := options.out) is None or options.if_exists == "replace":
+        return None
+    state, record = inspect_output(out)
+    if state != "absent" and options.if_exists == "error":
+        refuse_existing(out, state)
+    return record and record["settings"]
 
 
 def _by_axis(name: str, value: Any, frame: Frame, known: set[Hashable]) -> Any:

@@ -1,5 +1,6 @@
 """Reading batches of windows within a budget, and shuffling them in an order that storage can serve."""
 
+import copy
 import math
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -77,21 +78,14 @@ class WindowReader:
     def __init__(
         self, data: Input, placement: Placement, cache: int, ahead: int, pads: Sequence[object] | None
     ) -> None:
-        self._placement, self._several, self._cache = placement, data.several, cache
-        self._footprint = footprint = Footprint(data, placement)
-        self.ahead = ahead if footprint.blocks else 0
+        self._placement, self._several = placement, data.several
+        self._footprint = Footprint(data, placement)
         self._lengths = [axis.length for axis in placement.grid.axes]
-        whole = max(footprint.all_held(self._lengths), 1)
         self._cutters = {
-            name: Cutter(
-                variable.source,
-                footprint.columns[name],
-                placement.spans,
-                pads,
-                cache * footprint.held(name, self._lengths) // whole if name in footprint.blocks else 0,
-            )
+            name: Cutter(variable.source, self._footprint.columns[name], placement.spans, pads)
             for name, variable in data.variables.items()
         }
+        self.resize(cache, ahead)
         self._halo = np.array(placement.halo) if any(placement.halo) else None
 
     @classmethod
@@ -108,6 +102,18 @@ class WindowReader:
             return cls(data, placement, cache, _MOST_AHEAD, pads)
         ahead = min((budget - batch) // 16, _MOST_AHEAD)
         return cls(data, placement, budget - batch - 3 * ahead, ahead, pads)
+
+    def resize(self, cache: int, ahead: int, extents: Sequence[int] | None = None) -> None:
+        """Share `cache` among the variables, by what each holds of a box of `extents` (default: everything)."""
+        footprint, extents = self._footprint, extents or self._lengths
+        self._cache, self.ahead = cache, ahead if footprint.blocks else 0
+        for name in footprint.blocks:
+            self._cutters[name].resize(cache * footprint.held(name, extents) // max(footprint.all_held(extents), 1))
+
+    def with_own_cache(self) -> "WindowReader":
+        other = copy.copy(self)
+        other._cutters = {name: copy.copy(cutter) for name, cutter in self._cutters.items()}
+        return other
 
     def start(self, index: np.ndarray | range) -> Started:
         placement, cutters = self._placement, self._cutters.values()
@@ -131,6 +137,11 @@ class WindowReader:
             index,
             self._placement,
         )
+
+    def zeros(self) -> object:
+        """The data of a batch of one window of zeros."""
+        arrays = {name: np.zeros((1, *cutter.shape), cutter.dtype) for name, cutter in self._cutters.items()}
+        return arrays if self._several else next(iter(arrays.values()))
 
     def shuffle(self, key: int) -> Order:
         placement = self._placement

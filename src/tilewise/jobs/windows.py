@@ -141,6 +141,12 @@ class Windows:
         return html_table(f"Windows: {len(self):,}", self._rows())
 
 
+def require_windows(given: Any) -> Windows:
+    if not isinstance(given, Windows):
+        raise TypeError(f"Expected windows, as from tw.windows(data, size), not a {type(given).__name__}.")
+    return given
+
+
 def windows(
     data: Any,
     size: Any,

@@ -37,13 +37,17 @@ class Move:
         count = -(-length // factor)
         return cls(count, (factor - 1) / 2, factor, last_if_irregular=((count - 1) * factor + length - 1) / 2)
 
-    def positions(self, values: np.ndarray) -> np.ndarray:
-        positions = self.first + self.step * np.arange(self.count, dtype=np.float64)
-        if self.last is not None:
-            positions[-1:] = self.last
-        elif self.last_if_irregular is not None and len(values) > 1 and not is_regular(values):
+    def positions(self, cells: slice = slice(None)) -> np.ndarray:
+        numbers = np.arange(*cells.indices(self.count))
+        positions = self.first + self.step * numbers.astype(np.float64)
+        return positions if self.last is None else np.where(numbers == self.count - 1, self.last, positions)
+
+    def centres(self, values: np.ndarray, step: float | None) -> np.ndarray:
+        """The new cells' coordinate, given the source's, whose spacing is `step` if it has one value."""
+        positions = self.positions()
+        if self.last_if_irregular is not None and len(values) > 1 and not is_regular(values):
             positions[-1:] = self.last_if_irregular
-        return positions
+        return values_at(values, positions, step)
 
 
 def regrid(frame: Frame, dims: Sequence[Hashable] | None, moves: Mapping[Hashable, Move | int]) -> Frame:
@@ -67,9 +71,7 @@ def regrid(frame: Frame, dims: Sequence[Hashable] | None, moves: Mapping[Hashabl
     coords = {}
     for name, coord in frame.coords.items():
         if name in moved and coord.dims == (name,):
-            values = coord.values
-            step = cell_size(frame, name) if len(values) == 1 else None
-            centres = values_at(values, moved[name].positions(values), step)
+            centres = moved[name].centres(coord.values, cell_size(frame, name) if coord.size == 1 else None)
             coords[name] = bare(xr.Variable(coord.dims, centres, coord.attrs))
         elif set(coord.dims) <= kept and (name not in sizes or name in kept):
             coords[name] = bare(coord)

@@ -14,20 +14,18 @@ WINDOW = "window"
 
 
 def _pick(frame: Frame, name: Hashable, cells: Mapping[Hashable, xr.Variable]) -> xr.Variable:
-    """A coordinate at these cells. Past the edge, a dimension's own carries on, and any other is NaN."""
+    """A coordinate at these positions. Past the edge, a dimension's own carries on, and any other is NaN."""
     coord = frame.coords[name]
     used = {dim: cells[dim] for dim in coord.dims if dim in cells}
-    inside = {dim: at.clip(0, frame.sizes[dim] - 1) for dim, at in used.items()}
-    if all(np.array_equal(inside[dim].data, at.data) for dim, at in used.items()):
-        return bare(coord.isel(used))
-    if coord.dims == (name,):
-        values = values_at(
-            coord.values, used[name].values.ravel(), cell_size(frame, name) if coord.size == 1 else None
-        )
-        return bare(xr.Variable(used[name].dims, values.reshape(used[name].shape), coord.attrs))
+    if coord.dims == (name,) and used:
+        at, step = used[name], cell_size(frame, name) if coord.size == 1 else None
+        return bare(xr.Variable(at.dims, values_at(coord.values, at.values.ravel(), step).reshape(at.shape), coord.attrs))
+    nearest = {dim: xr.Variable(at.dims, np.floor(at.values + 0.5).astype(np.int64)) for dim, at in used.items()}
+    inside = {dim: at.clip(0, frame.sizes[dim] - 1) for dim, at in nearest.items()}
     picked = coord.isel(inside)
-    for dim, at in used.items():
-        picked = picked.where(inside[dim] == at)
+    for dim, at in nearest.items():
+        if not at.equals(inside[dim]):
+            picked = picked.where(inside[dim] == at)
     return bare(picked)
 
 

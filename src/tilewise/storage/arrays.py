@@ -30,6 +30,7 @@ class ArraySource(Source):
 
     array: np.ndarray
     overhead = 1
+    in_storage = False
 
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.shape, self.dtype = array, array.shape, native(array.dtype)
@@ -40,6 +41,9 @@ class ArraySource(Source):
 
     def write(self, box: Box, values: np.ndarray) -> None:
         self.array[box] = values
+
+    def stored(self, box: Box) -> None:
+        return None
 
     def has(self, box: Box) -> bool:
         return False

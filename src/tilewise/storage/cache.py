@@ -58,9 +58,12 @@ class BlockCache:
     def __init__(self, source: Source, block: Shape, memory: int) -> None:
         self._source, self._tiling = source, Tiling(source.shape, block)
         self.block_bytes = math.prod(block) * source.dtype.itemsize
-        self.capacity = max(1, memory // self.block_bytes)
         self._blocks: OrderedDict[int, Block] = OrderedDict()
         self._lock = threading.Lock()
+        self.resize(memory)
+
+    def resize(self, memory: int) -> None:
+        self.capacity = max(1, memory // self.block_bytes)
 
     def request(self, numbers: Sequence[int]) -> tuple[list[Block], int]:
         """The blocks with these numbers, and the bytes of those whose reads this call started."""

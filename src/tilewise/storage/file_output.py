@@ -27,6 +27,19 @@ def file_format(location: Location) -> ModuleType | None:
     return _BY_SUFFIX.get(os.path.splitext(location.name)[1].lower())
 
 
+def inspect_output(location: Location) -> tuple[str, dict[str, Any] | None]:
+    """`journal.inspect` for an output of any format, looking first at work in progress beside it."""
+    form, path = file_format(location), location.local and location.local.resolve()
+    if form is None or path is None:
+        found = path and journal.inspect(Location.of(beside(path, "new")))
+        return ("unfinished", found[1]) if found and found[0] != "absent" else journal.inspect(location)
+    if (found := journal.inspect(Location.of(beside(path, "parts"))))[0] != "absent":
+        return "unfinished", found[1]
+    if path.is_file() and form.recognises(path):
+        return "finished", journal.parse_record(form.read_record(path), location)
+    return "absent", None
+
+
 class FileOutput:
     def __init__(
         self,

@@ -151,7 +151,7 @@ def write(
                 values = source.read(box).transpose(*others, rows, columns)
                 values = values.reshape(-1, *values.shape[-2:]).astype(dtype, copy=False)
                 first = 1 + sum(box[axis].start for axis in others)
-                window = [(box[axis].start, box[axis].stop) for axis in (rows, columns)]
+                window = tuple((box[axis].start, box[axis].stop) for axis in (rows, columns))
                 file.write(values, list(range(first, first + len(values))), window=window)
     _require_written(path)
 

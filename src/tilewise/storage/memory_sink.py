@@ -28,12 +28,16 @@ class MemorySink(ArraySource):
 
 class _FarSink:
     array = None
+    in_storage = False
 
     def __init__(self, token: str, shape: Shape, dtype: np.dtype) -> None:
         self._token, self.shape, self.dtype, self.shard = token, shape, dtype, (1,) * len(shape)
 
     def write(self, box: Box, values: np.ndarray) -> None:
         post(partial(_deliver, self._token, box, values.copy()))
+
+    def stored(self, box: Box) -> None:
+        return None
 
     def has(self, box: Box) -> bool:
         return False

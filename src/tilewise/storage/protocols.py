@@ -41,9 +41,14 @@ class Sink(Protocol):
     shard: Shape
     #: The whole array if it is in memory, for kernels that write in place.
     array: np.ndarray | None
+    #: False for a result in memory, be it another process's.
+    in_storage: bool
 
     def write(self, box: Box, values: np.ndarray) -> None:
         """Store `values`, which the caller may reuse on return. Shards already stored may be left as they are."""
+
+    def stored(self, box: Box) -> np.ndarray | None:
+        """For each shard that `box` touches, on their grid, whether an earlier run stored it. None if none can be."""
 
     def has(self, box: Box) -> bool:
         """Whether an earlier run stored every shard that `box` touches."""

@@ -11,7 +11,7 @@ import zarr
 from zarr.core.buffer import default_buffer_prototype
 from zarr.storage import StorePath
 
-from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, relative, tiles_touching
+from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, ceil_div, relative, tiles_touching
 from tilewise.storage import bulk
 from tilewise.storage.location import Location
 from tilewise.storage.protocols import Source, native
@@ -31,6 +31,7 @@ class ZarrArray(Source):
 
     batched = True
     overhead = 2
+    in_storage = True
 
     def __init__(
         self, location: Location, template: zarr.Array, *, resuming: bool = False, complete: bool = False
@@ -89,6 +90,10 @@ class ZarrArray(Source):
         except (ValueError, RuntimeError) as error:
             shards = re.sub(r", .*, ", " … ", ", ".join(keys))
             raise OSError(f"{self.location}/{shards} cannot be decoded: {error}") from error
+
+    def stored(self, box: Box) -> np.ndarray | None:
+        counts = [ceil_div(span.stop, n) - span.start // n for span, n in zip(box, self.shard, strict=True)]
+        return np.reshape(self.location.exist(self.keys(box)), counts) if self.resuming else None
 
     def has(self, box: Box) -> bool:
         return self.resuming and all(self.location.exist(self.keys(box)))

@@ -1,0 +1,145 @@
+"""The levels of a pyramid: their factors, and tiles that nest from one level into the next."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tilewise.geometry.boxes import Box, Shape, Tiling, box_size, ceil_div, grow, intersect
+
+
+def next_step(voxel: Sequence[float]) -> Shape:
+    """Double the finest axes, unless doubling all of them leaves voxels nearer to cubes."""
+    finest = tuple(2 if math.isclose(size, min(voxel), rel_tol=1e-3) else 1 for size in voxel)
+    doubled = [size * f for size, f in zip(voxel, finest, strict=True)]
+    return (2,) * len(voxel) if max(voxel) / min(voxel) < max(doubled) / min(doubled) else finest
+
+
+def shrink(box: Box, factors: Sequence[int]) -> Box:
+    """The blocks that `box` touches."""
+    return tuple(slice(s.start // f, ceil_div(s.stop, f)) for s, f in zip(box, factors, strict=True))
+
+
+def magnify(box: Box, factors: Sequence[int]) -> Box:
+    return tuple(slice(s.start * f, s.stop * f) for s, f in zip(box, factors, strict=True))
+
+
+def times(a: Sequence[int], b: Sequence[int]) -> Shape:
+    return tuple(p * q for p, q in zip(a, b, strict=True))
+
+
+@dataclass(frozen=True)
+class Cover:
+    """`box`, cut along a grid of `tile` that starts at the origin: a lazy sequence in C order."""
+
+    box: Box
+    tile: Shape
+
+    @cached_property
+    def _grid(self) -> Box:
+        return shrink(self.box, self.tile)
+
+    def __len__(self) -> int:
+        return box_size(self._grid) if box_size(self.box) else 0
+
+    def __getitem__(self, index: int) -> Box:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        counts = tuple(s.stop - s.start for s in self._grid)
+        at = Tiling(counts, (1,) * len(counts))[index]
+        moved = tuple(slice(a.start + g.start, a.stop + g.start) for a, g in zip(at, self._grid, strict=True))
+        return intersect(magnify(moved, self.tile), self.box)
+
+
+@dataclass(frozen=True)
+class Nesting:
+    """Tiles for making several levels in one pass. Level 0 is read, and `steps[j]` leads from level `j`.
+
+    A tile of a written level is whole shards, and is made from whole tiles of the level before.
+
+    Attributes:
+        cells: The box that holds level 0's cells.
+        chunk: What reading level 0 decodes at a time.
+        shards: Of each level. Level 0 has None if it is only read.
+        seed: The tiles of the first written level are multiples of this.
+    """
+
+    cells: Box
+    chunk: Shape
+    steps: tuple[Shape, ...]
+    shards: tuple[Shape | None, ...]
+    seed: Shape
+
+    @property
+    def first(self) -> int:
+        return int(self.shards[0] is None)
+
+    @cached_property
+    def reach(self) -> list[Box]:
+        """The box of each level that comes from `cells`."""
+        boxes = [self.cells]
+        for step in self.steps:
+            boxes.append(shrink(boxes[-1], step))
+        return boxes
+
+    @cached_property
+    def tiles(self) -> list[Shape]:
+        """Each level's tile. One that is only read has the least whole chunks that are whole blocks."""
+        ones = (1,) * len(self.cells)
+        tiles: list[Shape] = []
+        for level, (shard, step) in enumerate(zip(self.shards, (*self.steps, ones), strict=True)):
+            if level < self.first:
+                inner = self.chunk
+            elif level == self.first:
+                inner = self.seed
+            else:
+                inner = tuple(t // f for t, f in zip(tiles[-1], self.steps[level - 1], strict=True))
+            tile = map(math.lcm, inner, shard or ones, step)
+            # A tile that spans its axis has no border to align, and must not pass its length on.
+            spans = [ceil_div(max(s.stop, 1), f) * f for s, f in zip(self.reach[level], step, strict=True)]
+            tiles.append(tuple(map(min, tile, spans)))
+        return tiles
+
+    @property
+    def tasks(self) -> Cover:
+        return Cover(self.reach[-1], self.tiles[-1])
+
+    def largest(self, level: int, tile: Shape | None = None) -> int:
+        """The most cells in a tile of `level`, with the rest of the shards that its own cells lie in."""
+        unit = self.shards[level] or (1,) * len(self.cells)
+        spans = zip(tile or self.tiles[level], self.reach[level], unit, strict=True)
+        return math.prod(min(t, s.stop - s.start // u * u) for t, s, u in spans)
+
+    @property
+    def span(self) -> Shape:
+        """The cells of level 0 under a tile of the first written level: reads never cross its borders."""
+        return times(self.tiles[1], self.steps[0]) if self.first else self.tiles[0]
+
+    @cached_property
+    def cells_decoded(self) -> int:
+        """A chunk is decoded once more for each border that cuts it."""
+        total = 1
+        for s, span, chunk in zip(self.cells, self.span, self.chunk, strict=True):
+            borders, clean = ((s.stop - 1) // n - s.start // n for n in (span, math.lcm(span, chunk)))
+            total *= s.stop - s.start + (borders - clean) * min(chunk, s.stop)
+        return total if box_size(self.cells) else 0
+
+    def grown(self, cells: int, order: Sequence[Sequence[int]]) -> "Nesting":
+        """With the first written tiles covering up to `cells` of level 0, grown along each group of axes in turn."""
+        seed, stops = self.tiles[self.first], [s.stop for s in self.reach[self.first]]
+        block = math.prod(self.steps[0]) if self.first else 1
+        for axes in order:
+            seed = grow(seed, stops, cells // block, axes)
+        return replace(self, seed=seed)
+
+    def better_aligned(self) -> list["Nesting"]:
+        """Nestings with tiles that are longer on one axis, so that fewer of their borders cut chunks."""
+        found = []
+        tile = self.tiles[self.first]
+        for axis, (span, chunk) in enumerate(zip(self.span, self.chunk, strict=True)):
+            exact = math.lcm(span, chunk) // span
+            for multiple in {min(2, exact), exact} - {1}:
+                longer = replace(self, seed=(*tile[:axis], tile[axis] * multiple, *tile[axis + 1 :]))
+                if longer.cells_decoded < self.cells_decoded:
+                    found.append(longer)
+        return found

@@ -1,0 +1,126 @@
+"""Joining windows on a canvas."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tilewise.kernels.jit import kernel
+
+ADD, MAX, COPY, NEAREST = range(4)
+
+
+@cache
+def painter(operation: int) -> Any:
+    """The kernel that puts windows on a canvas by adding with weights, keeping the greater, or copying.
+
+    NEAREST copies where a window's key is the least so far: its rank plus the sum of its tapers.
+    """
+
+    @kernel
+    def paint(
+        canvas: np.ndarray,
+        values: np.ndarray,
+        places: np.ndarray,
+        layout: np.ndarray,
+        tapers: np.ndarray,
+        totals: np.ndarray,
+        keys: np.ndarray,
+        ranks: np.ndarray,
+    ) -> None:
+        """`canvas`, `values` and `keys` are flat.
+
+        `places[window, axis]` is the origin, and the start and stop of the cells to paint. `layout[axis]` is the
+        first and last-plus-one cell on the canvas; the strides of canvas, values and keys; and where cell 0 is in
+        `totals`, if the taper is to be divided by them (else the least int64). Axes after the last one given are
+        whole, and its stride covers them. A last row of `layout` holds the stride between windows.
+        """
+        last = len(layout) - 2
+        repeat = layout[last, 2]
+        weights = np.empty_like(tapers)
+        line = np.empty(tapers.shape[1] * repeat, tapers.dtype)
+        counts, at = np.empty(last + 1, np.int64), np.zeros(last + 1, np.int64)
+        for window in range(len(places)):
+            target, source, key, axis = 0, window * layout[last + 1, 0], 0, 0
+            for a in range(last + 1):
+                origin = places[window, a, 0]
+                start, stop = max(places[window, a, 1], layout[a, 0]), min(places[window, a, 2], layout[a, 1])
+                counts[a] = stop - start
+                axis = -1 if stop <= start else axis
+                target += (start - layout[a, 0]) * layout[a, 2]
+                source += (start - origin) * layout[a, 3]
+                key += (start - layout[a, 0]) * layout[a, 4]
+                if operation in (ADD, NEAREST):
+                    for i in range(stop - start):
+                        weights[a, i] = tapers[a, start - origin + i]
+                    if layout[a, 5] > -(2**63):
+                        for i in range(stop - start):
+                            weights[a, i] /= totals[layout[a, 5] + start + i]
+            if operation == ADD and axis == 0:
+                for i in range(counts[last]):
+                    for j in range(repeat):
+                        line[i * repeat + j] = weights[last, i]
+            n = counts[last] * repeat
+            while axis >= 0:
+                # Slices spare the inner loops the test for negative indices, which would stop vectorisation.
+                into, row = canvas[target : target + n], values[source : source + n]
+                if operation == ADD:
+                    weight = tapers.dtype.type(1)
+                    for a in range(last):
+                        weight *= weights[a, at[a]]
+                    for i in range(n):
+                        into[i] += weight * line[i] * row[i]
+                elif operation == MAX:
+                    for i in range(n):
+                        into[i] = row[i] if row[i].real > into[i].real or row[i] != row[i] else into[i]
+                elif operation == COPY:
+                    for i in range(n):
+                        into[i] = row[i]
+                else:
+                    distance = 0.0
+                    for a in range(last):
+                        distance += weights[a, at[a]]
+                    for i in range(counts[last]):
+                        if (own := distance + weights[last, i] + ranks[window]) <= keys[key + i]:
+                            keys[key + i] = own
+                            for j in range(i * repeat, (i + 1) * repeat):
+                                into[j] = row[j]
+                axis = last - 1
+                while axis >= 0:
+                    at[axis] += 1
+                    back = 1 if at[axis] < counts[axis] else 1 - counts[axis]
+                    target += back * layout[axis, 2]
+                    source += back * layout[axis, 3]
+                    key += back * layout[axis, 4]
+                    if back == 1:
+                        break
+                    at[axis] = 0
+                    axis -= 1
+
+    return paint
+
+
+@kernel
+def taper_totals(taper: np.ndarray, origins: np.ndarray, length: int) -> np.ndarray:
+    """The sum of the tapers of windows at `origins`, in their order, on cells 0 to `length`."""
+    totals = np.zeros(length, np.float64)
+    for origin in origins:
+        for cell in range(max(origin, 0), min(origin + len(taper), length)):
+            totals[cell] += taper[cell - origin]
+    return totals
+
+
+@kernel
+def argmax(scores: np.ndarray, classes: np.ndarray, spoiled: np.ndarray) -> None:
+    """Over the middle of three axes, the first on a tie. `spoiled` marks cells where a score is NaN."""
+    best = np.empty(min(scores.shape[2], 4096), scores.dtype)
+    for outer in range(scores.shape[0]):
+        for start in range(0, scores.shape[2], 4096):
+            found, bad = classes[outer, start : start + 4096], spoiled[outer, start : start + 4096]
+            for k in range(scores.shape[1]):
+                row = scores[outer, k, start : start + 4096]
+                for i in range(len(row)):
+                    wins = k == 0 or row[i] > best[i]
+                    best[i] = row[i] if wins else best[i]
+                    found[i] = k if wins else found[i]
+                    bad[i] = (k > 0 and bad[i]) or row[i] != row[i]

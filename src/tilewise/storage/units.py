@@ -1,0 +1,33 @@
+"""Units of length and time, by the names that OME-Zarr and webknossos use."""
+
+_PREFIXES = {
+    "y": ("yocto", -24), "z": ("zepto", -21), "a": ("atto", -18), "f": ("femto", -15), "p": ("pico", -12),
+    "n": ("nano", -9), "u": ("micro", -6), "m": ("milli", -3), "c": ("centi", -2), "d": ("deci", -1),
+    "": ("", 0), "h": ("hecto", 2), "k": ("kilo", 3), "M": ("mega", 6), "G": ("giga", 9),
+    "T": ("tera", 12), "P": ("peta", 15), "E": ("exa", 18), "Z": ("zetta", 21), "Y": ("yotta", 24),
+}  # fmt: skip
+
+METERS = {f"{name}meter": 10.0**power for name, power in _PREFIXES.values()} | {
+    "angstrom": 1e-10,
+    "inch": 0.0254,
+    "foot": 0.3048,
+    "yard": 0.9144,
+    "mile": 1609.344,
+    "parsec": 3.085677581491367e16,
+}
+_TIMES = {f"{name}second" for name, _ in _PREFIXES.values()} | {"minute", "hour", "day"}
+_SHORT = {
+    **{f"{letter}m": f"{name}meter" for letter, (name, _) in _PREFIXES.items()},
+    **{f"{letter}s": f"{name}second" for letter, (name, _) in _PREFIXES.items()},
+    **{"\N{LATIN CAPITAL LETTER A WITH RING ABOVE}": "angstrom", "\N{ANGSTROM SIGN}": "angstrom"},
+    **{"micron": "micrometer", "in": "inch", "ft": "foot", "yd": "yard", "mi": "mile", "pc": "parsec"},
+    **{"sec": "second", "min": "minute", "h": "hour", "d": "day"},
+}
+
+
+def unit_name(text: object, kind: str | None) -> str | None:
+    """The full name of a unit of "space" or "time", from a spelling such as "µm" or "metres". None if unknown."""
+    short = str(text).strip().replace("\N{MICRO SIGN}", "u").replace("\N{GREEK SMALL LETTER MU}", "u")
+    long = short.lower().removesuffix("s").replace("metre", "meter")
+    name = _SHORT.get(short) or (_SHORT.get(long, long) if len(long) > 2 else None)
+    return name if name in {"space": METERS, "time": _TIMES}.get(str(kind), ()) else None
