@@ -40,7 +40,9 @@ REDUCERS = {
 
 def oracle(array, factors, method, ignore=None):
     array = np.asarray(array)
-    out = np.empty([-(-n // f) for n, f in zip(array.shape, factors, strict=True)], array.dtype.newbyteorder("="))
+    out = np.empty(
+        [-(-n // f) for n, f in zip(array.shape, factors, strict=True)], array.dtype.newbyteorder("=")
+    )
     with np.errstate(all="ignore"):
         for index in np.ndindex(out.shape):
             block = array[tuple(slice(i * f, (i + 1) * f) for i, f in zip(index, factors, strict=True))]

@@ -53,7 +53,9 @@ class Cascade:
         if start == 0:
             return replace(self, steps=steps, sinks=sinks)
         cells = self.nesting().reach[start]
-        return Cascade(sinks[0], intersect(cells, whole(sinks[0].shape)), steps, (None, *sinks[1:]), self.reduction)
+        return Cascade(
+            sinks[0], intersect(cells, whole(sinks[0].shape)), steps, (None, *sinks[1:]), self.reduction
+        )
 
     def nesting(self, seed: Shape | None = None) -> Nesting:
         ones = (1,) * len(self.cells)
@@ -91,13 +93,20 @@ class _Pass:
     def of(cls, cascade: Cascade, nesting: Nesting, read_bytes: int) -> "_Pass":
         if not nesting.first or cascade.source.array is not None:
             return cls(cascade, nesting, nesting.span)
-        return cls(cascade, nesting, grow(nesting.tiles[0], nesting.span, read_bytes // cascade.source.dtype.itemsize))
+        return cls(
+            cascade,
+            nesting,
+            grow(nesting.tiles[0], nesting.span, read_bytes // cascade.source.dtype.itemsize),
+        )
 
     @property
     def memory(self) -> int:
         """The most that one running task holds."""
         cascade, nesting, size = self.cascade, self.nesting, self.cascade.source.dtype.itemsize
-        blocks = [math.prod(map(min, step, box_shape(box))) for step, box in zip(nesting.steps, nesting.reach, strict=False)]
+        blocks = [
+            math.prod(map(min, step, box_shape(box)))
+            for step, box in zip(nesting.steps, nesting.reach, strict=False)
+        ]
         total = working_bytes(cascade.reduction.method, max(blocks, default=1))
         if cascade.in_place:
             return total
@@ -142,7 +151,9 @@ class _Pass:
         box = intersect(magnify(shrink(cells, sink.shard), sink.shard), whole(sink.shape))
         values = None if sink.array is None else sink.array[(*box, ...)]
         step = self.cascade.steps[level - 1]
-        for inner in Cover(self._under(level, tile), self.nesting.tiles[level - 1] if level > 1 else self.piece):
+        for inner in Cover(
+            self._under(level, tile), self.nesting.tiles[level - 1] if level > 1 else self.piece
+        ):
             finer, source = self._make(level - 1, inner, buffers)
             if values is None:
                 values = self._buffer(level, box, source, buffers)
@@ -151,7 +162,9 @@ class _Pass:
             for part in _from_block_starts(intersect(finer, magnify(cells, step)), step):
                 out = values[(*relative(shrink(part, step), box), ...)]
                 reduction = self.cascade.reduction
-                reduce_blocks(source[(*relative(part, finer), ...)], step, reduction.method, reduction.ignore, out)
+                reduce_blocks(
+                    source[(*relative(part, finer), ...)], step, reduction.method, reduction.ignore, out
+                )
             del source
         assert values is not None
         if sink.array is None and box_size(cells):
@@ -175,12 +188,16 @@ class _Pass:
         if level not in buffers:
             buffers[level] = np.empty(self.nesting.largest(level), self.cascade.source.dtype)
         order, shape = _memory_order(like), box_shape(box)
-        return buffers[level][: math.prod(shape)].reshape([shape[a] for a in order]).transpose(np.argsort(order))
+        return (
+            buffers[level][: math.prod(shape)].reshape([shape[a] for a in order]).transpose(np.argsort(order))
+        )
 
 
 def _from_block_starts(box: Box, step: Shape) -> list[Box]:
     """`box` in parts for the kernels, which count blocks from their first cell: a short first block goes apart."""
-    cuts = [sorted({s.start, min(s.start + -s.start % f, s.stop), s.stop}) for s, f in zip(box, step, strict=True)]
+    cuts = [
+        sorted({s.start, min(s.start + -s.start % f, s.stop), s.stop}) for s, f in zip(box, step, strict=True)
+    ]
     return list(product(*([slice(*pair) for pair in pairwise(points)] for points in cuts)))
 
 
@@ -198,7 +215,9 @@ def plan_work(cascades: Sequence[Cascade], options: Options, name: str, least: i
     """Cut each cascade into stages that fit the budget. `least` is what the rest of the job needs."""
     cascades = [cascade for cascade in cascades if box_size(cascade.cells)]
     single = [c.part(start, 1) for c in cascades for start in range(max(len(c.steps), 1))]
-    budget = settle_budget(options.memory, max([least, *(_Pass.of(c, c.nesting(), 0).memory for c in single)]))
+    budget = settle_budget(
+        options.memory, max([least, *(_Pass.of(c, c.nesting(), 0).memory for c in single)])
+    )
     stages, tasks, bytes_read, memory = [], 0, 0, least
     for cascade in cascades:
         start = 0
@@ -209,7 +228,11 @@ def plan_work(cascades: Sequence[Cascade], options: Options, name: str, least: i
             stages.append(Stage(title, cover, run, box_size(run.cascade.cells), "cell", slots))  # type: ignore[arg-type]
             tasks += len(cover)
             bytes_read += run.nesting.cells_decoded * cascade.source.dtype.itemsize * (start == 0)
-            memory = max(memory, run.memory * min(slots or options.executor.per_machine, options.executor.per_machine, len(cover)))
+            memory = max(
+                memory,
+                run.memory
+                * min(slots or options.executor.per_machine, options.executor.per_machine, len(cover)),
+            )
             start += max(len(run.cascade.steps), 1)
     return Work(stages, tasks, bytes_read, memory)
 
@@ -219,13 +242,19 @@ def _deepest(cascade: Cascade, start: int, budget: int, options: Options) -> tup
     executor, size = options.executor, cascade.source.dtype.itemsize
     first = cascade.part(start, 1)
     # Fewer tasks at once may be worth it, if each then holds enough to decode its chunks only once.
-    counts = {max(executor.per_machine >> halvings, 1) for halvings in range(executor.per_machine.bit_length())}
+    counts = {
+        max(executor.per_machine >> halvings, 1) for halvings in range(executor.per_machine.bit_length())
+    }
     choices = [(_widest(first, budget // n, executor.workers), n) for n in counts]
     run, slots = min(
         ((run, n) for run, n in choices if n == 1 or run.memory * n <= budget),
         key=lambda choice: choice[0].nesting.cells_decoded * (1 + 1 / choice[1]),
     )
-    enough = 1 if box_size(first.cells) * size <= _READ_BYTES else min(4 * executor.workers, len(run.nesting.tasks))
+    enough = (
+        1
+        if box_size(first.cells) * size <= _READ_BYTES
+        else min(4 * executor.workers, len(run.nesting.tasks))
+    )
     for count in range(2, len(cascade.steps) - start + 1):
         deeper = cascade.part(start, count)
         wider = _Pass(deeper, deeper.nesting(run.nesting.seed), run.piece)
@@ -241,7 +270,9 @@ def _widest(cascade: Cascade, budget: int, workers: int) -> _Pass:
     """One step, in tiles that are worth a task and cut as few chunks as `budget` allows."""
     nesting, size = cascade.nesting(), cascade.source.dtype.itemsize
     best = _Pass.of(cascade, nesting, 0)
-    while fitting := [p for n in best.nesting.better_aligned() if (p := _Pass.of(cascade, n, 0)).memory <= budget]:
+    while fitting := [
+        p for n in best.nesting.better_aligned() if (p := _Pass.of(cascade, n, 0)).memory <= budget
+    ]:
         best = min(fitting, key=lambda p: (p.nesting.cells_decoded, p.memory))
     array = cascade.source.array
     order: Any = [range(len(cascade.cells))] if array is None else [[a] for a in _memory_order(array)[::-1]]

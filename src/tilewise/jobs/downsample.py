@@ -58,8 +58,14 @@ def downsample(
         if given.several and not moves.keys() & set(variable.dims):
             reductions[key] = Reduction("nearest")
         else:
-            reductions[key] = Reduction.of(variable, method, ignore, f"Variable {name!r}" if given.several else "The data")
-        attrs = {k: v for k, v in variable.attrs.items() if k not in ("actual_range", "coordinates", "grid_mapping")}
+            reductions[key] = Reduction.of(
+                variable, method, ignore, f"Variable {name!r}" if given.several else "The data"
+            )
+        attrs = {
+            k: v
+            for k, v in variable.attrs.items()
+            if k not in ("actual_range", "coordinates", "grid_mapping")
+        }
         frame = _coarsened(given.frame, variable.dims, moves)
         arrays[key] = ResultArray(frame, dtype, attrs, held_by(dtype, variable.nodata))
 
@@ -69,9 +75,13 @@ def downsample(
     cascades = []
     for (name, sink), variable in zip(result.sinks.items(), given.variables.values(), strict=True):
         source = variable.source
-        if sink.array is not None and source.array is not None:  # The source's memory order: nothing is transposed.
+        if (
+            sink.array is not None and source.array is not None
+        ):  # The source's memory order: nothing is transposed.
             sink.array = np.empty_like(source.array, sink.dtype, shape=sink.shape)
-        step = tuple(min(factors.get(dim, 1), max(n, 1)) for dim, n in zip(variable.dims, source.shape, strict=True))
+        step = tuple(
+            min(factors.get(dim, 1), max(n, 1)) for dim, n in zip(variable.dims, source.shape, strict=True)
+        )
         cascades.append(Cascade(source, whole(source.shape), (step,), (None, sink), reductions[name]))
     work = plan_work(cascades, options, "downsample", result.least)
     details = {"factor": factors, "method": method or "mean", **result.describe()}
@@ -90,7 +100,9 @@ def _coarsened(frame: Frame, dims: tuple[Hashable, ...], moves: Mapping[Hashable
     return replace(coarse, coords=coarse.coords | others)
 
 
-def _at_centres(name: Hashable, coord: xr.Variable, frame: Frame, moves: Mapping[Hashable, Move]) -> xr.Variable:
+def _at_centres(
+    name: Hashable, coord: xr.Variable, frame: Frame, moves: Mapping[Hashable, Move]
+) -> xr.Variable:
     values = coord.values
     longitude = str(name).lower() in ("lon", "longitude") or str(coord.attrs.get("units")) == "degrees_east"
     for axis, dim in enumerate(coord.dims):

@@ -81,7 +81,9 @@ class Placement:
         """Whether `other` numbers the same windows, as a pickled copy does."""
         if not isinstance(other, Placement) or (other.grid, other.halo) != (self.grid, self.halo):
             return False
-        return all(np.array_equal(getattr(self, name), getattr(other, name)) for name in ("kept", "scattered"))
+        return all(
+            np.array_equal(getattr(self, name), getattr(other, name)) for name in ("kept", "scattered")
+        )
 
     def name_windows(self, index: np.ndarray) -> str:
         """For the note on an exception."""

@@ -83,7 +83,9 @@ def predict(
     if prepare is not None and not callable(prepare):
         raise TypeError(f"prepare must be a function of a Batch, not {prepare!r}.")
     user = Model(as_runner(model, device), prepare)
-    return _plan(user, windows, min(whole_number("batch_size", batch_size), max(len(windows), 1)), settings, options)
+    return _plan(
+        user, windows, min(whole_number("batch_size", batch_size), max(len(windows), 1)), settings, options
+    )
 
 
 def _plan(model: Model, windows: Windows, batch_size: int, settings: Settings, options: Options) -> Job:
@@ -94,17 +96,27 @@ def _plan(model: Model, windows: Windows, batch_size: int, settings: Settings, o
     # A budget that is too small is refused below, once the output's size tells the least that works.
     reader = windows._reader(batch_size, options.memory and max(options.memory // 2, batch + footprint.least))
     if "model output" in (earlier := earlier_settings(options) or {}):
-        first, signature = None, [(key, tuple(shape), np.dtype(kind)) for key, shape, kind in earlier["model output"]]
+        first, signature = (
+            None,
+            [(key, tuple(shape), np.dtype(kind)) for key, shape, kind in earlier["model output"]],
+        )
     else:
         first, signature = _first_outputs(model, windows, reader, batch_size)
     products = products_of(settings, signature, first)
     for product in products:
-        product.output.check_spacing(options.out is not None and file_format(options.out) is geotiff, stacklevel=4)
+        product.output.check_spacing(
+            options.out is not None and file_format(options.out) is geotiff, stacklevel=4
+        )
     result = Result(
         {product.name: product.array() for product in products},
         options,
         "predict",
-        {**data.geometry(), **placement.settings(), **_comparable(settings, products), "model output": signature},
+        {
+            **data.geometry(),
+            **placement.settings(),
+            **_comparable(settings, products),
+            "model output": signature,
+        },
         [data.sources, settings.mask],
         labelled=data.labelled,
         several=signature[0][0] is not None,
@@ -116,7 +128,9 @@ def _plan(model: Model, windows: Windows, batch_size: int, settings: Settings, o
     reader.resize(plan.cache, plan.ahead, plan.band)
     threaded = not far and options.executor.workers > 1 and batch >= _LEAST_THREADED_BATCH
     first = first if len(windows) else None
-    worker = Worker(model, placement, reader, products, result.sinks, signature, first, batch_size, threaded, far)
+    worker = Worker(
+        model, placement, reader, products, result.sinks, signature, first, batch_size, threaded, far
+    )
     computed = len(windows) if plan.merged else sum(tiles.computed() for tiles in plan.groups)
     stage = Stage("predict", plan.tasks(), worker, computed, "windows", plan.slots)
 

@@ -31,7 +31,7 @@ class Reduction:
             )
         method = one_of("method", "mean" if method is None else method, METHODS)
         if dtype.kind not in "biuf":
-            if method != "nearest" or not (ignore is None or isinstance(ignore, str) and ignore == "nodata"):
+            if method != "nearest" or not (ignore is None or (isinstance(ignore, str) and ignore == "nodata")):
                 raise TypeError(
                     f"{what} is {dtype}, and only booleans, integers and floats can be reduced. "
                     'Use method="nearest" with no ignore, or convert it.'
@@ -49,7 +49,11 @@ class Reduction:
         if not isinstance(ignore, numbers.Real | np.bool_):
             raise TypeError(f'ignore must be one number, "nodata" or None, not {ignore!r}.')
         if (value := held_by(dtype, ignore)) is None:
-            limits = "" if dtype.kind == "b" else "{0.min} to {0.max}".format((np.finfo if dtype.kind == "f" else np.iinfo)(dtype))
+            limits = (
+                ""
+                if dtype.kind == "b"
+                else "{0.min} to {0.max}".format((np.finfo if dtype.kind == "f" else np.iinfo)(dtype))
+            )
             raise ValueError(
                 f"ignore={ignore!r} cannot occur in {dtype} data, which holds {limits or 'False and True'}. "
                 "Give one of its values, or ignore=None."

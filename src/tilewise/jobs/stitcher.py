@@ -38,7 +38,9 @@ class Stitcher:
         name: str = "prediction",
     ) -> None:
         self._placement, self._labelled = require_windows(windows)._placement, windows._input.labelled
-        self._settings = Settings(self._placement, dims, scale, anchor, expand, blend, finish, mask, fill, dtype, name)
+        self._settings = Settings(
+            self._placement, dims, scale, anchor, expand, blend, finish, mask, fill, dtype, name
+        )
         self._added = np.zeros(len(windows), bool)
         self._canvases: dict[Any, Any] = {}
         self._finished: Any = None
@@ -47,10 +49,14 @@ class Stitcher:
         """Take the model's `output` for `batch`, which must come from these windows' `.batches`."""
         placement = getattr(batch, "_placement", None)
         if placement is not self._placement and not self._placement.is_like(placement):
-            raise ValueError("add takes a Batch from the Stitcher's own windows, then the model's output for it.")
+            raise ValueError(
+                "add takes a Batch from the Stitcher's own windows, then the model's output for it."
+            )
         index, outputs = batch.index, as_outputs(output)
         if (again := index[self._added[index]]).size or len(np.unique(index)) < len(index):
-            raise ValueError(f"Window {(again if again.size else index)[0]} was added twice. Add each window once.")
+            raise ValueError(
+                f"Window {(again if again.size else index)[0]} was added twice. Add each window once."
+            )
         if not self._canvases:
             self._begin(outputs, len(index))
         require_signature(outputs, len(index), self._signature)
@@ -67,8 +73,12 @@ class Stitcher:
         size = sum(np.prod(p.output.shape, dtype=object) * p.blend.canvas_dtype.itemsize for p in products)
         require_fits(size, "The result", 'Use tw.predict with out="result.zarr" to stream it to storage.')
         arrays = {product.name: product.array() for product in products}
-        self._result = Result(arrays, Options.of({}), "predict", {}, (), labelled=self._labelled, several=None not in outputs)
-        self._canvases = {p.output.key: p.canvas(self._result.sinks[p.name], whole(p.output.shape), False) for p in products}
+        self._result = Result(
+            arrays, Options.of({}), "predict", {}, (), labelled=self._labelled, several=None not in outputs
+        )
+        self._canvases = {
+            p.output.key: p.canvas(self._result.sinks[p.name], whole(p.output.shape), False) for p in products
+        }
 
     def result(self) -> Any:
         """What `tw.predict` would return. Every window must have been added."""

@@ -108,7 +108,9 @@ class WindowReader:
         footprint, extents = self._footprint, extents or self._lengths
         self._cache, self.ahead = cache, ahead if footprint.blocks else 0
         for name in footprint.blocks:
-            self._cutters[name].resize(cache * footprint.held(name, extents) // max(footprint.all_held(extents), 1))
+            self._cutters[name].resize(
+                cache * footprint.held(name, extents) // max(footprint.all_held(extents), 1)
+            )
 
     def with_own_cache(self) -> "WindowReader":
         other = copy.copy(self)

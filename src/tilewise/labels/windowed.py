@@ -19,8 +19,14 @@ def _pick(frame: Frame, name: Hashable, cells: Mapping[Hashable, xr.Variable]) -
     used = {dim: cells[dim] for dim in coord.dims if dim in cells}
     if coord.dims == (name,) and used:
         at, step = used[name], cell_size(frame, name) if coord.size == 1 else None
-        return bare(xr.Variable(at.dims, values_at(coord.values, at.values.ravel(), step).reshape(at.shape), coord.attrs))
-    nearest = {dim: xr.Variable(at.dims, np.floor(at.values + 0.5).astype(np.int64)) for dim, at in used.items()}
+        return bare(
+            xr.Variable(
+                at.dims, values_at(coord.values, at.values.ravel(), step).reshape(at.shape), coord.attrs
+            )
+        )
+    nearest = {
+        dim: xr.Variable(at.dims, np.floor(at.values + 0.5).astype(np.int64)) for dim, at in used.items()
+    }
     inside = {dim: at.clip(0, frame.sizes[dim] - 1) for dim, at in nearest.items()}
     picked = coord.isel(inside)
     for dim, at in nearest.items():

@@ -36,7 +36,9 @@ def as_runner(model: Any, device: Any) -> Runner:
     if not callable(model):
         raise TypeError(f"model must be a function or a torch.nn.Module, not a {type(model).__name__}.")
     if device is not None:
-        raise ValueError(f"device={device!r} applies only to a torch.nn.Module. A function moves its own input.")
+        raise ValueError(
+            f"device={device!r} applies only to a torch.nn.Module. A function moves its own input."
+        )
     return Runner(model)
 
 
@@ -46,7 +48,9 @@ def named(result: Any) -> dict[Any, Any]:
         result = dict(zip(getattr(result, "_fields", range(len(result))), result, strict=True))
     entries = result.items() if isinstance(result, Mapping) else [(None, result)]
     if not (found := {key: value for key, value in entries if value is not None}):
-        raise TypeError(f"The model returned {result!r}. It must return an array, or a dict or tuple of arrays.")
+        raise TypeError(
+            f"The model returned {result!r}. It must return an array, or a dict or tuple of arrays."
+        )
     return found
 
 

@@ -127,5 +127,7 @@ def torch_runner(model: Any, device: Any) -> TorchRunner:
     except RuntimeError as error:
         raise ValueError(f"device={device!r} is unknown: {error}") from None
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f'device={device!r}, but torch sees {torch.cuda.device_count()} CUDA devices. Use device="cpu".')
+        raise ValueError(
+            f'device={device!r}, but torch sees {torch.cuda.device_count()} CUDA devices. Use device="cpu".'
+        )
     return (CudaRunner if chosen.type == "cuda" else TorchRunner)(model, chosen, dtype)

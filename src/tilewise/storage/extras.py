@@ -17,7 +17,15 @@ from tilewise.labels.regrid import bare
 ATTRIBUTE = "tilewise_source"
 FORMAT = 1
 
-_NOT_KEPT = ("_FillValue", "missing_value", "nodata", "actual_range", "coordinates", "grid_mapping", "spatial_dims")
+_NOT_KEPT = (
+    "_FillValue",
+    "missing_value",
+    "nodata",
+    "actual_range",
+    "coordinates",
+    "grid_mapping",
+    "spatial_dims",
+)
 
 
 def pack(
@@ -37,24 +45,38 @@ def pack(
         "nodata": None if nodata is None else str(nodata),
         "attrs": {str(key): value for key, value in attrs.items() if key not in _NOT_KEPT},
         "axis_attrs": {str(dim): bare(frame.coords[dim]).attrs for dim in shrinking & set(frame.coords)},
-        "coords": {str(name): _packed(bare(v)) for name, v in frame.coords.items() if not shrinking & set(v.dims)},
+        "coords": {
+            str(name): _packed(bare(v)) for name, v in frame.coords.items() if not shrinking & set(v.dims)
+        },
     }
     # JSON has no NaN, and NumPy reads it back from text.
-    text = json.dumps(extras, default=lambda v: v.tolist() if isinstance(v, np.generic | np.ndarray) else str(v))
+    text = json.dumps(
+        extras, default=lambda v: v.tolist() if isinstance(v, np.generic | np.ndarray) else str(v)
+    )
     return dict(json.loads(text, parse_constant=str))
 
 
 def _packed(coord: xr.Variable) -> dict[str, Any]:
     dates = coord.dtype.kind == "O" and coord.size and hasattr(coord.values.flat[0], "calendar")
     coord = xr.coders.CFDatetimeCoder().encode(coord) if dates else coord
-    values = coord.values.astype({"m": np.int64, "M": np.int64, "S": str, "c": str}.get(coord.dtype.kind, coord.dtype))
-    return {"dims": coord.dims, "dtype": coord.dtype.str, "data": values, "attrs": coord.attrs, "cftime": bool(dates)}
+    values = coord.values.astype(
+        {"m": np.int64, "M": np.int64, "S": str, "c": str}.get(coord.dtype.kind, coord.dtype)
+    )
+    return {
+        "dims": coord.dims,
+        "dtype": coord.dtype.str,
+        "data": values,
+        "attrs": coord.attrs,
+        "cftime": bool(dates),
+    }
 
 
 def read(attributes: Mapping[str, Any], where: object) -> dict[str, Any]:
     extras = attributes.get(ATTRIBUTE) or {}
     if extras.get("format", FORMAT) > FORMAT:
-        raise ValueError(f"{where} has format {extras['format']}, and this tilewise knows up to {FORMAT}. Upgrade tilewise.")
+        raise ValueError(
+            f"{where} has format {extras['format']}, and this tilewise knows up to {FORMAT}. Upgrade tilewise."
+        )
     return dict(extras)
 
 
@@ -62,7 +84,9 @@ def coordinates(extras: Mapping[str, Any]) -> dict[Hashable, xr.Variable]:
     coords: dict[Hashable, xr.Variable] = {}
     for name, packed in extras.get("coords", {}).items():
         coord = xr.Variable(packed["dims"], np.array(packed["data"], packed["dtype"]), packed["attrs"])
-        coords[name] = xr.coders.CFDatetimeCoder(use_cftime=True).decode(coord).load() if packed["cftime"] else coord
+        coords[name] = (
+            xr.coders.CFDatetimeCoder(use_cftime=True).decode(coord).load() if packed["cftime"] else coord
+        )
     return coords
 
 

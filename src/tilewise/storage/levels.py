@@ -48,9 +48,13 @@ class Level:
         try:
             stored = zarr.open_array(LocationStore(self.location), mode="r")
         except (FileNotFoundError, zarr.errors.NodeTypeValidationError):
-            raise FileNotFoundError(f"The pyramid lists {self.location}, but there is no Zarr array there.") from None
+            raise FileNotFoundError(
+                f"The pyramid lists {self.location}, but there is no Zarr array there."
+            ) from None
         if stored.ndim != len(self.scale):
-            raise ValueError(f"{self.location} has the shape {stored.shape}, but its pyramid has {len(self.scale)} axes.")
+            raise ValueError(
+                f"{self.location} has the shape {stored.shape}, but its pyramid has {len(self.scale)} axes."
+            )
         return ZarrArray(self.location, stored, complete=complete), self.cells or whole(stored.shape)
 
     def source(self, complete: bool = False) -> tuple[Source, Box]:

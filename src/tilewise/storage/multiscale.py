@@ -59,19 +59,25 @@ def describe(location: Location) -> dict[str, Any] | None:
     levels = []
     for level in found.levels:
         array, cells = level.open()
-        levels.append({"shape": list(box_shape(cells)), "chunks": list(array.chunks or ()), "scale": list(level.scale)})
+        levels.append(
+            {"shape": list(box_shape(cells)), "chunks": list(array.chunks or ()), "scale": list(level.scale)}
+        )
     return {"layout": found.layout, "axes": list(found.names), "labels": found.labels, "levels": levels}
 
 
 def dressed(pyramid: Multiscale, number: int) -> xr.DataArray:
     """One level, with coordinates at the centres of its cells."""
     if number >= len(pyramid.levels):
-        raise ValueError(f"{pyramid.location} has no level={number}. Its levels are 0 to {len(pyramid.levels) - 1}.")
+        raise ValueError(
+            f"{pyramid.location} has no level={number}. Its levels are 0 to {len(pyramid.levels) - 1}."
+        )
     level, own = pyramid.levels[number], pyramid.extras
     source, cells = level.source(complete=number < pyramid.complete)
     dims: list[Hashable] = [own.get("dims", {}).get(name, name) for name in pyramid.names]
     coords = extras.coordinates(own)
-    for axis, dim, span, scale, start in zip(pyramid.axes, dims, cells, level.scale, level.translation, strict=True):
+    for axis, dim, span, scale, start in zip(
+        pyramid.axes, dims, cells, level.scale, level.translation, strict=True
+    ):
         if axis.kind in ("space", "time") and dim not in coords:
             sign = -1 if axis.name in own.get("flipped", ()) else 1
             attrs = own.get("axis_attrs", {}).get(dim, {}) | ({"units": axis.unit} if axis.unit else {})

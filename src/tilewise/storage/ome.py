@@ -36,7 +36,9 @@ def read(location: Location) -> Multiscale | None:
         return read(location / "0")
     entries = body.get("multiscales")
     # Other conventions have a "multiscales" attribute too.
-    if not (isinstance(entries, list) and entries and ("version" in body or {"axes", "version"} & set(entries[0]))):
+    if not (
+        isinstance(entries, list) and entries and ("version" in body or {"axes", "version"} & set(entries[0]))
+    ):
         return None
     entry = entries[0]
     if "coordinateSystems" in entry:
@@ -50,9 +52,13 @@ def read(location: Location) -> Multiscale | None:
         raise ValueError(f"{location} has OME-Zarr metadata that cannot be read: {error!r}.") from None
     record = journal.parse_record(attributes.get(journal.ATTRIBUTE), location) or {"settings": {}}
     made, parent = record["settings"], documents.parent_of(location)
-    labels = "image-label" in body or (parent is not None and parent.name == "labels" and location.name in label_names(parent.parent))
+    labels = "image-label" in body or (
+        parent is not None and parent.name == "labels" and location.name in label_names(parent.parent)
+    )
     own = extras.read(attributes, location)
-    return Multiscale(LAYOUT, location, zarr_format, axes, levels, labels, made.get("method"), own, made.get("levels", 0))
+    return Multiscale(
+        LAYOUT, location, zarr_format, axes, levels, labels, made.get("method"), own, made.get("levels", 0)
+    )
 
 
 def _axis(axis: str | Mapping[str, Any]) -> Axis:

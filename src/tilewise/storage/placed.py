@@ -22,7 +22,9 @@ class Placed(Source):
         self.chunks = source.chunks and tuple(1 if axis is None else source.chunks[axis] for axis in axes)
 
     @classmethod
-    def of(cls, source: Source, axes: Iterable[int | None], box: Box, dtype: np.dtype | None = None) -> Source:
+    def of(
+        cls, source: Source, axes: Iterable[int | None], box: Box, dtype: np.dtype | None = None
+    ) -> Source:
         axes, dtype = tuple(axes), source.dtype if dtype is None else dtype
         same = (axes, box, dtype) == (tuple(range(len(source.shape))), whole(source.shape), source.dtype)
         return source if same else cls(source, axes, box, dtype)
@@ -47,7 +49,9 @@ class Placed(Source):
         ]
         inside = [intersect(box, self._held) for box in moved]
         order = [self._axes.index(axis) for axis in range(len(self._source.shape))]
-        parts = iter(self._source.read_many([tuple(box[k] for k in order) for box in inside if box_size(box)]))
+        parts = iter(
+            self._source.read_many([tuple(box[k] for k in order) for box in inside if box_size(box)])
+        )
         results = []
         for box, part in zip(moved, inside, strict=True):
             if box == part and box_size(part):

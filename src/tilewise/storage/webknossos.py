@@ -61,13 +61,17 @@ class Dataset:
     def voxel(self) -> tuple[dict[str, float], str]:
         """The size of a voxel at mag 1 by axis, and its unit."""
         scale = self.properties["scale"]
-        factor, unit = (scale, "nm") if isinstance(scale, list) else (scale["factor"], scale.get("unit", "nm"))
+        factor, unit = (
+            (scale, "nm") if isinstance(scale, list) else (scale["factor"], scale.get("unit", "nm"))
+        )
         return dict(zip("xyz", map(float, factor), strict=True)), unit_name(unit, "space") or unit
 
     @property
     def mags(self) -> set[Shape]:
         """Those of all layers, as x, y, z."""
-        entries = [m for layer in self.layers.values() for m in layer.get("mags") or layer.get("wkwResolutions", [])]
+        entries = [
+            m for layer in self.layers.values() for m in layer.get("mags") or layer.get("wkwResolutions", [])
+        ]
         return {_mag(entry) for entry in entries}
 
     def mag_of(self, layer: Multiscale, level: Level) -> Shape:
@@ -90,12 +94,18 @@ class Dataset:
             bounds = _bounds(layer, entries[0])
             levels = tuple(self._level(location, entry, bounds) for entry in entries)
         except (KeyError, IndexError, TypeError, ValueError) as error:
-            raise ValueError(f"{self.location / PROPERTIES} does not describe layer {name!r}: {error!r}.") from None
+            raise ValueError(
+                f"{self.location / PROPERTIES} does not describe layer {name!r}: {error!r}."
+            ) from None
         kinds = dict.fromkeys("xyz", "space") | {"c": "channel", "t": "time"}
-        axes = tuple(Axis(axis, kinds.get(axis), self.voxel[1] if axis in self.voxel[0] else None) for axis in bounds)
+        axes = tuple(
+            Axis(axis, kinds.get(axis), self.voxel[1] if axis in self.voxel[0] else None) for axis in bounds
+        )
         own = extras.read((documents.group_attributes(location) or (0, {}))[1], location)
         labels = layer.get("category") == "segmentation"
-        return Multiscale(LAYOUT, location, _FORMATS[layer["dataFormat"]], axes, levels, labels, own.get("method"), own)
+        return Multiscale(
+            LAYOUT, location, _FORMATS[layer["dataFormat"]], axes, levels, labels, own.get("method"), own
+        )
 
     def _level(self, layer: Location, entry: Mapping[str, Any], bounds: Mapping[str, slice]) -> Level:
         mag = dict(zip("xyz", _mag(entry), strict=True))
@@ -122,13 +132,22 @@ class Dataset:
 
     def with_levels(self, layer: Multiscale, levels: Sequence[Level]) -> "Dataset":
         entry = self.layers[layer.location.name]
-        shared = {key: entry["mags"][0][key] for key in ("axisOrder", "channelIndex") if key in entry["mags"][0]}
-        return self.with_layer(entry | {"mags": entry["mags"] + [self._entry(layer, v) | shared for v in levels]})
+        shared = {
+            key: entry["mags"][0][key] for key in ("axisOrder", "channelIndex") if key in entry["mags"][0]
+        }
+        return self.with_layer(
+            entry | {"mags": entry["mags"] + [self._entry(layer, v) | shared for v in levels]}
+        )
 
     def _entry(self, layer: Multiscale, level: Level) -> dict[str, Any]:
-        return {"mag": list(self.mag_of(layer, level)), "path": f"./{layer.location.name}/{level.location.name}"}
+        return {
+            "mag": list(self.mag_of(layer, level)),
+            "path": f"./{layer.location.name}/{level.location.name}",
+        }
 
-    def with_new_layer(self, layer: Multiscale, cells: Box, dtype: np.dtype, largest: int | None) -> "Dataset":
+    def with_new_layer(
+        self, layer: Multiscale, cells: Box, dtype: np.dtype, largest: int | None
+    ) -> "Dataset":
         """`layer` has the axes c, x, y, z, and holds `cells` at its first level. `largest` is the top id."""
         channels = cells[0].stop
         mag = self.mag_of(layer, layer.levels[0])
@@ -153,7 +172,9 @@ class Dataset:
 
 def new_dataset(location: Location, voxel: Sequence[float], unit: str) -> Dataset:
     scale = {"factor": list(voxel), "unit": unit}
-    return Dataset(location, {"id": {"name": location.name, "team": ""}, "scale": scale, "dataLayers": [], "version": 1})
+    return Dataset(
+        location, {"id": {"name": location.name, "team": ""}, "scale": scale, "dataLayers": [], "version": 1}
+    )
 
 
 def _mag(entry: Mapping[str, Any]) -> Shape:
@@ -166,7 +187,9 @@ def _bounds(layer: Mapping[str, Any], entry: Mapping[str, Any]) -> dict[str, sli
     box, channel = layer["boundingBox"], entry.get("channelIndex", 0)
     spans = zip("xyz", box["topLeft"], (box["width"], box["height"], box["depth"]), strict=True)
     bounds = {axis: slice(start, start + size) for axis, start, size in spans}
-    bounds["c"] = slice(channel, channel + layer.get("numChannels", 3 if layer.get("elementClass") == "uint24" else 1))
+    bounds["c"] = slice(
+        channel, channel + layer.get("numChannels", 3 if layer.get("elementClass") == "uint24" else 1)
+    )
     order = dict(entry.get("axisOrder") or {"c": 0, "x": 1, "y": 2, "z": 3})
     for axis in layer.get("additionalAxes") or ():
         bounds[axis["name"]], order[axis["name"]] = slice(*axis["bounds"]), axis["index"]

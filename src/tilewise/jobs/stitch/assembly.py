@@ -33,8 +33,13 @@ def signature_of(outputs: Outputs, n: int) -> Signature:
 
 def require_signature(outputs: Outputs, n: int, first: Signature) -> None:
     if (found := signature_of(outputs, n)) != first and sorted(found, key=str) != sorted(first, key=str):
-        was, now = (", ".join(f"{'' if k is None else f'{k!r}: '}{s} {d}" for k, s, d in some) for some in (first, found))
-        raise ValueError(f"The model's output for a window changed from {was} to {now}. It must stay the same.")
+        was, now = (
+            ", ".join(f"{'' if k is None else f'{k!r}: '}{s} {d}" for k, s, d in some)
+            for some in (first, found)
+        )
+        raise ValueError(
+            f"The model's output for a window changed from {was} to {now}. It must stay the same."
+        )
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,9 @@ class Product:
         groups: list[list[int]] = [[], [], []]
         for axis, dim in enumerate(sizes):
             track = output.tracks.get(dim)
-            stepped = track is not None and track.column is not None and output.placement.size[track.column] == 1
+            stepped = (
+                track is not None and track.column is not None and output.placement.size[track.column] == 1
+            )
             groups[0 if track is None else 2 if stepped else 1].append(axis)
         return ResultArray(output.frame(sizes), self.finisher.dtype, {}, self.finisher.nodata, groups)
 
@@ -75,11 +82,21 @@ class Product:
     def canvas(self, sink: Sink, box: Box, sliding: bool, writer: Background | None = None) -> Canvas:
         """A canvas for `box` of the output, whose finished blocks go to `sink`."""
         if sink.array is None:
-            return Canvas(self.blend, box, _Strips(self, sink, box, writer or Background(False)).emit, sliding)
+            return Canvas(
+                self.blend, box, _Strips(self, sink, box, writer or Background(False)).emit, sliding
+            )
         direct = self.in_place(sink, box)
-        return Canvas(self.blend, box, partial(self._to_memory, sink.array, direct), sliding, sink.array if direct else None)
+        return Canvas(
+            self.blend,
+            box,
+            partial(self._to_memory, sink.array, direct),
+            sliding,
+            sink.array if direct else None,
+        )
 
-    def _to_memory(self, result: np.ndarray, direct: bool, block: np.ndarray, box: Box, gaps: list[np.ndarray]) -> None:
+    def _to_memory(
+        self, result: np.ndarray, direct: bool, block: np.ndarray, box: Box, gaps: list[np.ndarray]
+    ) -> None:
         self.finisher.finish(block, box, gaps, block if direct else result[self.finisher.box(box)])
 
     def strip_height(self, sink: Sink) -> int:
@@ -110,14 +127,18 @@ class _Strips:
             rows = (*[slice(None)] * axis, relative(part, box)[axis])
             target = self._finisher.box(strip)
             into = self._buffers[0][relative(self._finisher.box(part), target)]
-            self._finisher.finish(block[rows], part, [gap if gap.shape[axis] == 1 else gap[rows] for gap in gaps], into)
+            self._finisher.finish(
+                block[rows], part, [gap if gap.shape[axis] == 1 else gap[rows] for gap in gaps], into
+            )
             row = part[axis].stop
             if row == strip[axis].stop:
                 self._writer.submit(self._sink.write, target, self._buffers[0][relative(target, target)])
                 self._buffers.reverse()
 
 
-def products_of(settings: Settings, signature: Signature, sample: Mapping[Any, np.ndarray] | None) -> list[Product]:
+def products_of(
+    settings: Settings, signature: Signature, sample: Mapping[Any, np.ndarray] | None
+) -> list[Product]:
     products, keys = [], [key for key, _, _ in signature]
     for key, shape, dtype in signature:
         output = Output(key, shape, dtype, settings, settings.choices(key, keys))

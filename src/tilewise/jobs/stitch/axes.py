@@ -8,7 +8,9 @@ from tilewise.geometry.boxes import Shape
 Lengths = Mapping[Hashable, Collection[int]]
 
 
-def _runs(shape: Shape, at: int, dims: Sequence[Hashable], lengths: Lengths, optional: Collection[Hashable]) -> Iterator[dict[Hashable, int]]:
+def _runs(
+    shape: Shape, at: int, dims: Sequence[Hashable], lengths: Lengths, optional: Collection[Hashable]
+) -> Iterator[dict[Hashable, int]]:
     """The ways to lay `dims` on neighbouring axes from `at`, fullest first."""
     if not dims:
         yield {}
@@ -28,7 +30,9 @@ def find_windowed(
         if all(shape[axis] in lengths[dim] for dim, axis in in_place.items()):
             return in_place
     needed = [dim for dim in lengths if dim not in optional]
-    runs = [run for at in range(len(shape)) for run in _runs(shape, at, list(lengths), lengths, optional) if run]
+    runs = [
+        run for at in range(len(shape)) for run in _runs(shape, at, list(lengths), lengths, optional) if run
+    ]
     if len({tuple(run[dim] for dim in needed) for run in runs}) == 1 and needed:
         return max(runs, key=len)
     return {} if len(shape) <= 1 else None

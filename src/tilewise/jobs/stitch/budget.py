@@ -83,7 +83,9 @@ def schedule(
     band = groups[0].band(batch_size)
     cache = max(min(footprint.all_held(band), room - buffers), 0)
     used = fixed + footprint.least + buffers + cache + 3 * ahead
-    return Schedule(groups, slots, cache + ahead, ahead, band, min(max(int(_SLACK * used) * together, at_end), budget))
+    return Schedule(
+        groups, slots, cache + ahead, ahead, band, min(max(int(_SLACK * used) * together, at_end), budget)
+    )
 
 
 def _next_axis(tiles: Tiles, across: Sequence[int], far: bool, share: int) -> int | None:

@@ -46,7 +46,10 @@ class Blend:
         self.exact = self.operation == blend.ADD and output.dtype in (np.int64, np.uint64) and whole
         self.slide = min(
             (axis for axis, dim in enumerate(output.dims) if dim in output.tracks),
-            key=lambda axis: (output.tracks[output.dims[axis]].cells.count < 2, output.tracks[output.dims[axis]].column),
+            key=lambda axis: (
+                output.tracks[output.dims[axis]].cells.count < 2,
+                output.tracks[output.dims[axis]].column,
+            ),
         )
         #: Whether windows in their own order never go back along `slide`.
         self.ordered = not scattered
@@ -65,11 +68,20 @@ class Blend:
         row = max(math.prod(shape) // max(shape[self.slide], 1) * self.canvas_dtype.itemsize, 1)
         # The spare rows make sliding, which moves the overlap, rare enough to cost one more copy at most.
         spare = max(cells.size - 2 * cells.stride, 0)
-        return min(shape[self.slide], max(cells.size + spare, PIECE // row)) if self.ordered else shape[self.slide]
+        return (
+            min(shape[self.slide], max(cells.size + spare, PIECE // row))
+            if self.ordered
+            else shape[self.slide]
+        )
 
     def memory(self, shape: Shape) -> int:
         band = (*shape[: self.slide], self.height(shape), *shape[self.slide + 1 :])
-        side = 0 if self.regular else 8 * math.prod(n for d, n in zip(self.output.dims, band, strict=True) if d in self.output.tracks)
+        side = (
+            0
+            if self.regular
+            else 8
+            * math.prod(n for d, n in zip(self.output.dims, band, strict=True) if d in self.output.tracks)
+        )
         return math.prod(band) * self.canvas_dtype.itemsize * (3 if self.exact else 1) + side
 
 
@@ -92,7 +104,9 @@ class Canvas:
         cells: Zeros to paint on in place, for the whole of `box`.
     """
 
-    def __init__(self, how: Blend, box: Box, emit: Emit, sliding: bool, cells: np.ndarray | None = None) -> None:
+    def __init__(
+        self, how: Blend, box: Box, emit: Emit, sliding: bool, cells: np.ndarray | None = None
+    ) -> None:
         self._how, self._box, self._emit, output = how, box, emit, how.output
         self._axis, self._top, shape = how.slide, box[how.slide].start, box_shape(box)
         self._height = how.height(shape) if sliding and cells is None else shape[how.slide]
@@ -106,10 +120,20 @@ class Canvas:
         if how.operation == blend.NEAREST:
             self._side = self._layer(np.zeros(flat), np.inf, blend.NEAREST, flat)
         elif not how.regular:
-            self._side = self._layer(np.zeros(flat, np.finfo(np.promote_types(np.float32, how.canvas_dtype)).dtype), 0, blend.ADD, flat)
+            self._side = self._layer(
+                np.zeros(flat, np.finfo(np.promote_types(np.float32, how.canvas_dtype)).dtype),
+                0,
+                blend.ADD,
+                flat,
+            )
         cells = np.zeros(band, how.canvas_dtype) if cells is None else cells
-        self._main = self._layer(cells, _lowest(cells.dtype) if how.operation == blend.MAX else 0, how.operation, flat)
-        self._extremes = [self._layer(np.zeros(band, output.dtype), _lowest(output.dtype), blend.MAX, flat) for _ in range(2 * how.exact)]
+        self._main = self._layer(
+            cells, _lowest(cells.dtype) if how.operation == blend.MAX else 0, how.operation, flat
+        )
+        self._extremes = [
+            self._layer(np.zeros(band, output.dtype), _lowest(output.dtype), blend.MAX, flat)
+            for _ in range(2 * how.exact)
+        ]
         self._layers = [self._main, *self._extremes, *([self._side] if self._side else [])]
 
     def _sum_tapers(self) -> tuple[np.ndarray, list[int]]:
@@ -122,7 +146,9 @@ class Canvas:
             at.append(sum(map(len, totals)) - span.start)
             touching = track.cells.touching(span.start, span.stop)
             origins = track.cells.origins(np.arange(touching.start, touching.stop)) - span.start
-            totals.append(blend.taper_totals(self._how.taper(track.cells.size), origins, span.stop - span.start))
+            totals.append(
+                blend.taper_totals(self._how.taper(track.cells.size), origins, span.stop - span.start)
+            )
         return np.concatenate(totals), at
 
     def _layer(self, cells: np.ndarray, blank: object, operation: int, flat: Shape) -> _Layer:
@@ -150,7 +176,11 @@ class Canvas:
         output = self._how.output
         places, tiles = self._places(index, origins), output.tiles(values)
         ready = tiles.flags.c_contiguous and tiles.dtype == self._how.canvas_dtype
-        step = len(tiles) if ready else max(1, PIECE // max(math.prod(output.tile) * self._how.canvas_dtype.itemsize, 1))
+        step = (
+            len(tiles)
+            if ready
+            else max(1, PIECE // max(math.prod(output.tile) * self._how.canvas_dtype.itemsize, 1))
+        )
         stop, first = self._box[self._axis].stop, 0
         while first < len(tiles):
             last = first + step
@@ -175,22 +205,33 @@ class Canvas:
                 at = -(-own // cells.stride)
                 before, after = ((own + cells.origins(at + step) + cells.size + 1) // 2 for step in (-1, 1))
                 places[:, axis, 1] = np.where(at > 0, np.maximum(before, own), own)
-                places[:, axis, 2] = np.where(at < cells.count - 1, np.minimum(after, own + cells.size), own + cells.size)
+                places[:, axis, 2] = np.where(
+                    at < cells.count - 1, np.minimum(after, own + cells.size), own + cells.size
+                )
         return places
 
     def _paint(self, index: np.ndarray, places: np.ndarray, tiles: np.ndarray) -> None:
         keys = ranks = self._totals
         if self._side is not None and self._side.operation == blend.NEAREST:
             keys, ranks = self._side.cells.reshape(-1), index / len(self._how.output.placement)
-        jobs = [(self._main, tiles), *zip(self._extremes, (tiles, ~tiles) if self._extremes else (), strict=True)]
+        jobs = [
+            (self._main, tiles),
+            *zip(self._extremes, (tiles, ~tiles) if self._extremes else (), strict=True),
+        ]
         if self._side is not None and self._side.operation == blend.ADD:
-            jobs.append((self._side, np.ones(self._side.layout[0, 3] * self._ends[0], self._side.cells.dtype)))
+            jobs.append(
+                (self._side, np.ones(self._side.layout[0, 3] * self._ends[0], self._side.cells.dtype))
+            )
         for layer, values in jobs:
             cells = layer.cells.reshape(-1)
             values = np.require(values, cells.dtype, ["C", "A", "W"]).reshape(-1)
-            if layer.operation in (blend.COPY, blend.NEAREST) and cells.itemsize <= 8:  # One kernel for each width.
+            if (
+                layer.operation in (blend.COPY, blend.NEAREST) and cells.itemsize <= 8
+            ):  # One kernel for each width.
                 cells, values = cells.view(f"u{cells.itemsize}"), values.view(f"u{cells.itemsize}")
-            blend.painter(layer.operation)(cells, values, places, layer.layout, layer.tapers, self._totals, keys, ranks)
+            blend.painter(layer.operation)(
+                cells, values, places, layer.layout, layer.tapers, self._totals, keys, ranks
+            )
 
     def _rows(self, start: int, stop: int) -> tuple[slice, ...]:
         return (*[slice(None)] * self._axis, slice(start, stop))
@@ -207,7 +248,10 @@ class Canvas:
                     stop = min(start + done, kept)
                     layer.cells[self._rows(start, stop)] = layer.cells[self._rows(start + done, stop + done)]
                 layer.cells[self._rows(kept, self._height)] = layer.blank
-                layer.layout[self._axis, :2] = self._top, min(self._top + self._height, self._box[self._axis].stop)
+                layer.layout[self._axis, :2] = (
+                    self._top,
+                    min(self._top + self._height, self._box[self._axis].stop),
+                )
 
     def close(self) -> None:
         """Emit the rest."""

@@ -25,7 +25,9 @@ class Finisher:
         nodata: The fill, if it is to be declared.
     """
 
-    def __init__(self, output: Output, blended: np.dtype, settings: Settings, sample: np.ndarray | None) -> None:
+    def __init__(
+        self, output: Output, blended: np.dtype, settings: Settings, sample: np.ndarray | None
+    ) -> None:
         self._output, self._finish = output, output.choices.finish
         self.sizes = dict(zip(output.dims, output.shape, strict=True))
         dtype = output.dtype
@@ -56,7 +58,9 @@ class Finisher:
             )
         return candidates[0]
 
-    def _try_finish(self, blended: np.dtype, sample: np.ndarray | None) -> tuple[dict[Hashable, int], np.dtype]:
+    def _try_finish(
+        self, blended: np.dtype, sample: np.ndarray | None
+    ) -> tuple[dict[Hashable, int], np.dtype]:
         """Learn what the function returns from two small blocks: the axes that differ are the stitched ones."""
         output, results = self._output, []
         marks = {dim: 2 + i for i, dim in enumerate(output.tracks)}
@@ -67,8 +71,14 @@ class Finisher:
                 results.append(self._call(np.resize(values.astype(blended), shape)))
         first, second = results
         by_length = {n: dim for dim, n in marks.items()}
-        names = [by_length.get(n) if n != m else None for n, m in zip(first.shape, second.shape, strict=False)]
-        if first.ndim != second.ndim or sorted(filter(None, names), key=str) != sorted(marks, key=str) or not is_supported(first.dtype):
+        names = [
+            by_length.get(n) if n != m else None for n, m in zip(first.shape, second.shape, strict=False)
+        ]
+        if (
+            first.ndim != second.ndim
+            or sorted(filter(None, names), key=str) != sorted(marks, key=str)
+            or not is_supported(first.dtype)
+        ):
             raise ValueError(
                 f"finish must work cell by cell and give numbers, but for a block {dict(zip(self.sizes, shape, strict=True))} "
                 f"it gave {second.dtype} of shape {second.shape}."
@@ -79,13 +89,17 @@ class Finisher:
         if names.count(None) == len(whole):
             names = [whole.pop(0) if name is None else name for name in names]
         dims = name_new_axes(names, marks)
-        return {d: self.sizes[d] if d in marks else n for d, n in zip(dims, first.shape, strict=True)}, first.dtype
+        return {
+            d: self.sizes[d] if d in marks else n for d, n in zip(dims, first.shape, strict=True)
+        }, first.dtype
 
     def _call(self, block: np.ndarray) -> np.ndarray:
         try:
             return to_numpy(self._finish(block))
         except Exception as error:
-            error.add_note(f"Raised by finish, for a block of {dict(zip(self._output.dims, block.shape, strict=True))}.")
+            error.add_note(
+                f"Raised by finish, for a block of {dict(zip(self._output.dims, block.shape, strict=True))}."
+            )
             raise
 
     def _check_mask(self, mask: Mask) -> None:
@@ -95,14 +109,20 @@ class Finisher:
             if output.per_point:
                 fits = dim in output.placement.dims and n == source[dim] and dim not in self.sizes
             else:
-                fits = dim in self.sizes and (n == self.sizes[dim] or (dim in output.tracks and n == source[dim]))
+                fits = dim in self.sizes and (
+                    n == self.sizes[dim] or (dim in output.tracks and n == source[dim])
+                )
             if not fits:
-                raise ValueError(f"mask has shape {mask.sizes}, which fits neither the source, {source}, nor the result, {self.sizes}.")
+                raise ValueError(
+                    f"mask has shape {mask.sizes}, which fits neither the source, {source}, nor the result, {self.sizes}."
+                )
 
     def box(self, box: Box) -> Box:
         """The part of the result that this part of the blended output becomes."""
         spans = dict(zip(self._output.dims, box, strict=True))
-        return tuple(spans[dim] if dim in self._output.tracks else slice(0, n) for dim, n in self.sizes.items())
+        return tuple(
+            spans[dim] if dim in self._output.tracks else slice(0, n) for dim, n in self.sizes.items()
+        )
 
     def finish(self, block: np.ndarray, box: Box, gaps: list[np.ndarray], into: np.ndarray) -> None:
         """Write the result for `block`, which is `box` of the output, to `into`. They may be one array.
@@ -116,7 +136,9 @@ class Finisher:
         elif self._finish is not None:
             block = self._call(block)
             if block.shape != into.shape:
-                raise ValueError(f"finish must work cell by cell, but gave shape {block.shape} where {into.shape} was due.")
+                raise ValueError(
+                    f"finish must work cell by cell, but gave shape {block.shape} where {into.shape} was due."
+                )
         if self._mask is not None:
             missing.append(~self._mask_at(self._mask, dict(zip(self.sizes, self.box(box), strict=True))))
         missing = [cells for cells in missing if cells.any()]
@@ -165,9 +187,13 @@ class Finisher:
         """The mask on these cells of the result. One on the source's cells is read at their centres."""
         output, placement = self._output, self._output.placement
         if output.per_point:
-            points = placement.origins(np.arange(*next(spans[d] for d in output.tracks).indices(len(placement))))
+            points = placement.origins(
+                np.arange(*next(spans[d] for d in output.tracks).indices(len(placement)))
+            )
             columns = [-1 if dim is None else placement.dims.index(dim) for dim in mask.dims]
-            found = Cutter(mask.source, columns, [1] * len(placement.dims)).cut(points + np.array(placement.size) // 2)
+            found = Cutter(mask.source, columns, [1] * len(placement.dims)).cut(
+                points + np.array(placement.size) // 2
+            )
             return found.reshape([-1 if dim in output.tracks else 1 for dim in self.sizes])
         picks: list[Any] = []
         for dim, n in zip(mask.dims, mask.source.shape, strict=True):
@@ -183,9 +209,14 @@ def _read_at(mask: Mask, picks: list[Any]) -> np.ndarray:
     """Read slices or ascending cells along each axis, in halves while the box around them is large."""
     box = tuple(p if isinstance(p, slice) else slice(int(p[0]), int(p[-1]) + 1) for p in picks)
     sparse = [axis for axis, p in enumerate(picks) if not isinstance(p, slice)]
-    if math.prod(box_shape(box)) > 2**22 and (axis := next((a for a in sparse if len(picks[a]) > 1), None)) is not None:
+    if (
+        math.prod(box_shape(box)) > 2**22
+        and (axis := next((a for a in sparse if len(picks[a]) > 1), None)) is not None
+    ):
         halves = np.array_split(picks[axis], 2)
-        return np.concatenate([_read_at(mask, [*picks[:axis], half, *picks[axis + 1 :]]) for half in halves], axis)
+        return np.concatenate(
+            [_read_at(mask, [*picks[:axis], half, *picks[axis + 1 :]]) for half in halves], axis
+        )
     values = mask.source.read(box)
     for axis in sparse:
         values = values.take(picks[axis] - box[axis].start, axis)

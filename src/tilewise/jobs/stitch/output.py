@@ -42,7 +42,11 @@ class Track:
     def covers(self) -> bool:
         """Whether a full grid reaches every cell."""
         cells = self.cells
-        return cells.count > 0 and (cells.count == 1 or cells.stride <= cells.size) and cells.last + cells.size >= self.move.count
+        return (
+            cells.count > 0
+            and (cells.count == 1 or cells.stride <= cells.size)
+            and cells.last + cells.size >= self.move.count
+        )
 
     def origins(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
         """Where the windows numbered `index`, with those `origins` in the source, start in the result."""
@@ -123,11 +127,15 @@ class Output:
             self.new = {dim for dim in named if dim not in found}
             return named
         if len(names) != len(shape) or len(set(names)) < len(names):
-            raise ValueError(f"{both} dims={names} must give each axis after the batch axis a name of its own.")
+            raise ValueError(
+                f"{both} dims={names} must give each axis after the batch axis a name of its own."
+            )
         for dim, n in zip(names, shape, strict=True):
             if n not in (allowed := lengths.get(dim, [placement.frame.sizes.get(dim, n)])):
                 fix = "Check scale=, halo= and anchor=" if dim in lengths else "Give that axis a new name"
-                raise ValueError(f"{both} With dims={names}, {dim!r} has length {n}, not {sorted(set(allowed))}. {fix}.")
+                raise ValueError(
+                    f"{both} With dims={names}, {dim!r} has length {n}, not {sorted(set(allowed))}. {fix}."
+                )
         self.new = {dim for dim in names if dim not in placement.frame.sizes}
         return list(names)
 
@@ -168,7 +176,13 @@ class Output:
     def frame(self, sizes: dict[Hashable, int]) -> Frame:
         """The labels of a result with these dimensions, which `finish` may have changed."""
         placement, source = self.placement, self.placement.frame
-        new = {dim: n for dim, n in sizes.items() if dim not in self.tracks and dim not in self._has and (dim in self.new or source.sizes.get(dim) != n)}
+        new = {
+            dim: n
+            for dim, n in sizes.items()
+            if dim not in self.tracks
+            and dim not in self._has
+            and (dim in self.new or source.sizes.get(dim) != n)
+        }
         if self.per_point:
             return self._point_frame(sizes, new)
         return regrid(source, list(sizes), {dim: track.move for dim, track in self.tracks.items()} | new)
@@ -198,7 +212,11 @@ class Output:
                 offsets[dim] = np.arange(sizes[dim])
                 cells[dim] = origins[:, None] + (offsets[dim] + 0.5) / rate - 0.5
             else:  # The point itself, which for an even size is half a cell past the window's middle.
-                cells[dim] = origins + (self._centre(dim) if dim in self._anchor else placement.size[column] // 2)
+                cells[dim] = origins + (
+                    self._centre(dim) if dim in self._anchor else placement.size[column] // 2
+                )
         kept = [dim for dim in placement.frame.dims if dim in cells or (dim in sizes and dim not in new)]
         frame = frame_of_windows(regrid(placement.frame, kept, {}), np.arange(len(placement)), cells, offsets)
-        return Frame({f"{dim}_offset" if dim in offsets else dim: n for dim, n in sizes.items()}, frame.coords)
+        return Frame(
+            {f"{dim}_offset" if dim in offsets else dim: n for dim, n in sizes.items()}, frame.coords
+        )

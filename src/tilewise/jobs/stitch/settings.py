@@ -49,7 +49,9 @@ class Settings:
         if not isinstance(name, str) or not name:
             raise TypeError(f"name must be some text, not {name!r}.")
         if not isinstance(anchor, Mapping | None):
-            raise TypeError(f'anchor={anchor!r} must name its dimension, as in anchor={{{placement.dims[0]!r}: "next"}}.')
+            raise TypeError(
+                f'anchor={anchor!r} must name its dimension, as in anchor={{{placement.dims[0]!r}: "next"}}.'
+            )
         self.anchor = per_windowed("anchor", anchor or {}, placement.frame, self._sizes)
         for value in self.anchor.values():
             one_of("anchor", value, ("first", "last", "next"))
@@ -94,7 +96,9 @@ class Settings:
             if plain or (keyword == "scale" and not isinstance(key, int)):
                 return value
             if not isinstance(key, int) or len(value) <= max(keys):
-                raise ValueError(f"{keyword}={value!r} does not match the model's outputs, {list(keys)}. Use a dict.")
+                raise ValueError(
+                    f"{keyword}={value!r} does not match the model's outputs, {list(keys)}. Use a dict."
+                )
             return value[key]
         if not isinstance(value, Mapping):
             return value
@@ -102,16 +106,22 @@ class Settings:
             if keyword == "scale":
                 return value
             names = [self.result_name(key) for key in keys]
-            raise ValueError(f"{keyword} names {sorted(unknown, key=str)}, but the model's outputs are {names}.")
+            raise ValueError(
+                f"{keyword} names {sorted(unknown, key=str)}, but the model's outputs are {names}."
+            )
         return value.get(key, value.get(self.result_name(key)))
 
     def _scale(self, scale: Any) -> dict[Hashable, Fraction]:
         placement = self.placement
-        factors = {dim: _fraction(f) for dim, f in per_windowed("scale", scale, placement.frame, self._sizes).items()}
+        factors = {
+            dim: _fraction(f) for dim, f in per_windowed("scale", scale, placement.frame, self._sizes).items()
+        }
         for column, (dim, axis) in enumerate(zip(placement.dims, placement.grid.axes, strict=True)):
             factor = factors.setdefault(dim, Fraction(1))
             if placement.scattered is None:
-                origins = np.array([min(axis.stride, axis.last), axis.last]) if axis.count else np.empty(0, int)
+                origins = (
+                    np.array([min(axis.stride, axis.last), axis.last]) if axis.count else np.empty(0, int)
+                )
             else:
                 origins = np.empty(0, int)  # They matter only to outputs that are stitched.
             parts = {"size": [axis.size], "halo": [placement.halo[column]], "origin": origins.tolist()}
@@ -138,7 +148,13 @@ def is_supported(dtype: np.dtype) -> bool:
 
 
 def _values(value: Any) -> list[Any]:
-    return list(value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else [value])
+    return list(
+        value.values()
+        if isinstance(value, Mapping)
+        else value
+        if isinstance(value, tuple | list)
+        else [value]
+    )
 
 
 def _fraction(factor: Any) -> Fraction:

@@ -25,14 +25,18 @@ class Tiles:
     Every product's shard belongs to the task in whose ground it starts.
     """
 
-    def __init__(self, products: Sequence[Product], sinks: Mapping[Hashable, Sink], counts: Shape | None = None) -> None:
+    def __init__(
+        self, products: Sequence[Product], sinks: Mapping[Hashable, Sink], counts: Shape | None = None
+    ) -> None:
         self.products, self._sinks = products, sinks
         self.lead = max(products, key=lambda p: math.prod(p.output.shape))
         self.stored = sinks[self.lead.name].in_storage
         self._placement: Placement = self.lead.output.placement
         self.tracks: list[Track] = list(self.lead.output.tracks.values())
         self.units = self._units(self.lead)
-        self.most = tuple(max(ceil_div(t.move.count, u), 1) for t, u in zip(self.tracks, self.units, strict=True))
+        self.most = tuple(
+            max(ceil_div(t.move.count, u), 1) for t, u in zip(self.tracks, self.units, strict=True)
+        )
         self.counts = counts or self.most
         self.shape = tuple(ceil_div(most, count) for most, count in zip(self.most, self.counts, strict=True))
         self.slide = list(self.lead.output.tracks).index(self.lead.output.dims[self.lead.blend.slide])
@@ -40,7 +44,9 @@ class Tiles:
     def _units(self, product: Product) -> list[int]:
         sink = self._sinks[product.name]
         shard = dict(zip(product.finisher.sizes, sink.shard, strict=True))
-        return [shard[dim] if self.stored else track.cells.size for dim, track in product.output.tracks.items()]
+        return [
+            shard[dim] if self.stored else track.cells.size for dim, track in product.output.tracks.items()
+        ]
 
     def split(self, axis: int) -> "Tiles":
         """With somewhat shorter tasks along `axis`, all about alike."""
@@ -77,7 +83,9 @@ class Tiles:
         starts, stops = [], []
         for product in self.products:
             edges = self._edges(product, axis, np.arange(self.shape[axis] + 1))
-            start, stop = list(product.output.tracks.values())[axis].needs(self._placement, edges[:-1], edges[1:])
+            start, stop = list(product.output.tracks.values())[axis].needs(
+                self._placement, edges[:-1], edges[1:]
+            )
             starts.append(np.where(edges[1:] > edges[:-1], start, 2**62))
             stops.append(np.where(edges[1:] > edges[:-1], stop, -(2**62)))
         start, stop = np.min(starts, axis=0), np.max(stops, axis=0)
@@ -91,10 +99,14 @@ class Tiles:
         needs = [self._needs(axis) for axis in range(len(self.tracks))]
         if placement.full:
             spans = zip(placement.grid.axes, needs, strict=True)
-            return math.prod(int((axis.before(stop) - axis.before(start)).sum()) for axis, (start, stop) in spans)
+            return math.prod(
+                int((axis.before(stop) - axis.before(start)).sum()) for axis, (start, stop) in spans
+            )
         times = np.ones(len(placement), np.int64)
         for origins, (start, stop) in zip(placement.origins(np.arange(len(placement))).T, needs, strict=True):
-            times *= np.searchsorted(np.sort(start), origins, "right") - np.searchsorted(np.sort(stop), origins, "right")
+            times *= np.searchsorted(np.sort(start), origins, "right") - np.searchsorted(
+                np.sort(stop), origins, "right"
+            )
         return int(times.sum())
 
     def bytes_read(self, footprint: Footprint) -> int | None:
@@ -118,12 +130,18 @@ class Tiles:
         first, last = first[first < last], last[first < last]
         start = np.maximum(axis.origins(first) - halo, 0) // side * side
         stop = np.minimum(-(-(axis.origins(last - 1) + axis.size + halo) // side) * side, axis.length)
-        return int(np.minimum(stop - start, (last - first) * ceil_div(axis.size + 2 * halo + side - 1, side) * side).sum())
+        return int(
+            np.minimum(
+                stop - start, (last - first) * ceil_div(axis.size + 2 * halo + side - 1, side) * side
+            ).sum()
+        )
 
     def _extent(self, product: Product) -> Shape:
         """The largest box of `product` that a task owns."""
         extent = dict(zip(product.output.dims, product.output.shape, strict=True))
-        for axis, ((dim, track), unit) in enumerate(zip(product.output.tracks.items(), self._units(product), strict=True)):
+        for axis, ((dim, track), unit) in enumerate(
+            zip(product.output.tracks.items(), self._units(product), strict=True)
+        ):
             extent[dim] = min(extent[dim], math.ceil(self.ground(axis) * track.rate / unit) * unit)
         return tuple(extent.values())
 
@@ -139,7 +157,9 @@ class Tiles:
             blended_row = math.prod(extent) // rows * product.blend.canvas_dtype.itemsize
             total += product.blend.memory(extent) + 4 * min(max(PIECE, blended_row), blended_row * rows)
             if sink.array is None:
-                total += row * min(2 * product.strip_height(sink), 2 * rows if rows > product.strip_height(sink) else rows)
+                total += row * min(
+                    2 * product.strip_height(sink), 2 * rows if rows > product.strip_height(sink) else rows
+                )
             elif far:  # The strip, its copy in the receipt, and that receipt's pickle at both ends.
                 total += 5 * row * rows
         return total
@@ -152,9 +172,15 @@ class Tiles:
         extents = [math.ceil(self.ground(axis)) + 2 * span for axis, span in enumerate(placement.spans)]
         if placement.scattered is None:
             axes = placement.grid.axes
-            across = math.prod(min(axes[a].count, max(int(self.ground(a)) // axes[a].stride, 1)) for a in range(len(axes)) if a != self.slide)
+            across = math.prod(
+                min(axes[a].count, max(int(self.ground(a)) // axes[a].stride, 1))
+                for a in range(len(axes))
+                if a != self.slide
+            )
             steps = ceil_div(batch_size, max(across, 1))
-            extents[self.slide] = min(extents[self.slide], placement.spans[self.slide] + steps * axes[self.slide].stride)
+            extents[self.slide] = min(
+                extents[self.slide], placement.spans[self.slide] + steps * axes[self.slide].stride
+            )
         return extents
 
     def longest(self, axes: Sequence[int]) -> int | None:

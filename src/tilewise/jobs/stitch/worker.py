@@ -1,7 +1,5 @@
 """Running one task of a prediction: reading, the model and writing, side by side."""
 
-
-
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -62,10 +60,15 @@ class _Unfinished:
         self._units = np.array([shard[dim] for dim in self._tracks])
         stored = sink.stored(product.finisher.box(box))
         if stored is None or not stored.any():
-            self._units, todo = np.array([spans[d].stop for d in self._tracks]) - self._starts, np.ones([1] * len(self._tracks), bool)
+            self._units, todo = (
+                np.array([spans[d].stop for d in self._tracks]) - self._starts,
+                np.ones([1] * len(self._tracks), bool),
+            )
         else:
             dims = list(self._sizes)
-            todo = ~stored.transpose([dims.index(d) for d in (*self._tracks, *(d for d in dims if d not in self._tracks))])
+            todo = ~stored.transpose(
+                [dims.index(d) for d in (*self._tracks, *(d for d in dims if d not in self._tracks))]
+            )
             todo = todo.reshape(*todo.shape[: len(self._tracks)], -1).any(axis=-1)
         self._sums = np.pad(todo, [(1, 0)] * todo.ndim).astype(np.int64)
         for axis, dim in enumerate(self._tracks):
@@ -83,7 +86,9 @@ class _Unfinished:
         ends = np.clip([starts // self._units, -(-stops // self._units)], 0, np.array(self._sums.shape) - 1)
         axes = range(len(self._tracks))
         corners = combinations((0, 1), repeat=len(axes))
-        return sum((-1) ** sum(c) * self._sums[tuple(ends[1 - c[a], :, a] for a in axes)] for c in corners) > 0  # type: ignore[return-value]
+        return (
+            sum((-1) ** sum(c) * self._sums[tuple(ends[1 - c[a], :, a] for a in axes)] for c in corners) > 0
+        )  # type: ignore[return-value]
 
 
 @dataclass
@@ -109,7 +114,9 @@ class Worker:
     _turn: PerProcess[Any] = field(default_factory=lambda: PerProcess(threading.Lock))
 
     def __call__(self, task: Task) -> None:
-        todo = {p.name: _Unfinished(p, self.sinks[p.name], task[p.name]) for p in self.products if p.name in task}
+        todo = {
+            p.name: _Unfinished(p, self.sinks[p.name], task[p.name]) for p in self.products if p.name in task
+        }
         products = [p for p in self.products if p.name in todo and box_size(todo[p.name].box)]
         with Background() as writer, Background(self.threaded) as cutter:
             canvases = [p.canvas(self.sinks[p.name], todo[p.name].box, True, writer) for p in products]
@@ -126,7 +133,11 @@ class Worker:
         placement = self.placement
         needs = np.array(
             [
-                [track.needs(placement, span.start, span.stop) for dim, track in p.output.tracks.items() for span in [task[p.name][p.output.dims.index(dim)]]]
+                [
+                    track.needs(placement, span.start, span.stop)
+                    for dim, track in p.output.tracks.items()
+                    for span in [task[p.name][p.output.dims.index(dim)]]
+                ]
                 for p in products
             ]
         )
@@ -141,7 +152,9 @@ class Worker:
             for (some,) in Tiling((box_size(block),), (_SLAB,)):
                 yield placement.numbers(block, some.start, some.stop)
 
-    def _windows(self, products: Sequence[Product], task: Task, todo: Mapping[Hashable, _Unfinished]) -> Iterator[np.ndarray]:
+    def _windows(
+        self, products: Sequence[Product], task: Task, todo: Mapping[Hashable, _Unfinished]
+    ) -> Iterator[np.ndarray]:
         """In order, the windows that touch an unfinished shard."""
         if len({p.output.per_point for p in products}) > 1:
             candidates: Iterator[np.ndarray] = iter([np.arange(len(self.placement))])
@@ -153,13 +166,20 @@ class Worker:
             advance(len(index) - int(wanted.sum()))
             yield index[wanted]
 
-    def _outputs(self, windows: Iterator[np.ndarray], cutter: Background) -> Iterator[tuple[np.ndarray, Outputs]]:
+    def _outputs(
+        self, windows: Iterator[np.ndarray], cutter: Background
+    ) -> Iterator[tuple[np.ndarray, Outputs]]:
         known = len(next(iter(self.first.values()))) if self.first else 0
         fresh = np.empty(0, np.int64)
         for index in windows:
             old, fresh = np.split(index, [np.searchsorted(index, known)])
             if self.first and len(old):
-                yield old, self.first if len(old) == known else {key: values[old] for key, values in self.first.items()}
+                yield (
+                    old,
+                    self.first
+                    if len(old) == known
+                    else {key: values[old] for key, values in self.first.items()},
+                )
             if len(fresh):
                 break
         reader = self.reader.with_own_cache() if self.far else self.reader
@@ -198,5 +218,7 @@ def _in_batches(first: np.ndarray, rest: Iterator[np.ndarray], n: int) -> Iterat
         full = len(held) if more is None else len(held) - len(held) % n
         for at in range(0, full, n):
             index = held[at : min(at + n, full)]
-            yield range(int(index[0]), int(index[-1]) + 1) if index[-1] - index[0] + 1 == len(index) else index
+            yield (
+                range(int(index[0]), int(index[-1]) + 1) if index[-1] - index[0] + 1 == len(index) else index
+            )
         held = None if more is None else np.concatenate([held[full:], more])

@@ -59,7 +59,9 @@ def _even_parts(length: int, factor: int) -> Iterator[tuple[slice, slice, int]]:
         yield slice(length - rest, length), slice(count, count + 1), rest
 
 
-def _reduce_even(source: np.ndarray, out: np.ndarray, factors: Sequence[int], method: str, ignore: Any) -> None:
+def _reduce_even(
+    source: np.ndarray, out: np.ndarray, factors: Sequence[int], method: str, ignore: Any
+) -> None:
     if source.dtype.kind == "b":
         source, out = source.view(np.uint8), out.view(np.uint8)
     if source.dtype.kind == "f" and source.dtype.itemsize > 8:
@@ -83,7 +85,9 @@ def _reduce_in_pieces(
         return
     axis = max((a for a in range(out.ndim) if out.shape[a] > 1), key=lambda a: abs(source.strides[a]))
     half = out.shape[axis] // 2
-    for cells, blocks in zip(np.split(source, [half * factors[axis]], axis), np.split(out, [half], axis), strict=True):
+    for cells, blocks in zip(
+        np.split(source, [half * factors[axis]], axis), np.split(out, [half], axis), strict=True
+    ):
         _reduce_in_pieces(cells, blocks, factors, method, ignore, reducer)
 
 
@@ -96,7 +100,9 @@ def _converted(source: np.ndarray, factors: Sequence[int], method: str, ignore: 
 def _long_double(source: np.ndarray, factors: Sequence[int], method: str, ignore: Any) -> np.ndarray:
     """Numba has no extended precision, so this is NumPy."""
     split = source.reshape([k for n, f in zip(source.shape, factors, strict=True) for k in (n // f, f)])
-    blocks = split.transpose(*range(0, split.ndim, 2), *range(1, split.ndim, 2)).reshape(-1, math.prod(factors))
+    blocks = split.transpose(*range(0, split.ndim, 2), *range(1, split.ndim, 2)).reshape(
+        -1, math.prod(factors)
+    )
     valid = (blocks == blocks) & (blocks != ignore)
     rows, count = np.arange(len(blocks)), valid.sum(axis=1)
     ranked = np.sort(np.where(valid, blocks, np.nan), axis=1)
@@ -116,7 +122,9 @@ def _long_double(source: np.ndarray, factors: Sequence[int], method: str, ignore
     return np.where(count, result + 0.0, np.nan if ignore is None else ignore).reshape(split.shape[::2])
 
 
-def _run_kernel(source: np.ndarray, out: np.ndarray, factors: Sequence[int], method: str, ignore: Any) -> None:
+def _run_kernel(
+    source: np.ndarray, out: np.ndarray, factors: Sequence[int], method: str, ignore: Any
+) -> None:
     dtype, size = source.dtype, source.itemsize
     empty = dtype.type(ignore if ignore is not None else np.nan if dtype.kind == "f" else 0)
     order = sorted((a for a in range(source.ndim) if source.shape[a] > 1), key=lambda a: -source.strides[a])
@@ -135,7 +143,12 @@ def _run_kernel(source: np.ndarray, out: np.ndarray, factors: Sequence[int], met
             offsets = _offsets([(factors[a], source.strides[a]) for a in row_axes])
             cells = _cell_places(block_axes, factors, inner.number)
             tuned_kernel(Pattern(method, dtype.str, cells, channels, ignore is not None))(
-                source.ctypes.data, out.ctypes.data, tuple(offsets.tolist()), _table(outer), inner.blocks, empty
+                source.ctypes.data,
+                out.ctypes.data,
+                tuple(offsets.tolist()),
+                _table(outer),
+                inner.blocks,
+                empty,
             )
             return
 

@@ -69,7 +69,9 @@ def _comparators(n: int) -> Iterator[tuple[int, int]]:
 
 
 def _limits(dtype: np.dtype) -> tuple[float, float]:
-    return (-math.inf, math.inf) if dtype.kind == "f" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    return (
+        (-math.inf, math.inf) if dtype.kind == "f" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    )
 
 
 class _Blocks:
