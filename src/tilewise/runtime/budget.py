@@ -1,7 +1,6 @@
 """Memory budgets, and the machine's size."""
 
 import operator
-import os
 from typing import Any
 
 import humanfriendly
@@ -56,11 +55,10 @@ def cpu_count() -> int:
     return _share or int(loky.cpu_count())
 
 
-def share_cores() -> None:
-    """In a worker, keep to the threads that its launcher allowed. loky, Dask and Ray all set this variable."""
+def share_cores(cores: int) -> None:
+    """In a worker, keep our own threads to the cores that are this process's."""
     global _share
-    if (allowed := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
-        _share = min(int(allowed), int(loky.cpu_count()))
+    _share = cores
 
 
 def whole_number(name: str, value: Any, least: int | None = 1) -> int:

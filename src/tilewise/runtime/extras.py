@@ -10,6 +10,6 @@ def require(module: str, extra: str) -> Any:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f'This needs {error.name}, which is not installed. Install it with: pip install "tilewise[{extra}]"',
+            f'{error.name} is not installed. Install it with: pip install "tilewise[{extra}]"',
             name=error.name,
         ) from error

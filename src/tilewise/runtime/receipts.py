@@ -1,6 +1,5 @@
 """What a running task tells the driver: its progress, and any parcels of results."""
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
@@ -13,7 +12,7 @@ class Receipt:
     """In the driver's process, progress goes to `report` at once. Elsewhere it adds up and travels back."""
 
     report: Callable[[int], Any] | None = None
-    cancelled: threading.Event | None = None
+    cancelled: Callable[[], bool] | None = None
     units: int = 0
     parcels: list[Callable[[], None]] = field(default_factory=list)
     value: Any = None
@@ -35,7 +34,7 @@ def advance(units: int = 0) -> None:
     """From inside a task: count progress, and stop here if the job has failed or was interrupted."""
     if (receipt := _CURRENT.get()) is None:
         return
-    if receipt.cancelled is not None and receipt.cancelled.is_set():
+    if receipt.cancelled is not None and receipt.cancelled():
         raise CancelledError
     if receipt.report is None:
         receipt.units += units

@@ -11,7 +11,6 @@ from typing import Any
 
 import cloudpickle
 
-from tilewise.runtime import budget
 from tilewise.runtime.receipts import Receipt, run_task
 
 
@@ -88,27 +87,39 @@ def _new_error(kind: type[BaseException], args: tuple[Any, ...]) -> BaseExceptio
 
 _FUNCTIONS: OrderedDict[str, Callable[[Any], Any]] = OrderedDict()
 _LOADING = threading.Lock()
+_RUNNING: list[str] = []
 
 
-def work(token: str, fetch: Callable[[], bytes] | None, task: bytes) -> bytes | None:
+def work(
+    token: str, fetch: Callable[[], bytes] | None, task: bytes, cancelled: Callable[[], bool] | None = None
+) -> bytes | None:
     """Run one task in a worker, giving a pickled `Receipt` or `Failure`.
 
     `fetch` gives the pickled function, and is called only for a job's first task here. Without it, that
     task is answered with None.
     """
+    _RUNNING.append(token)
     try:
         with _LOADING:
-            if token not in _FUNCTIONS:
+            if (fn := _FUNCTIONS.get(token)) is None:
                 if fetch is None:
                     return None
-                budget.share_cores()
-                _FUNCTIONS[token] = pickle.loads(fetch())
-                if len(_FUNCTIONS) > 2:
+                if len(_FUNCTIONS) > 1:  # Two jobs may share a worker. Older ones would only hold memory.
                     _FUNCTIONS.popitem(last=False)
-            fn = _FUNCTIONS[token]
-        return bytes(cloudpickle.dumps(run_task(fn, pickle.loads(task), Receipt())))
+                fn = _FUNCTIONS[token] = pickle.loads(fetch())
+        receipt = run_task(fn, pickle.loads(task), Receipt(cancelled=cancelled))
+        receipt.cancelled = None
+        return bytes(cloudpickle.dumps(receipt))
     except Exception as error:
         return pickle.dumps(Failure.of(error))
+    finally:
+        _RUNNING.remove(token)
+
+
+def forget(token: str) -> bool:
+    """Drop a job's function from this worker. Returns whether tasks of it are still running here."""
+    _FUNCTIONS.pop(token, None)
+    return token in _RUNNING
 
 
 def unpack(answer: bytes) -> Receipt:

@@ -4,9 +4,10 @@ import sys
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import BrokenExecutor, Future
 from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
+from queue import SimpleQueue
 from typing import Any
 
 from tilewise.runtime.receipts import Receipt
@@ -14,6 +15,9 @@ from tilewise.runtime.shipping import pack, parts_of, unpack
 
 Submit = Callable[[Any], Future[Any]]
 Report = Callable[[int], Any]
+
+#: Seconds that a failed job waits for its tasks elsewhere to stop, so that none writes after it has returned.
+GRACE = 10
 
 
 class Executor(ABC):
@@ -52,25 +56,29 @@ class Executor(ABC):
         `tasks` and not yet yielded.
         """
         slots = min(slots or self.workers, self.workers)
+        fn = self.prepare(fn)
         limit = 2 * slots if self.queues and slots == self.workers else slots
         waiting = iter(tasks)
-        flying: list[Future[Any]] = []
-        receipts: dict[Future[Any], Receipt] = {}
-        with self._session(self.prepare(fn), report) as submit:
+        flying: dict[Future[Any], Receipt | None] = {}
+        ended: SimpleQueue[Future[Any]] = SimpleQueue()
+        with self._session(fn, report) as submit:
             while True:
-                flying += map(submit, islice(waiting, limit - len(flying)))
+                for future in map(submit, islice(waiting, limit - len(flying))):
+                    flying[future] = None
+                    future.add_done_callback(ended.put)
                 if not flying:
                     return
-                for future in wait(
-                    [f for f in flying if f not in receipts], return_when=FIRST_COMPLETED
-                ).done:
-                    receipts[future] = self._receipt(future)
-                    report(receipts[future].units)
-                    for parcel in receipts[future].parcels:
-                        parcel()
-                while ready := [f for f in (flying[:1] if ordered else flying) if f in receipts]:
-                    flying.remove(ready[0])
-                    yield receipts.pop(ready[0]).value
+                future = ended.get()
+                flying[future] = receipt = self._receipt(future)
+                report(receipt.units)
+                while receipt.parcels:
+                    receipt.parcels.pop()()
+                if not ordered:
+                    del flying[future]
+                    yield receipt.value
+                while ordered and (oldest := next(iter(flying.values()), None)):
+                    del flying[next(iter(flying))]
+                    yield oldest.value
 
 
 class Packed:
@@ -80,8 +88,9 @@ class Packed:
         self.fn, self.token = fn, uuid.uuid4().hex
         self.payload = pack(fn, "The model, the function or the source")
         future = getattr(sys.modules.get("distributed"), "Future", None)
-        suspect = future is not None and future.__module__.encode() in self.payload
-        self.futures = [part for part in parts_of(fn) if isinstance(part, future or ())] if suspect else []
+        self.futures: list[Any] = []
+        if future is not None and future.__module__.encode() in self.payload:
+            self.futures = [part for part in parts_of(fn) if isinstance(part, future)]
 
     def __call__(self, task: Any) -> Any:
         return self.fn(task)
@@ -91,7 +100,8 @@ class Remote(Executor):
     """An executor whose workers are other processes. Its futures give what `shipping.work` returns."""
 
     @abstractmethod
-    def _connect(self, packed: Packed) -> AbstractContextManager[Callable[[bytes], Future[Any]]]: ...
+    def _connect(self, packed: Packed) -> AbstractContextManager[Callable[[bytes], Future[Any]]]:
+        """Yield a function that submits one pickled task."""
 
     def prepare(self, fn: Callable[[Any], Any]) -> Packed:
         packed = fn if isinstance(fn, Packed) else Packed(fn)
@@ -101,16 +111,23 @@ class Remote(Executor):
 
     @contextmanager
     def _session(self, fn: Callable[[Any], Any], report: Report) -> Iterator[Submit]:
-        with self._connect(self.prepare(fn)) as submit:
-            yield lambda task: submit(pack(task, "A sample"))
+        def submit(task: Any) -> Future[Any]:
+            try:
+                return send(pack(task, "A sample"))
+            except BrokenExecutor as error:  # A worker died between two tasks: a loss like any other.
+                (failed := Future[Any]()).set_exception(error)
+                return failed
+
+        with self._connect(self.prepare(fn)) as send:
+            yield submit
 
     def _receipt(self, future: Future[Any]) -> Receipt:
         try:
             answer = future.result()
         except Exception as error:
             raise RuntimeError(
-                f"A worker of the {self.name} executor was lost, as happens when it is killed or runs out of "
-                f"memory: {type(error).__name__}: {error}"
+                f"A worker of the {self.name} executor was lost. It may have been killed, have run out of "
+                f"memory, or lack tilewise. {type(error).__name__}: {error}"
             ) from error
         return unpack(answer)
 

@@ -1,22 +1,35 @@
 """Tasks on the user's Dask cluster."""
 
+import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from tilewise.runtime.executors.base import Packed, Remote, settle
+from tilewise.runtime.budget import share_cores
+from tilewise.runtime.executors.base import GRACE, Packed, Remote, settle
 from tilewise.runtime.extras import require
-from tilewise.runtime.shipping import work
+from tilewise.runtime.shipping import forget, work
 
 distributed = require("distributed", "dask")
 
 
 def tilewise_task(token: str, payload: bytes, task: bytes, reads_cluster: bool) -> bytes | None:
+    worker = distributed.get_worker()
+    share_cores(worker.state.nthreads)
+    # Dask cannot interrupt a task. It marks one that was cancelled, or whose client has gone.
+    own = worker.state.tasks.get(worker.get_current_task())
     if reads_cluster:  # A lost chunk is computed again, and must find a free thread while we wait for it.
         distributed.secede()
-    return work(token, lambda: payload, task)
+    return work(token, lambda: payload, task, lambda: own is None or own.state == "cancelled")
+
+
+async def _leave(token: str) -> None:
+    deadline = time.monotonic() + GRACE
+    while forget(token) and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
 
 
 class Dask(Remote):
@@ -27,8 +40,8 @@ class Dask(Remote):
             self._client = client or distributed.default_client()
         except ValueError:
             raise RuntimeError(
-                'executor="dask" needs a connected cluster. First run `client = distributed.Client(address)`, '
-                "or `distributed.Client()` for one on this machine."
+                'executor="dask" needs a connected cluster. First run `distributed.Client(address)`, or '
+                "`distributed.Client()` for one on this machine."
             ) from None
         hosts: Counter[str] = Counter()
         for address, threads in self._client.nthreads().items():
@@ -37,6 +50,11 @@ class Dask(Remote):
         self.workers = workers or max(hosts.total(), 1)
         self.per_machine = min(self.workers, max(hosts.values(), default=1))
         self.queues = self.workers >= hosts.total()
+
+    def prepare(self, fn: Callable[[Any], Any]) -> Packed:
+        packed = super().prepare(fn)
+        self.queues &= not packed.futures  # Tasks that have left the thread pool make no other one wait.
+        return packed
 
     @contextmanager
     def _connect(self, packed: Packed) -> Iterator[Callable[[bytes], Future[Any]]]:
@@ -59,4 +77,6 @@ class Dask(Remote):
         try:
             yield submit
         finally:
-            client.cancel([*running.copy(), payload])
+            with suppress(Exception):  # If the cluster has gone, the job's own error says so.
+                client.cancel([*running.copy(), payload])
+                client.run(_leave, packed.token, on_error="ignore")

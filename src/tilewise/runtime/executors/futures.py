@@ -4,16 +4,32 @@ Its workers cannot be addressed, so a task goes without the function, and again 
 """
 
 import concurrent.futures
+import os
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
-from tilewise.runtime.budget import cpu_count
-from tilewise.runtime.executors.base import Packed, Remote, settle
+from threadpoolctl import ThreadpoolController
+
+from tilewise.runtime.budget import cpu_count, share_cores
+from tilewise.runtime.executors.base import GRACE, Packed, Remote, settle
 from tilewise.runtime.shipping import work
+
+
+@lru_cache(1)
+def _libraries(token: str) -> Any:
+    return ThreadpoolController()
+
+
+def _work_nearby(marker: str, cores: int, token: str, fetch: Any, task: bytes) -> bytes | None:
+    """On the driver's machine, a task knows its share of the cores, and stops when `marker` is removed."""
+    share_cores(cores)
+    with _libraries(token).limit(limits=cores):
+        return work(token, fetch, task, lambda: not os.path.exists(marker))
 
 
 class Futures(Remote):
@@ -25,21 +41,30 @@ class Futures(Remote):
 
     @contextmanager
     def _connect(self, packed: Packed) -> Iterator[Callable[[bytes], Future[Any]]]:
-        over = threading.Event()
+        marker = tempfile.mkdtemp(prefix="tilewise-")
+        run: Any = work
+        if isinstance(self._pool, ProcessPoolExecutor):
+            run = partial(_work_nearby, marker, max(1, cpu_count() // self.workers))
+        running: set[Future[Any]] = set()
 
-        def run(task: bytes) -> Any:
-            for fetch in (None, partial(bytes, packed.payload)):
-                if not over.is_set() and (
-                    answer := self._pool.submit(work, packed.token, fetch, task).result()
-                ):
-                    return answer
+        def send(fetch: Any, task: bytes) -> Future[Any]:
+            running.add(theirs := self._pool.submit(run, packed.token, fetch, task))
+            theirs.add_done_callback(running.discard)
+            return theirs
+
+        def finish(first: Future[Any], task: bytes) -> Any:
+            if (answer := first.result()) is None and os.path.exists(marker):
+                return send(partial(bytes, packed.payload), task).result()
+            return answer
 
         def submit(task: bytes) -> Future[Any]:
             future: Future[Any] = Future()
-            threading.Thread(target=settle, args=(future, partial(run, task)), daemon=True).start()
+            outcome = partial(finish, send(None, task), task)
+            threading.Thread(target=settle, args=(future, outcome), daemon=True).start()
             return future
 
         try:
             yield submit
         finally:
-            over.set()
+            os.rmdir(marker)
+            wait([theirs for theirs in running.copy() if not theirs.cancel()], GRACE)

@@ -1,7 +1,10 @@
 """Tasks on this machine's cores, in loky's processes. They stay warm for a minute between jobs."""
 
 import os
+import pickle
+import shutil
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -14,23 +17,36 @@ from typing import Any
 
 import loky
 
-from tilewise.runtime.budget import cpu_count
+from tilewise.runtime.budget import cpu_count, share_cores
 from tilewise.runtime.executors.base import Packed, Remote
 from tilewise.runtime.shipping import work
 
 _THREAD_LIMITS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "NUMBA", "BLIS")
 
 
-def _follow(driver: int) -> None:
+def _start(driver: int, cores: int) -> None:
     """Leave Ctrl-C to the driver, and end with it: an orphan would go on writing to an unlocked output."""
 
     def watch() -> None:
         while os.getppid() == driver:
             time.sleep(0.2)
+        for folder in Path(tempfile.gettempdir()).glob(f"tilewise-{driver}-*"):
+            shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)
 
+    share_cores(cores)
+    # loky would take a second job's buffers for a leak, and restart the worker with a warning.
+    loky.process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _load(path: Path, surroundings: bytes) -> bytes:
+    """A warm worker first catches up with the driver, whose relative paths and imports must work here too."""
+    folder, sys.path[:], environment = pickle.loads(surroundings)
+    os.chdir(folder)
+    os.environ.update(environment)
+    return path.read_bytes()
 
 
 class Processes(Remote):
@@ -41,23 +57,16 @@ class Processes(Remote):
 
     @contextmanager
     def _connect(self, packed: Packed) -> Iterator[Callable[[bytes], Future[Any]]]:
-        share = str(max(1, cpu_count() // self.workers))
-        env = {f"{library}_NUM_THREADS": share for library in _THREAD_LIMITS}
+        cores = max(1, cpu_count() // self.workers)
+        limits = {f"{library}_NUM_THREADS": str(cores) for library in _THREAD_LIMITS}
         pool = loky.get_reusable_executor(
-            self.workers, timeout=60, env=env, initializer=_follow, initargs=(os.getpid(),)
+            self.workers, timeout=60, env=limits, initializer=_start, initargs=(os.getpid(), cores)
         )
-        with tempfile.TemporaryDirectory(prefix="tilewise-") as folder:
+        with tempfile.TemporaryDirectory(prefix=f"tilewise-{os.getpid()}-") as folder:
             (path := Path(folder, "function")).write_bytes(packed.payload)
+            fetch = partial(_load, path, pickle.dumps((os.getcwd(), sys.path, os.environ | limits)))
             try:
-                yield partial(_submit, pool, packed.token, path)
+                yield partial(pool.submit, work, packed.token, fetch)
             except BaseException:
                 pool.shutdown(kill_workers=True)
                 raise
-
-
-def _submit(pool: Any, token: str, path: Path, task: bytes) -> Future[Any]:
-    try:
-        return pool.submit(work, token, path.read_bytes, task)
-    except loky.BrokenProcessPool as error:  # A worker died between two tasks: report it like any other loss.
-        (failed := Future[Any]()).set_exception(error)
-        return failed

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from tilewise.runtime.executors.base import Packed, Remote
+from tilewise.runtime.budget import share_cores
+from tilewise.runtime.executors.base import GRACE, Packed, Remote
 from tilewise.runtime.extras import require
 from tilewise.runtime.shipping import work
 
@@ -14,8 +15,12 @@ ray = require("ray", "ray")
 
 
 def tilewise_task(token: str, payload: list[Any], task: bytes) -> bytes | None:
+    share_cores(1)
     # Inside a list, the reference is not fetched for each task.
     return work(token, partial(ray.get, payload[0]), task)
+
+
+_TASK = ray.remote(tilewise_task)
 
 
 class Ray(Remote):
@@ -34,10 +39,10 @@ class Ray(Remote):
 
     @contextmanager
     def _connect(self, packed: Packed) -> Iterator[Callable[[bytes], Future[Any]]]:
-        remote, payload, running = ray.remote(tilewise_task), ray.put(packed.payload), set()
+        payload, running = ray.put(packed.payload), set()
 
         def submit(task: bytes) -> Future[Any]:
-            running.add(reference := remote.remote(packed.token, [payload], task))
+            running.add(reference := _TASK.remote(packed.token, [payload], task))
             future = reference.future()
             future.add_done_callback(lambda _: running.discard(reference))
             return future
@@ -45,5 +50,7 @@ class Ray(Remote):
         try:
             yield submit
         finally:
-            for reference in running.copy():
-                ray.cancel(reference)
+            if left := list(running.copy()):
+                for reference in left:
+                    ray.cancel(reference)
+                ray.wait(left, num_returns=len(left), timeout=GRACE, fetch_local=False)

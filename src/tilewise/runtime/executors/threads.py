@@ -32,14 +32,11 @@ class Threads(Executor):
         futures: WeakSet[Future[Any]] = WeakSet()
 
         def submit(task: Any) -> Future[Any]:
-            futures.add(future := pool.submit(run_task, fn, task, Receipt(report, cancelled)))
+            futures.add(future := pool.submit(run_task, fn, task, Receipt(report, cancelled.is_set)))
             return future
 
-        with (
-            nullcontext(self._pool)
-            if self._pool
-            else ThreadPoolExecutor(self.workers, "tilewise-task") as pool
-        ):
+        own = nullcontext(self._pool) if self._pool else ThreadPoolExecutor(self.workers, "tilewise-task")
+        with own as pool:
             try:
                 yield submit
             finally:

@@ -1,0 +1,237 @@
+"""Batches of windows beside a plain copy, a plain read and xbatcher. Each time includes `tw.windows`."""
+
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+import warnings
+from collections import deque
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import tensorstore as ts
+import torch
+import xarray as xr
+import xbatcher
+import xbatcher.loaders.torch
+import zarr
+from numpy.lib.stride_tricks import sliding_window_view
+
+import tilewise as tw
+import tilewise.torch
+from benchmarks.harness import peak_above_idle, race, timed
+from tilewise.storage.cache import BlockCache
+
+PATCH = {"y": 64, "x": 64}
+
+
+def raster(*shape, seed=0):
+    values = np.random.default_rng(seed).random(shape, "float32")
+    coords = {dim: np.arange(n) * 30.0 for dim, n in zip("yx", shape, strict=True)}
+    return xr.DataArray(values, coords, ("y", "x"), "a")
+
+
+def last(batches):
+    return deque(batches, maxlen=1)[0]
+
+
+def all_batches(data, overlap=0, **how):
+    return last(tw.windows(data, PATCH, overlap=overlap, edge="drop").batches(100, **how))
+
+
+def check(batch, values):
+    view = sliding_window_view(np.asarray(values), batch.data.shape[1:])
+    np.testing.assert_array_equal(batch.data, view[tuple(batch.origins.T)], strict=True)
+
+
+def xbatcher_batches(scene):
+    """Its batches are blocks of 10 × 10 windows, and it loses those past the last whole block."""
+    generator = xbatcher.BatchGenerator(
+        scene.to_dataset(), PATCH, batch_dims={"y": 640, "x": 640}, concat_input_dims=True
+    )
+    return last(batch["a"].values for batch in generator)
+
+
+def scene_in_batches(report):
+    scene, case = raster(8172, 8082), "8172×8082, 64² in batches of 100"
+    check(all_batches(scene), scene)
+    peer, theirs = timed(partial(xbatcher_batches, scene))
+    np.testing.assert_array_equal(theirs[-1], tw.windows(scene, 64, edge="drop")[119 * 126 + 119])
+    ours, shuffled, copy = race(
+        partial(all_batches, scene), partial(all_batches, scene, shuffle=True), scene.values.copy
+    )
+    report.within(case, "one copy", ours, copy, 1.5)
+    report.faster(case, "xbatcher", ours, peer, 300)
+    report.within("the same, shuffled", "one copy", shuffled, copy)
+
+    lazy = scene.chunk(1024)
+    check(all_batches(lazy), scene)
+    from_dask, values, ours = race(
+        partial(all_batches, lazy), lambda: lazy.values, partial(all_batches, scene)
+    )
+    report.within(
+        "the same, dask in 1024² chunks", ".values plus the case in memory", from_dask, values + ours, 1.5
+    )
+
+
+def first_of_many(report):
+    scene = raster(8172, 8082)
+
+    def first(shuffle):
+        return next(iter(tw.windows(scene, 64, overlap=63).batches(100, shuffle=shuffle)))
+
+    for shuffle in (False, True):
+        case = f"first of 65 million windows{', shuffled' * shuffle}"
+        check(first(shuffle), scene)
+        report.within(case, "one copy", *race(partial(first, shuffle), scene.values.copy), 0.25)
+        tracemalloc.start()
+        first(shuffle)
+        report.figure(
+            case, "allocated at the peak", tracemalloc.get_traced_memory()[1] / 1e6, " MB", at_most=50
+        )
+        tracemalloc.stop()
+
+
+def stencils(report):
+    ocean, case = (
+        xr.Dataset({"u": raster(300, 250), "v": raster(300, 250, seed=1)}),
+        "two 300×250, 3×3, one batch",
+    )
+
+    def ours():
+        windows = tw.windows(ocean, 3, overlap=2)
+        return windows.batches(len(windows))[0].data
+
+    def rolling():
+        views = ocean.rolling(y=3, x=3).construct(y="j", x="i").isel(y=slice(2, None), x=slice(2, None))
+        return {name: np.ascontiguousarray(view).reshape(-1, 3, 3) for name, view in views.items()}
+
+    def theirs():
+        return xbatcher.BatchGenerator(ocean, {"y": 3, "x": 3}, {"y": 2, "x": 2}, concat_input_dims=True)[0]
+
+    batch = ours()
+    peer, expected = timed(theirs)
+    for name, values in rolling().items():
+        np.testing.assert_array_equal(batch[name], values, strict=True)
+        np.testing.assert_array_equal(batch[name], expected[name].values, strict=True)
+    del expected
+    mine, copy, rolled = race(ours, lambda: [a.copy() for a in batch.values()], rolling, rounds=25)
+    report.within(case, "one copy of the batch", mine, copy, 1.5)
+    report.faster(case, "rolling.construct", mine, rolled, 2)
+    report.faster(case, "xbatcher", mine, peer, 5000)
+
+
+def store_of(folder, side):
+    """Smooth values with noise in their last bits, which zstd shrinks about as it does a real scene."""
+    ramp = np.sin(np.arange(side, dtype="float32") / 200)
+    values = np.round(1000 * (ramp[:, None] + ramp) + 20 * raster(side, side).values)
+    zarr.create_array(
+        folder,
+        data=values,
+        chunks=(512, 512),
+        compressors=zarr.codecs.ZstdCodec(),
+        dimension_names=("y", "x"),
+    )
+    return xr.DataArray(values, dims=("y", "x"))
+
+
+def decoded_per_chunk(work, size):
+    """The bytes that `work` reads from storage, as a multiple of `size`."""
+    read, total = BlockCache._read, []
+
+    def counting(*args):
+        arrays = read(*args)
+        total.extend(array.nbytes for array in arrays)
+        return arrays
+
+    with mock.patch.object(BlockCache, "_read", counting):
+        work()
+    return sum(total) / size
+
+
+def from_zarr(report, folder, scene):
+    def whole():
+        return ts.open({"driver": "zarr3", "kvstore": f"file://{folder}"}).result().read().result()
+
+    for overlap in (0, 32):
+        case, ours = f"8192² Zarr, zstd in 512², overlap {overlap}", partial(all_batches, folder, overlap)
+        check(ours(), scene)
+        mine, read, cut = race(ours, whole, partial(all_batches, scene, overlap))
+        report.within(case, "tensorstore's read plus the case in memory", mine, read + cut, 1.25)
+        report.figure(case, "decodes of each chunk", decoded_per_chunk(ours, scene.nbytes), at_most=1)
+
+
+def shuffled_from_zarr(report, folder, scene):
+    case, how = "the same shuffled, store 10× the budget", {"shuffle": True, "memory": scene.nbytes // 10}
+    ours, count = partial(all_batches, folder, **how), (8192 // 64) ** 2
+    check(ours(), scene)
+
+    def loader(dataset, **keywords):
+        return torch.utils.data.DataLoader(dataset, 100, **keywords)
+
+    def through_torch(workers):
+        dataset = tilewise.torch.IterableDataset(tw.windows(folder, 64), **how)
+        assert sum(map(len, loader(dataset, num_workers=workers))) == count
+
+    def theirs(chunks):
+        """An epoch, from the time of its first 2,000 windows: each costs the same, one chunk's decoding."""
+        stored = xr.open_zarr(os.path.dirname(folder), chunks=chunks, consolidated=False)["a"]
+        dataset = xbatcher.loaders.torch.MapDataset(xbatcher.BatchGenerator(stored, PATCH))
+        np.testing.assert_array_equal(dataset[129], tw.windows(folder, 64)[129])
+        return timed(lambda: last(itertools.islice(loader(dataset, shuffle=True), 20)))[0] * count / 2000
+
+    mine, torched = race(ours, partial(through_torch, 0), rounds=5)
+    peer = theirs({})
+    report.faster(case, "xbatcher's MapDataset", mine, peer, 100)
+    report.faster("the same, through a DataLoader", "xbatcher's MapDataset", torched, peer)
+    report.faster(
+        "the same, through a DataLoader", "xbatcher's MapDataset without dask", torched, theirs(None)
+    )
+    report.faster(
+        "the same, two forked workers",
+        "xbatcher's MapDataset",
+        *race(partial(through_torch, 2), rounds=2),
+        peer,
+    )
+    report.figure(case, "decodes of each chunk", decoded_per_chunk(ours, scene.nbytes), at_most=1.5)
+    overlapping = partial(all_batches, folder, 32, **how)
+    report.figure(
+        "the same, overlap 32", "decodes of each chunk", decoded_per_chunk(overlapping, scene.nbytes)
+    )
+    peak = peak_above_idle(
+        f"import tilewise as tw; w = tw.windows({folder!r}, 64); w.batches(1)[0]",
+        f"for batch in w.batches(100, **{how}): pass",
+    )
+    report.figure(case, "the budget, resident at the peak", peak / how["memory"], "×")
+
+
+def stores(report):
+    with tempfile.TemporaryDirectory() as parent:
+        zarr.create_group(parent)
+        scene = store_of(folder := f"{parent}/a", 8192)
+        from_zarr(report, folder, scene)
+        shuffled_from_zarr(report, folder, scene)
+
+
+def first_call(report):
+    code = (
+        "import time, numpy, tilewise; windows = tilewise.windows; start = time.perf_counter(); "
+        "windows(numpy.ones((256, 256)), 64).batches(4)[0]; print(time.perf_counter() - start)"
+    )
+    with tempfile.TemporaryDirectory() as cache:
+        for case in ("first batch after installing: compiling", "first batch of a later process"):
+            took = subprocess.check_output(
+                [sys.executable, "-c", code], env=os.environ | {"NUMBA_CACHE_DIR": cache}
+            )
+            report.figure(case, "after the import", float(took), " s")
+
+
+def run(report):
+    report.uses("xbatcher", "dask", "torch")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        for cases in (scene_in_batches, first_of_many, stencils, stores, first_call):
+            cases(report)
