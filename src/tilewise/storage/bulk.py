@@ -107,11 +107,13 @@ def can_open(target: Target) -> bool:
 
 def read(target: Target, boxes: Sequence[Box]) -> list[np.ndarray]:
     store = _array(target)
+    # In the order that the cells are stored in, so that nothing is transposed.
+    order: Any = "F" if store.chunk_layout.inner_order == tuple(range(store.rank))[::-1] else "C"
     if len(boxes) == 1:
-        futures = [store[boxes[0]].read()]
+        futures = [store[boxes[0]].read(order=order)]
     else:
         with ts.Batch() as batch:  # One look at each shard's index serves all its chunks.
-            futures = [store[box].read(batch=batch) for box in boxes]
+            futures = [store[box].read(order=order, batch=batch) for box in boxes]
     size = sum(map(box_size, boxes)) * store.dtype.numpy_dtype.itemsize
     return [target._wait(future, size) for future in futures]
 

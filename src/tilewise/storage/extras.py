@@ -56,6 +56,13 @@ def pack(
     return dict(json.loads(text, parse_constant=str))
 
 
+def of_labels(image: Mapping[str, Any]) -> dict[str, Any]:
+    """For labels on an image's grid: its names, directions and CRS, but not its bands or its nodata."""
+    coords = {name: coord for name, coord in image.get("coords", {}).items() if not coord["dims"]}
+    grid = {key: image[key] for key in ("dims", "flipped", "axis_attrs") if key in image}
+    return {"format": FORMAT, **grid, "coords": coords}
+
+
 def _packed(coord: xr.Variable) -> dict[str, Any]:
     dates = coord.dtype.kind == "O" and coord.size and hasattr(coord.values.flat[0], "calendar")
     coord = xr.coders.CFDatetimeCoder().encode(coord) if dates else coord

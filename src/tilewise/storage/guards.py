@@ -23,7 +23,7 @@ def beside(path: Path, role: str) -> Path:
 
 
 @contextmanager
-def locked(location: Location) -> Iterator[None]:
+def locked(location: Location, wait: bool = False) -> Iterator[None]:
     """Be the only job that writes to a local `location`. The lock ends with the process, however that ends."""
     if location.local is None:
         yield
@@ -31,7 +31,7 @@ def locked(location: Location) -> Iterator[None]:
     path = beside(location.local.resolve(), "lock")
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(path).acquire(blocking=False)
+        lock = filelock.FileLock(path).acquire(blocking=wait)
     except filelock.Timeout:
         raise FileExistsError(
             f"Another job is writing {location}. Wait for it, or choose another out."

@@ -15,6 +15,8 @@ from tilewise.storage.zarr_store import LocationStore
 
 #: The attribute, and its value, of an opened level that holds labels.
 LABELS_MARK = ("category", "segmentation")
+#: The usual axes, in the order that OME-Zarr wants them.
+KINDS = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import xarray as xr
 from tilewise.geometry.boxes import box_shape
 from tilewise.labels.affine import moved_crs
 from tilewise.labels.frame import SPATIAL_ATTRIBUTE, Frame
-from tilewise.storage import extras, ome, webknossos
+from tilewise.storage import extras, journal, ome, webknossos
 from tilewise.storage.lazy import lazy_variable
 from tilewise.storage.levels import LABELS_MARK, Multiscale
 from tilewise.storage.location import Location
@@ -23,6 +23,23 @@ def find(location: Location) -> Multiscale | webknossos.Dataset | None:
     if (dataset := webknossos.Dataset.holding(location)) is not None:
         return dataset.layer(location.name)
     return ome.read(location)
+
+
+def existing(location: Location, any_layer: bool = False) -> Multiscale | None:
+    """The pyramid that a job is to add to. With `any_layer`, a dataset's first layer stands for it."""
+    if journal.inspect(location)[0] == "unfinished":
+        journal.refuse_unfinished(location)
+    if not isinstance(found := find(location), webknossos.Dataset):
+        return found
+    if any_layer and found.layers:
+        return found.layer(next(iter(found.layers)))
+    raise ValueError(f"{location} has the layers {list(found.layers)}. Add one's name to the path.")
+
+
+def all_levels(location: Location) -> list[xr.DataArray]:
+    pyramid = existing(location)
+    assert pyramid is not None
+    return [dressed(pyramid, number) for number in range(len(pyramid.levels))]
 
 
 def open_level(location: Location, level: int) -> Any:

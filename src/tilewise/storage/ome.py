@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tilewise.storage import documents, extras, journal
-from tilewise.storage.levels import Axis, Level, Multiscale
+from tilewise.storage.guards import locked
+from tilewise.storage.levels import KINDS, Axis, Level, Multiscale
 from tilewise.storage.location import Location
 
 LAYOUT = "ome-zarr"
-_KINDS = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
 
 
 def _body(attributes: Mapping[str, Any]) -> Any:
@@ -63,8 +63,8 @@ def read(location: Location) -> Multiscale | None:
 
 def _axis(axis: str | Mapping[str, Any]) -> Axis:
     if isinstance(axis, str):
-        return Axis(axis, _KINDS.get(axis))
-    return Axis(axis["name"], axis.get("type") or _KINDS.get(axis["name"].lower()), axis.get("unit"))
+        return Axis(axis, KINDS.get(axis))
+    return Axis(axis["name"], axis.get("type") or KINDS.get(axis["name"].lower()), axis.get("unit"))
 
 
 def _level(image: Location, dataset: Mapping[str, Any], entry: Mapping[str, Any], ndim: int) -> Level:
@@ -146,14 +146,22 @@ def label_names(image: Location) -> list[str]:
     return [name for name in names if ".." not in name.split("/")]
 
 
-def list_label(image: Multiscale, name: str, nodes: Mapping[str, Any]) -> None:
-    """Add `name` to the image's labels. `nodes` are that label image's own documents."""
-    group = image.location / "labels"
+def list_label(image: Multiscale, label: Multiscale) -> None:
+    """Add a stored label image to the image's list of them."""
+    with locked(group := image.location / "labels", wait=True):
+        _list_label(image, group, label)
+
+
+def _list_label(image: Multiscale, group: Location, label: Multiscale) -> None:
+    name = label.location.name
     found = documents.group_attributes(group)
     changed = copy.deepcopy(found[1]) if found else {}
     if "labels" not in _body(changed):
         changed |= _wrapped({"labels": []}, image.zarr_format)
     if name not in (names := _body(changed)["labels"]):
         names.append(name)
-    own = {f"{name}/{key}": document for key, document in nodes.items()}
+    folders = [name, *(f"{name}/{level.location.name}" for level in label.levels)]
+    files = ("zarr.json",) if image.zarr_format == 3 else (".zgroup", ".zarray", ".zattrs")
+    keys = [f"{folder}/{file}" for folder in folders for file in files]
+    own = {key: document for key in keys if (document := group.get_json(key)) is not None}
     documents.publish(group, own | documents.group_documents(group, image.zarr_format, changed))

@@ -5,7 +5,7 @@ Arrays are indexed from the dataset's origin, so a layer's bounding box tells wh
 
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 from tilewise.geometry.boxes import Box, Shape
 from tilewise.geometry.levels import shrink
 from tilewise.storage import documents, extras, journal
+from tilewise.storage.guards import locked
 from tilewise.storage.levels import Axis, Level, Multiscale
 from tilewise.storage.location import Location
 from tilewise.storage.units import unit_name
@@ -66,17 +67,18 @@ class Dataset:
         )
         return dict(zip("xyz", map(float, factor), strict=True)), unit_name(unit, "space") or unit
 
-    @property
-    def mags(self) -> set[Shape]:
-        """Those of all layers, as x, y, z."""
-        entries = [
-            m for layer in self.layers.values() for m in layer.get("mags") or layer.get("wkwResolutions", [])
-        ]
-        return {_mag(entry) for entry in entries}
-
     def mag_of(self, layer: Multiscale, level: Level) -> Shape:
         scale = dict(zip(layer.names, level.scale, strict=True))
         return tuple(round(scale.get(axis, size) / size) for axis, size in self.voxel[0].items())
+
+    def next_location(self, layer: Multiscale, last: Level, step: Shape) -> Location:
+        """Where the mag that is `step` coarser than `last` goes."""
+        if any(factor & (factor - 1) for factor in step):
+            raise ValueError(
+                f"webknossos takes only factors that are powers of two, not {max(step, key=int.bit_count)}. "
+                'Change factors, or use layout="ome-zarr".'
+            )
+        return layer.location / mag_name(self.mag_of(layer, last.coarser(last.location, step)))
 
     def layer(self, name: str) -> Multiscale:
         location, layer = self.location / name, self.layers[name]
@@ -175,6 +177,14 @@ def new_dataset(location: Location, voxel: Sequence[float], unit: str) -> Datase
     return Dataset(
         location, {"id": {"name": location.name, "team": ""}, "scale": scale, "dataLayers": [], "version": 1}
     )
+
+
+def update(location: Location, change: Callable[[Dataset], Dataset]) -> None:
+    """Rewrite a dataset's properties from what they are now: other jobs may be adding other layers."""
+    with locked(location / PROPERTIES, wait=True):
+        dataset = Dataset.at(location)
+        assert dataset is not None
+        location.put(PROPERTIES, documents.encoded(change(dataset).properties))
 
 
 def _mag(entry: Mapping[str, Any]) -> Shape:

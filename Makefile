@@ -1,0 +1,86 @@
+# Each target sets up the environment that it needs.
+PYTHON ?= python3
+# The webknossos package needs Python 3.12. With pyenv, any installed 3.12 will do.
+PYTHON312 ?= PYENV_VERSION=3.12 python3.12
+SUITES ?= windows predict streaming downsample pyramid webknossos samples xbatcher_compat scaling
+
+EXTRAS = geo,netcdf,tiff,onnx,dask,ray,tfds,plot,demo
+TORCH = torch==2.13.0
+UV = .venv-tools/bin/uv
+INSTALL = $(UV) pip install --quiet --python $(@D)/bin/python
+
+.PHONY: test lint docs demo bench test-tensorflow test-webknossos test-oldest test-packaging test-all
+
+test: lint docs
+	.venv/bin/pytest --numprocesses 2 --dist loadfile
+
+test-all: test test-webknossos test-tensorflow test-oldest test-packaging
+
+lint: .venv/ready
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+docs: .venv/ready
+	.venv/bin/mkdocs build --strict --quiet
+
+demo: .venv-demo/ready
+	.venv-demo/bin/tilewise demo
+
+bench: .venv-bench/ready .venv-webknossos/ready
+	for suite in $(SUITES); do \
+		if [ $$suite = webknossos ]; then env=.venv-webknossos; else env=.venv-bench; fi; \
+		$$env/bin/python -m benchmarks $$suite || exit 1; \
+	done
+	.venv-bench/bin/python -m benchmarks.page
+
+test-tensorflow: .venv-tensorflow/ready
+	.venv-tensorflow/bin/pytest tests/test_xbatcher_tensorflow.py
+
+test-webknossos: .venv-webknossos/ready
+	.venv-webknossos/bin/pytest tests/test_webknossos_package.py
+
+test-oldest: .venv-oldest/ready
+	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile --ignore tests/test_docs.py
+
+test-packaging: $(UV)
+	tests/packaging.sh $(abspath $(UV))
+
+$(UV):
+	$(PYTHON) -m venv .venv-tools
+	.venv-tools/bin/pip install --quiet uv
+
+# pip installs torch, since it honours a machine's own choice of build.
+.venv/ready: pyproject.toml requirements/dev.txt | $(UV)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(TORCH)
+	$(INSTALL) --editable ".[$(EXTRAS)]" -r requirements/dev.txt
+	touch $@
+
+.venv-bench/ready: pyproject.toml requirements/bench.txt | $(UV)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(TORCH)
+	$(INSTALL) --editable ".[$(EXTRAS)]" -r requirements/bench.txt
+	touch $@
+
+.venv-demo/ready: pyproject.toml | $(UV)
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) --editable ".[demo]"
+	touch $@
+
+.venv-tensorflow/ready: pyproject.toml requirements/tensorflow.txt | $(UV)
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) --editable . -r requirements/tensorflow.txt
+	touch $@
+
+.venv-webknossos/ready: pyproject.toml requirements/webknossos.txt | $(UV)
+	$(PYTHON312) -m venv $(@D)
+	$(INSTALL) --editable . -r requirements/webknossos.txt
+	touch $@
+
+# Every dependency at the lower bound that pyproject.toml gives it.
+.venv-oldest/ready: pyproject.toml requirements/oldest.txt | $(UV)
+	$(PYTHON) -m venv $(@D)
+	$(INSTALL) --resolution lowest-direct --editable ".[$(EXTRAS),torch]" -r requirements/oldest.txt
+	touch $@
