@@ -72,7 +72,7 @@ def _guessed(frame: Frame, known: list[str | None], like: Multiscale | None) -> 
                 return letters
     raise ValueError(
         f"Which of the axes {frame.sizes} are space, time and channels cannot be told. Name them, as in "
-        f'axes="{"tczyx"[-len(known) :]}" (--axes), with t for time and c for channels.'
+        f'axes="{"tczyx"[-len(known) :]}", with t for time and c for channels.'
     )
 
 

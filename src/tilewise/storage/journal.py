@@ -71,7 +71,7 @@ def inspect(location: Location) -> tuple[str, dict[str, Any] | None]:
 def refuse_unfinished(location: Location) -> None:
     raise OSError(
         f'{location} is unfinished: its job is running or was stopped. Run the same job with if_exists="resume" '
-        "(--if-exists resume) to finish it."
+        "to finish it."
     )
 
 

@@ -22,7 +22,7 @@ RESUME_NOTE = 'The output is unfinished. Run the same job with if_exists="resume
 def refuse_existing(where: object, state: str) -> None:
     raise FileExistsError(
         f'{where} already exists{", unfinished" * (state == "unfinished")}. Pass if_exists="resume" to finish or '
-        'reuse it, or "replace" to overwrite it (--if-exists on the command line).'
+        'reuse it, or if_exists="replace" to overwrite it.'
     )
 
 

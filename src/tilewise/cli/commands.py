@@ -1,0 +1,298 @@
+"""The commands. Each turns text into one call of the library."""
+
+import json
+import warnings
+from typing import Annotated, Any, Literal
+
+from cyclopts import App, Parameter
+
+import tilewise as tw
+from tilewise.cli import values
+from tilewise.cli.shared import Shared, StorageOptions
+from tilewise.cli.values import number, per_dimension, word_or_number
+
+app = App(
+    "tilewise",
+    help="Feed big N-d arrays to ML code, and store what comes back.",
+    version=tw.__version__,
+    help_format="plaintext",
+    default_parameter=Parameter(negative=()),
+    result_action="return_none",
+)
+
+Method = Literal["mean", "median", "mode", "min", "max", "nearest"]
+Signed = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
+_DEFAULTS = Shared()
+
+
+def _report(out: str, result: Any) -> None:
+    if result is not None:
+        print(f"Wrote {out}: {', '.join(f'{dim} {n}' for dim, n in result.sizes.items())}")
+
+
+@app.command(sort_key=0)
+def predict(
+    source: str,
+    out: str,
+    /,
+    *,
+    model: str,
+    size: str,
+    overlap: str | None = None,
+    stride: str | None = None,
+    edge: Literal["shift", "drop", "pad"] = "shift",
+    halo: str = "0",
+    pad: Signed = "reflect",
+    batch_size: int = 32,
+    prepare: str | None = None,
+    device: str | None = None,
+    dims: str | None = None,
+    scale: str = "1",
+    anchor: str | None = None,
+    expand: bool = False,
+    blend: Literal["mean", "hann", "gaussian", "max", "nearest"] | None = None,
+    finish: str | None = None,
+    fill: Signed = None,
+    dtype: str | None = None,
+    name: str = "prediction",
+    variable: list[str] | None = None,
+    level: int = 0,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Run a model over windows, and stitch its outputs on the source's coordinates.
+
+    Args:
+        source: A GeoTIFF, TIFF, NetCDF or .npy file, or a Zarr store.
+        out: A .tif, a .nc or a Zarr store.
+        model: module:name, file.py:name, a .onnx file, or a .pt2 file from torch.export.
+        size: Of a window: 256, 256,256, 256x256 or y=256,x=256.
+        overlap: Cells that neighbouring windows share.
+        stride: Cells from one window to the next, instead of --overlap.
+        edge: What a last window that does not fit does.
+        halo: Context on each side, which the result leaves out.
+        pad: Values outside the array: reflect, edge, wrap or a number.
+        batch_size: Windows in a batch.
+        prepare: A function from a Batch to the model's input, as file.py:name.
+        device: Such as cuda, for a PyTorch or ONNX model.
+        dims: Names of the output's axes after the batch axis, such as class,y,x.
+        scale: Output cells for each source cell, such as 2 or 1/16.
+        anchor: Where a window's one value is stamped, such as time=next.
+        expand: Repeat a value per window over the window's cells.
+        blend: How overlaps are joined. Default: hann for floats, else nearest.
+        finish: argmax, or a cell-wise function as file.py:name.
+        fill: For cells that no window reaches.
+        dtype: Of the result.
+        name: Of the result.
+        variable: The variable to read. Repeat it for several.
+        level: The level of a pyramid to read.
+    """
+    from tilewise.cli.loading import load_function, load_model
+
+    windows = tw.windows(
+        shared.open(source, variable, level),
+        per_dimension("--size", size),
+        overlap=per_dimension("--overlap", overlap),
+        stride=per_dimension("--stride", stride),
+        edge=edge,
+        halo=per_dimension("--halo", halo),
+        pad=per_dimension("--pad", pad, word_or_number),
+    )
+    loaded, device = load_model(model, device)
+    result = shared.run(
+        tw.predict,
+        loaded,
+        windows,
+        out=out,
+        batch_size=batch_size,
+        prepare=prepare and load_function("--prepare", prepare),
+        device=device,
+        dims=dims and tuple(dim.strip() for dim in dims.split(",")),
+        scale=per_dimension("--scale", scale, number),
+        anchor=per_dimension("--anchor", anchor, str),
+        expand=expand,
+        blend=blend,
+        finish=load_function("--finish", finish) if finish and ":" in finish else finish,
+        fill=fill and word_or_number(fill),
+        dtype=dtype,
+        name=name,
+    )
+    _report(out, result)
+
+
+@app.command(sort_key=1)
+def downsample(
+    source: str,
+    out: str,
+    /,
+    *,
+    factor: str,
+    method: Method | None = None,
+    ignore: Signed = "nodata",
+    variable: list[str] | None = None,
+    level: int = 0,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Shrink an array by whole factors.
+
+    Args:
+        source: A GeoTIFF, TIFF, NetCDF or .npy file, or a Zarr store.
+        out: A .tif, a .nc or a Zarr store.
+        factor: 2, 1,2,2, 1x2x2 or y=2,x=2.
+        method: mode for labels. Floats default to mean; integers must name one.
+        ignore: A value to leave out, nodata (the source's own) or none.
+        variable: The variable to read. Repeat it for several.
+        level: The level of a pyramid to read.
+    """
+    data, factors = shared.open(source, variable, level), per_dimension("--factor", factor)
+    how = {"method": method, "ignore": ignore and word_or_number(ignore)}
+    _report(out, shared.run(tw.downsample, data, factors, out=out, **how))
+
+
+@app.command(sort_key=2)
+def pyramid(
+    source: str,
+    out: str | None = None,
+    /,
+    *,
+    method: Method | None = None,
+    ignore: Signed = "nodata",
+    levels: int | None = None,
+    factors: list[str] | None = None,
+    axes: str | None = None,
+    voxel_size: str | None = None,
+    units: str | None = None,
+    layout: Literal["ome-zarr", "webknossos"] = "ome-zarr",
+    label: str | None = None,
+    variable: str | None = None,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Write an array and its coarser levels as OME-Zarr or for webknossos.
+
+    Args:
+        source: A GeoTIFF, TIFF, NetCDF or .npy file, or a Zarr store.
+        out: The store to write. Without it, the missing levels are added to the pyramid at SOURCE.
+        method: mode for labels. Floats default to mean; integers must name one.
+        ignore: A value to leave out, nodata (the source's own) or none.
+        levels: How many, counting the source. Default: until one fits a chunk.
+        factors: One step between levels, such as 1x2x2. Repeat it for each step.
+        axes: A letter from tczyx for each axis, such as zyx.
+        voxel_size: Along the source's spatial axes, such as 40,4,4.
+        units: Of the voxel size, such as nm.
+        layout: The format.
+        label: Attach SOURCE under this name to the image at OUT.
+        variable: The variable to read.
+    """
+    written = shared.run(
+        tw.pyramid,
+        source if variable is None else shared.open(source, [variable], 0),
+        out,
+        method=method,
+        ignore=ignore and word_or_number(ignore),
+        levels=levels,
+        factors=factors and [per_dimension("--factors", step) for step in factors],
+        axes=axes,
+        voxel_size=per_dimension("--voxel-size", voxel_size, number),
+        units=per_dimension("--units", units, str),
+        layout=layout,
+        label=label,
+    )
+    for level, array in enumerate(written or ()):
+        _report(f"{out or source}, level {level}", array)
+
+
+@app.command(sort_key=3, usage="Usage: tilewise transform SOURCE... OUT [OPTIONS]")
+def transform(
+    *paths: str,
+    fn: str | None = None,
+    split: str | None = None,
+    data_dir: str | None = None,
+    batched: bool = False,
+    batch_size: int | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    one_to_one: bool = False,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Map a function over files or a TFDS dataset, and store its rows as a table.
+
+    Args:
+        paths: Files, folders or globs such as 'images/**/*.png', or tfds:NAME. Then the Zarr store to write.
+        fn: module:name or file.py:name: from a file's Path, or a TFDS sample, to a dict. Without it, files are
+            read as images and samples are copied.
+        split: Of a TFDS dataset.
+        data_dir: Where TFDS keeps its datasets.
+        batched: The function takes a list, and returns a dict of columns.
+        batch_size: The length of that list.
+        on_error: skip leaves out the samples that fail, and records them.
+        one_to_one: Promise one row for each sample, so that workers can write.
+    """
+    from tilewise.cli.loading import find_files, load_function, read_image
+
+    if len(paths) < 2:
+        raise ValueError("transform takes a source and an output, as in 'images/*.png' train.zarr.")
+    function = fn and load_function("--fn", fn)
+    if len(paths) == 2 and paths[0].startswith("tfds:"):
+        samples: Any = tw.from_tfds(paths[0].removeprefix("tfds:"), split, data_dir=data_dir)
+    else:
+        samples, function = find_files(paths[:-1]), function or read_image
+    how = {"batched": batched, "batch_size": batch_size, "on_error": on_error, "one_to_one": one_to_one}
+    if (table := shared.run(tw.transform, function, samples, paths[-1], **how)) is not None:
+        print(table)
+        for position, message in list(table.errors.items())[:5]:
+            warnings.warn(f"Skipped {samples[position] if isinstance(samples, list) else position}: {message}", stacklevel=1)
+
+
+@app.command(sort_key=4)
+def info(
+    path: str, /, *, as_json: Annotated[bool, Parameter(name="--json")] = False, storage: StorageOptions = None
+) -> None:
+    """Describe a file or store: shape, chunks, levels, CRS, schema, and whether it is finished.
+
+    Args:
+        path: Anything that tilewise reads or writes.
+        as_json: Print JSON.
+        storage: KEY=VALUE for S3. Repeat it for several.
+    """
+    from tilewise.cli.info import as_text, describe
+
+    facts = describe(path, values.storage_options(storage))
+    print(json.dumps(facts, indent=2) if as_json else as_text(facts))
+
+
+@app.command(sort_key=5)
+def preview(
+    path: str,
+    png: str,
+    /,
+    *,
+    size: int = 1024,
+    variable: str | None = None,
+    level: int | None = None,
+    storage: StorageOptions = None,
+) -> None:
+    """Draw an array's middle plane, or some of a table's images.
+
+    Args:
+        path: Anything that tilewise reads or writes.
+        png: The picture to write.
+        size: Its longest side, at most.
+        variable: The variable or column to draw.
+        level: Of a pyramid. Default: the coarsest that fills the picture.
+        storage: KEY=VALUE for S3. Repeat it for several.
+    """
+    from tilewise.cli.preview import png_path, preview
+
+    target = png_path(png)
+    preview(path, variable, level, size, values.storage_options(storage)).save(target, "PNG")
+    print(f"Wrote {png}")
+
+
+@app.command(sort_key=6)
+def demo(png: str = "tilewise-demo.png", /) -> None:
+    """Find the edges in a micrograph, window by window, and draw the result.
+
+    Args:
+        png: The picture to write.
+    """
+    from tilewise.cli.demo import demo
+
+    demo(png)

@@ -1,0 +1,85 @@
+"""`tilewise info`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import xarray as xr
+
+from tilewise.jobs.display import text_table
+from tilewise.jobs.inputs import take_input
+from tilewise.jobs.schema import to_json
+from tilewise.jobs.table import Table
+from tilewise.jobs.table_layout import ATTRIBUTE
+from tilewise.labels.affine import transform_of
+from tilewise.labels.frame import Frame
+from tilewise.storage import documents, multiscale, opening
+from tilewise.storage.file_output import inspect_output
+from tilewise.storage.location import Location
+
+
+def is_table(location: Location) -> bool:
+    return inspect_output(location)[0] == "finished" and ATTRIBUTE in (documents.group_attributes(location) or (0, {}))[1]
+
+
+def describe(path: str, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Plain values, for JSON."""
+    location = Location.of(path, storage_options)
+    state, record = inspect_output(location)
+    facts: dict[str, Any] = {"path": str(location), "finished": state != "unfinished"}
+    if record is not None:
+        facts |= {"job": record["settings"]["job"], "tag": record["settings"]["tag"]}
+    if state == "unfinished":
+        return facts
+    if is_table(location):
+        table = Table(location)
+        return facts | {"rows": len(table), "skipped": table._error_count, "schema": to_json(table._fields)}
+    pyramid = multiscale.describe(location) or {}
+    found = {} if "layers" in pyramid else opening.read_all(location)
+    arrays = {found.name: found} if isinstance(found, xr.DataArray) else found
+    described = {str(name): _array(arrays[name]) for name in arrays}
+    if len(described) == 1:
+        facts |= {"name": next(iter(arrays)), **described.popitem()[1]}
+    return facts | ({"variables": described} if described else {}) | pyramid
+
+
+def _array(array: xr.DataArray) -> dict[str, Any]:
+    given = take_input(array)
+    (variable,) = given.variables.values()
+    transform = transform_of(given.frame)
+    nodata, stored = variable.nodata, variable.source.array is None
+    return {
+        "dims": list(map(str, array.dims)),
+        "shape": array.shape,
+        "dtype": str(array.dtype),
+        "chunks": variable.source.chunks,
+        "shards": array.encoding.get("shards") or (getattr(variable.source, "shard", None) if stored else None),
+        "nodata": nodata if nodata is None or abs(nodata) < float("inf") else str(nodata),
+        "crs": _crs(given.frame),
+        "transform": None if transform is None or not given.frame.grid_mapping else transform.ravel().tolist(),
+    }
+
+
+def _crs(frame: Frame) -> str | None:
+    """Its code, which ends its WKT if it has one; else its name."""
+    attrs = {} if frame.grid_mapping is None else frame.coords[frame.grid_mapping].attrs
+    text = attrs.get("crs_wkt") or attrs.get("spatial_ref") or attrs.get("grid_mapping_name")
+    code = re.search(r'(?:AUTHORITY|ID)\["(\w+)", ?"?(\w+)"?\]\]$', text or "")
+    return f"{code[1]}:{code[2]}" if code else text
+
+
+def as_text(facts: Mapping[str, Any]) -> str:
+    rows = {name: value for name, value in facts.items() if name not in ("path", "levels", "variables", "schema")}
+    rows["finished"] = "yes" if facts["finished"] else "no: run the same command with --if-exists resume"
+    rows |= {f"level {number}": level for number, level in enumerate(facts.get("levels", ()))}
+    rows |= {f"variable {name}": array for name, array in facts.get("variables", {}).items()}
+    rows |= {f"column {name}": field for name, field in facts.get("schema", {}).items()}
+    return text_table(facts["path"], {name: _short(value) for name, value in rows.items() if value is not None})
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name} {_short(item)}" for name, item in value.items() if item not in (None, []))
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_short, value[:12]))}{', …' * (len(value) > 12)})"
+    return f"{value:.10g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,88 @@
+"""The user's functions, models and files, from how the command line names them."""
+
+import glob
+import importlib
+import importlib.util
+import os
+import sys
+from functools import cache, reduce
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from tilewise.models.files import LOADERS, FileModel
+
+
+def load_model(text: str, device: str | None) -> tuple[Any, str | None]:
+    """The model, and the device that is left for `predict` to use."""
+    path = Path(text).expanduser().absolute()
+    if path.suffix.lower() not in LOADERS:
+        return load_function("--model", text), device
+    if not path.is_file():
+        raise FileNotFoundError(f"The model {path} does not exist.")
+    model = FileModel(path, device)
+    assert model.loaded  # A file that cannot be loaded is refused before any work.
+    return model, None
+
+
+def load_function(flag: str, text: str) -> Any:
+    where, _, name = text.rpartition(":")
+    if not (where and name):
+        files = ", a .onnx file or a .pt2 file from torch.export" * (flag == "--model")
+        raise ValueError(f"{flag} {text!r} is not module:name or file.py:name{files}.")
+    try:
+        module = _run_file(Path(where).expanduser().resolve()) if where.lower().endswith(".py") else _import(where)
+    except Exception as error:
+        error.add_note(f"Raised while importing {where}, for {flag}.")
+        raise
+    try:
+        found = reduce(getattr, name.split("."), module)
+    except AttributeError:
+        names = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise ValueError(f"{where} has no {name!r}. It has {names[:20]}.") from None
+    if isinstance(found, type) or not callable(found):
+        kind = "a class" if isinstance(found, type) else f"a {type(found).__name__}"
+        raise TypeError(f"{flag} {text} is {kind}. Name a function, or a model that is ready to call.")
+    return found
+
+
+def _import(name: str) -> Any:
+    sys.path.append(os.getcwd())
+    return importlib.import_module(name)
+
+
+@cache
+def _run_file(path: Path) -> Any:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} does not exist.")
+    name = f"_tilewise_user_{len(sys.modules)}"
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    module = sys.modules[name] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader))
+    module.__file__ = str(path)
+    sys.path.append(str(path.parent))
+    loader.exec_module(module)
+    cloudpickle.register_pickle_by_value(module)  # Workers cannot import it by that name.
+    return module
+
+
+def find_files(patterns: tuple[str, ...]) -> list[Path]:
+    """The files that these paths, folders and globs name, sorted. A folder's own name is never a pattern."""
+    found: set[Path] = set()
+    for text in patterns:
+        path = Path(text).expanduser()
+        folder = next(part for part in (path, *path.parents) if part.exists())
+        pattern = "**/*" if folder == path else str(path.relative_to(folder))
+        names = [""] if path.is_file() else glob.glob(pattern, root_dir=folder, recursive=True)
+        if not (files := [folder / name for name in names if (folder / name).is_file()]):
+            raise FileNotFoundError(f"No file matches {text!r}. For a TFDS dataset, write tfds:NAME.")
+        found.update(files)
+    return sorted(found)
+
+
+def read_image(path: Path) -> dict[str, Any]:
+    """The row for a file, when there is no --fn."""
+    from PIL import Image
+
+    with Image.open(path) as image:
+        return {"image": image.convert("RGB") if image.mode == "P" else image.copy(), "path": str(path)}

@@ -1,0 +1,78 @@
+"""The flags that every job takes, and running a job with them."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+import tilewise as tw
+from tilewise.cli import values
+from tilewise.runtime.extras import require
+
+StorageOptions = Annotated[list[str] | None, Parameter(name="--storage-option")]
+
+
+@Parameter(name="*", group="Output and resources")
+@dataclass
+class Shared:
+    """The flags that every job takes.
+
+    Args:
+        chunks: Of the output, such as 256x256.
+        shards: Of the output, or none.
+        compression: Of the output.
+        zarr_format: 3 or 2.
+        if_exists: What to do with an output that is there: resume finishes an unfinished one.
+        tag: Your own name for the model or data. Resuming compares it.
+        executor: Where tasks run.
+        address: Of the Dask or Ray cluster.
+        workers: Tasks at once. Default: one for each core.
+        memory: The budget for buffers and caches, such as 2GB. Default: 1GiB.
+        storage: KEY=VALUE for S3: endpoint, region, anonymous, profile or timeout. Repeat it for several.
+        progress: Show rate and time left on stderr. Default: on a terminal.
+        dry_run: Print the plan, and write nothing.
+    """
+
+    chunks: str | None = None
+    shards: str = "auto"
+    compression: Literal["zstd", "gzip", "blosc", "none"] = "zstd"
+    zarr_format: int = 3
+    if_exists: Literal["error", "resume", "replace"] = "error"
+    tag: str | None = None
+    executor: Literal["threads", "processes", "dask", "ray"] = "threads"
+    address: str | None = None
+    workers: int | None = None
+    memory: str | None = None
+    storage: StorageOptions = None
+    progress: Annotated[bool | None, Parameter(negative="--no-progress")] = None
+    dry_run: bool = False
+
+    def open(self, source: str, variable: list[str] | None, level: int) -> Any:
+        names = variable[0] if variable and len(variable) == 1 else variable
+        return tw.open(source, names, level=level, storage_options=values.storage_options(self.storage))
+
+    def run(self, job: Any, *args: Any, **own: Any) -> Any:
+        """The job's result, or None after printing its plan."""
+        words = {"auto": "auto", "none": None}
+        keywords = own | {
+            "chunks": values.per_dimension("--chunks", self.chunks),
+            "shards": words[self.shards] if self.shards in words else values.per_dimension("--shards", self.shards),
+            "storage_options": values.storage_options(self.storage),
+        }
+        plain = ("compression", "zarr_format", "if_exists", "tag", "executor", "workers", "memory", "progress")
+        keywords |= {name: getattr(self, name) for name in plain}
+        with ExitStack() as stack:
+            self._connect(stack)
+            if not self.dry_run:
+                return job(*args, **keywords)
+            print(tw.plan(job, *args, **keywords))
+            return None
+
+    def _connect(self, stack: ExitStack) -> None:
+        if (self.address is None) == (self.executor in ("dask", "ray")):
+            raise ValueError("A cluster needs both --executor dask (or ray) and its --address.")
+        if self.executor == "dask":
+            stack.enter_context(require("distributed", "dask").Client(self.address))
+        elif self.executor == "ray":
+            stack.enter_context(require("ray", "ray").init(self.address))

@@ -1,0 +1,99 @@
+"""Models saved as ONNX or by `torch.export`."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewise.models.runner import Outputs, as_runner
+from tilewise.runtime.budget import cpu_count
+from tilewise.runtime.extras import require
+
+#: A model, and its input's shape, with None for each length that is free.
+Loaded = tuple[Callable[[np.ndarray], Outputs], list[int | None]]
+
+
+def _onnx(path: Path, device: str | None) -> Loaded:
+    runtime = require("onnxruntime", "onnx")
+    runtime.disable_telemetry_events()
+    kind, _, number = (device or "cpu").partition(":")
+    provider = f"{kind.upper()}ExecutionProvider"
+    if provider not in runtime.get_available_providers():
+        raise ValueError(f'device="{device}" is not one that this onnxruntime has. Use device="cpu".')
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = cpu_count(), 4
+    providers = [(provider, {"device_id": number} if number else {})]
+    session = runtime.InferenceSession(path, options, providers=providers)
+    entry = _only(session.get_inputs())
+    name = entry.type.removeprefix("tensor(").removesuffix(")")
+    dtype, names = np.dtype("float32" if name == "float" else name), [o.name for o in session.get_outputs()]
+
+    def run(batch: np.ndarray) -> Outputs:
+        cast = batch.astype(dtype, casting="same_kind" if dtype.kind == "f" else "safe", copy=False)
+        return dict(zip(names, session.run(None, {entry.name: cast}), strict=True))
+
+    return run, [n if isinstance(n, int) else None for n in entry.shape]
+
+
+def _exported(path: Path, device: str | None) -> Loaded:
+    torch = require("torch", "torch")
+    with path.open("rb") as file:
+        program = torch.export.load(file)
+    name = _only(program.graph_signature.user_inputs)
+    example = next(node for node in program.graph.nodes if node.name == name).meta["val"]
+    if device is not None:
+        program = require("torch.export.passes", "torch").move_to_device_pass(program, device)
+    runner = as_runner(program.module(), device)
+
+    def run(batch: np.ndarray) -> Outputs:
+        return runner.start(batch if example.is_floating_point() else torch.from_numpy(batch))()
+
+    return run, [n if isinstance(n, int) else None for n in example.shape]
+
+
+def _only(inputs: Any) -> Any:
+    if len(inputs) != 1:
+        raise ValueError(f"it has {len(inputs)} inputs, not one. Call it from a function of your own")
+    return inputs[0]
+
+
+LOADERS = {".onnx": _onnx, ".pt2": _exported}
+
+
+class FileModel:
+    """It gives a batch the channel axis and the batch size that the model was saved with. It pickles by path."""
+
+    def __init__(self, path: Path, device: str | None) -> None:
+        self._path, self._device = path, device
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileModel, (self._path, self._device)
+
+    @cached_property
+    def loaded(self) -> Loaded:
+        try:
+            return LOADERS[self._path.suffix.lower()](self._path, self._device)
+        except ModuleNotFoundError:
+            raise
+        except Exception as error:
+            raise ValueError(f"The model {self._path} cannot be loaded: {error}") from error
+
+    def __call__(self, batch: np.ndarray) -> Any:
+        run, shape = self.loaded
+        batch = batch[:, None] if batch.ndim == len(shape) - 1 else batch
+        if shape and (
+            batch.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape[1:], batch.shape[1:], strict=True))
+        ):
+            raise ValueError(
+                f"{self._path.name} takes {tuple(n or 'any' for n in shape[1:])} for each window, not "
+                f"{batch.shape[1:]}. Change --size, or rearrange the batch with --prepare."
+            )
+        step = (shape[0] if shape else None) or len(batch)
+        parts = [
+            run(batch[at : at + step] if at + step <= len(batch) else np.resize(batch[at:], (step, *batch.shape[1:])))
+            for at in range(0, len(batch), step)
+        ]
+        outputs = {key: np.concatenate([part[key] for part in parts])[: len(batch)] for key in parts[0]}
+        return outputs if len(outputs) > 1 else outputs.popitem()[1]
