@@ -49,8 +49,9 @@ def traffic(monkeypatch):
     """Counts this process's Zarr reads and writes. Writes fail as on a full disk after `fail_after` shards."""
     from tilewise.geometry.boxes import tiles_touching
     from tilewise.storage import bulk
+    from tilewise.storage.zarr_array import ZarrArray
 
-    seen, lock, read, write = Traffic(), threading.Lock(), bulk.read, bulk.write
+    seen, lock, read, write = Traffic(), threading.Lock(), bulk.read, ZarrArray._store
 
     def counted_read(target, boxes):
         chunk = bulk._array(target).chunk_layout.read_chunk.shape
@@ -58,17 +59,16 @@ def traffic(monkeypatch):
             seen.decoded.update((target.url, at) for box in boxes for at in tiles_touching(box, chunk))
         return read(target, boxes)
 
-    def counted_write(target, parts):
-        shard = bulk._array(target).chunk_layout.write_chunk.shape
+    def counted_write(array, parts):
         for part in parts:
             with lock:
                 if seen.fail_after is not None and seen.written.total() >= seen.fail_after:
                     raise OSError(errno.ENOSPC, "No space left on device")
-                seen.written.update((target.url, at) for at in tiles_touching(part[0], shard))
-            write(target, [part])
+                seen.written.update((array.location.url, at) for at in tiles_touching(part[0], array.shard))
+            write(array, [part])
 
     monkeypatch.setattr(bulk, "read", counted_read)
-    monkeypatch.setattr(bulk, "write", counted_write)
+    monkeypatch.setattr(ZarrArray, "_store", counted_write)
     return seen
 
 

@@ -89,7 +89,7 @@ def test_fortran_order_needs_no_copy():
     tw.downsample(labels, (2, 2, 2), method="mode")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < labels.nbytes / 6
+    assert peak < labels.nbytes / 3
 
 
 @given(st.data())

@@ -54,7 +54,8 @@ class Background:
     def submit(self, fn: Callable[..., Any], *args: Any) -> None:
         self.wait()
         if self._pool is None:
-            fn(*args)
+            (done := Future[Any]()).set_result(fn(*args))
+            self._running = done
         else:
             self._running = self._pool.submit(copy_context().run, fn, *args)
 

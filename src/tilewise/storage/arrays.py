@@ -4,6 +4,7 @@ import mmap
 import os
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -124,7 +125,10 @@ def _open_h5py(path: str, name: str) -> Any:
     import h5py
 
     # Through a file object, HDF5 neither waits for a writer's lock nor shares an inherited handle.
-    return h5py.File(open(path, "rb"), "r")[name]
+    file = h5py.File(open(path, "rb"), "r")  # noqa: SIM115
+    # Left to itself, HDF5 would close that object after Python has ended, and crash.
+    weakref.finalize(dataset := file[name], file.close)
+    return dataset
 
 
 class TensorStoreSource(Source):

@@ -43,8 +43,13 @@ class ResultArray:
         attrs = {
             key: value for key, value in self.attrs.items() if key not in ("_FillValue", "missing_value")
         }
+        # rioxarray gives every raster a scale of 1 and an offset of 0, which xarray would decode to floats.
+        packed = np.any(attrs.get("scale_factor", 1) != 1) or np.any(attrs.get("add_offset", 0) != 0)
+        if not packed:
+            attrs = {key: value for key, value in attrs.items() if key not in ("scale_factor", "add_offset")}
         if self.nodata is not None and self.dtype.kind != "b":
-            attrs["_FillValue" if self.nodata != self.nodata else "nodata"] = self.dtype.type(self.nodata)
+            masked = packed or self.nodata != self.nodata
+            attrs["_FillValue" if masked else "nodata"] = self.dtype.type(self.nodata)
         if others := [str(name) for name in self.frame.coords if name not in self.frame.dims]:
             attrs["coordinates"] = " ".join(others)
         if self.frame.grid_mapping is not None:

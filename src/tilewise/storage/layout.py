@@ -18,7 +18,7 @@ def compressors(compression: str | None, zarr_format: int) -> list[Any]:
     """For `zarr.create_array`. Without a checksum, a flipped bit would pass for data."""
     if zarr_format == 2:
         older = {
-            "zstd": numcodecs.Zstd(level=1, checksum=True),
+            "zstd": numcodecs.Zstd(level=1),  # `ZarrArray` adds its checksums.
             "gzip": numcodecs.GZip(level=1),
             "blosc": numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE),
         }

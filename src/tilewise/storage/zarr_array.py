@@ -67,7 +67,18 @@ class ZarrArray(Source):
     @cached_property
     def _zarr(self) -> zarr.Array:
         store = StorePath(LocationStore(self.location, read_only=False))
-        return zarr.Array(zarr.AsyncArray(self._metadata, store, config={"write_empty_chunks": True}))
+        metadata = self._metadata
+        if self._plain_zstd:
+            metadata = metadata | {"compressor": metadata["compressor"] | {"checksum": True}}
+        return zarr.Array(zarr.AsyncArray(metadata, store, config={"write_empty_chunks": True}))
+
+    @property
+    def _plain_zstd(self) -> bool:
+        """Most v2 readers refuse metadata that names zstd's checksum, yet verify one that a frame holds.
+
+        tensorstore writes none, so zarr-python writes these arrays.
+        """
+        return (self._metadata.get("compressor") or {}).get("id") == "zstd"
 
     def keys(self, box: Box) -> list[str]:
         """The keys of the shards that `box` touches."""
@@ -108,7 +119,10 @@ class ZarrArray(Source):
             ]
         parts = [(shard, values[relative(shard, box)]) for shard in shards]
         assert all(part.shape == box_shape(shard) for shard, part in parts), "a write must cover whole shards"
-        if self._target is not None:
+        self._store(parts)
+
+    def _store(self, parts: Sequence[tuple[Box, np.ndarray]]) -> None:
+        if self._target is not None and not self._plain_zstd:
             self._target.call(bulk.write, parts)
         else:
             for shard, part in parts:
