@@ -104,7 +104,8 @@ class Cutter:
         constants = [self._rows[number] for number in wanted if number < 0]
         wanted = wanted[len(constants) :]
         if len(wanted) > cache.capacity:
-            return Started(partial(self._in_turns, len(starts), pieces), len(wanted) * cache.block_bytes)
+            out = self._in_turns(len(starts), pieces)  # Now, before a later batch pushes its blocks out.
+            return Started(lambda: out, len(wanted) * cache.block_bytes)
         blocks, cost = cache.request(wanted)
         return Started(partial(self._from_blocks, len(starts), pieces, slots, constants, blocks), cost)
 
@@ -132,18 +133,19 @@ class Cutter:
         return out
 
     def _in_turns(self, n: int, pieces: np.ndarray) -> np.ndarray:
-        """For a batch that touches more blocks than the cache holds."""
+        """For a batch that touches more blocks than the cache holds. Those that it needs last stay there."""
         out, cache = np.empty((n, *self.shape), self.dtype), self._cache.get()
-        pieces = pieces[np.argsort(pieces[:, 1], kind="stable")]
         numbers, firsts, slots = np.unique(pieces[:, 1], return_index=True, return_inverse=True)
-        bounds = [*firsts[:: cache.capacity], len(pieces)]
-        for turn, first in enumerate(range(0, len(numbers), cache.capacity)):
-            wanted, some = numbers[first : first + cache.capacity].tolist(), slice(*bounds[turn : turn + 2])
+        by_use = np.lexsort((firsts, numbers >= 0))
+        numbers, slots = numbers[by_use], np.argsort(by_use)[slots]
+        by_slot = np.argsort(slots, kind="stable")
+        pieces, slots = pieces[by_slot], slots[by_slot]
+        for first in range(0, len(numbers), cache.capacity):
+            wanted = numbers[first : first + cache.capacity].tolist()
+            some = slice(*np.searchsorted(slots, [first, first + cache.capacity]))
             blocks, _ = cache.request([number for number in wanted if number >= 0])
-            table = [self._rows[number] for number in wanted if number < 0] + [
-                block.row() for block in blocks
-            ]
-            self._copy(pieces[some], slots[some] - first, table, out)
+            constants = [self._rows[number] for number in wanted if number < 0]
+            self._copy(pieces[some], slots[some] - first, constants + [block.row() for block in blocks], out)
             del blocks
         return out
 

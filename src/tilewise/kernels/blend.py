@@ -81,7 +81,8 @@ def painter(operation: int) -> Any:
                     for a in range(last):
                         distance += weights[a, at[a]]
                     for i in range(counts[last]):
-                        if (own := distance + weights[last, i] + ranks[window]) <= keys[key + i]:
+                        own = distance + weights[last, i] + ranks[window]
+                        if own <= keys[key + i]:
                             keys[key + i] = own
                             for j in range(i * repeat, (i + 1) * repeat):
                                 into[j] = row[j]

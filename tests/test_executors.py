@@ -1,0 +1,215 @@
+"""Every job on every executor, with real clusters and a real S3 server on loopback."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+import uuid
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import dask.array
+import numpy as np
+import pytest
+import servers
+import xarray as xr
+import zarr
+
+import tilewise as tw
+from tilewise.runtime.executors import choose_executor
+
+CELLS = np.random.default_rng(0).random((96, 128), "float32")
+LAYOUT = {"chunks": 16, "shards": 32}
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with servers.s3_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="module", params=["threads", "thread pool", "processes", "process pool", "dask", "ray"])
+def executor(request, s3):
+    if request.param == "dask":
+        with servers.dask_cluster() as client:
+            yield client
+    elif request.param == "ray":
+        with servers.ray_cluster():
+            yield "ray"
+    elif request.param == "thread pool":
+        with ThreadPoolExecutor(2) as pool:
+            yield pool
+    elif request.param == "process pool":
+        with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+            yield pool
+    else:
+        yield request.param
+
+
+def in_this_process(executor):
+    return executor == "threads" or isinstance(executor, ThreadPoolExecutor)
+
+
+def predict(source, **how):
+    weight = np.float32(3)
+    w = tw.windows(tw.open(source, storage_options=how.get("storage_options")), (24, 24), overlap=7)
+    return [tw.predict(lambda b: b - weight * b[:, :1, :1], w, **LAYOUT, **how)]
+
+
+def downsample(source, **how):
+    return [tw.downsample(source, (2, 3), method="median", chunks=8, shards=16, **how)]
+
+
+def pyramid(source, **how):
+    return tw.pyramid(source, **LAYOUT, **how)
+
+
+def transform(source, **how):
+    def rows(window):
+        for _ in range(int(window[0, 0] * 3)):
+            yield {"x": window.values, "meta": {"name": f"é{float(window[0, 0])}"}}
+
+    w = tw.windows(tw.open(source, storage_options=how.get("storage_options")), (8, 8))
+    table = tw.transform(rows, w, chunks=4, shards=16, **how)
+    return [table["x"], table["meta/name"]]
+
+
+def one_to_one(source, **how):
+    table = tw.transform(lambda i: {"x": CELLS[i], "i": i}, range(96), one_to_one=True, shards=16, **how)
+    return [table["x"], table["i"]]
+
+
+def stream(source, **how):
+    table = tw.transform(lambda row: {"x": row[row > 0.5]} if row[0] > 0.3 else None, iter(CELLS), schema={"x": tw.Field("f4", (None,))}, **how)
+    return table["x"][:]
+
+
+@pytest.mark.parametrize("job", [predict, downsample, pyramid, transform, one_to_one, stream])
+def test_identical_arrays_from_and_to_s3(job, executor, s3, tmp_path):
+    source = f"s3://bucket/{uuid.uuid4().hex}"
+    for where, options in ((tmp_path / "in", None), (source, s3.options)):
+        tw.downsample(CELLS, 1, out=where, chunks=32, storage_options=options)
+    expected = job(tmp_path / "in", out=tmp_path / "one", workers=1)
+    local = job(tmp_path / "in", out=tmp_path / "o", executor=executor)
+    remote = job(source, out=f"{source}-out", executor=executor, storage_options=s3.options)
+    for arrays in zip(expected, local, remote, strict=True):
+        for array in arrays[1:]:
+            np.testing.assert_array_equal(np.asarray(array), np.asarray(arrays[0]), strict=True)
+
+
+def test_results_in_memory(executor):
+    w = tw.windows(CELLS, 24, overlap=7)
+    np.testing.assert_array_equal(tw.predict(np.sqrt, w, executor=executor), tw.predict(np.sqrt, w))
+    np.testing.assert_array_equal(tw.downsample(CELLS, 2, executor=executor), tw.downsample(CELLS, 2))
+
+
+def test_the_largest_id_comes_back(executor, tmp_path):
+    ids = (CELLS * 10**6).astype("u4")
+    tw.pyramid(ids, tmp_path / "o", method="mode", layout="webknossos", executor=executor, **LAYOUT)
+    assert f'"largestSegmentId": {ids.max()}\n' in (tmp_path / "o/datasource-properties.json").read_text()
+
+
+def test_an_exception_arrives_as_itself_and_stops_the_rest(executor, tmp_path):
+    class OddError(Exception):
+        def __init__(self, a, b):
+            super().__init__(f"{a} and {b}")
+
+    def picky(i):
+        (tmp_path / f"seen{i}").touch()
+        if i == 40:
+            raise OddError(1, 2)
+        return {"x": CELLS[0]}
+
+    with pytest.raises(OddError, match="1 and 2") as raised:
+        tw.transform(picky, range(20_000), tmp_path / "o", executor=executor, one_to_one=True, shards=16)
+    shown = "".join(traceback.format_exception(raised.value))
+    assert "in picky" in shown and "sample 40" in shown
+    assert len(list(tmp_path.glob("seen*"))) < 10_000
+
+
+def test_a_killed_worker_spoils_nothing(executor, tmp_path):
+    if in_this_process(executor) or isinstance(executor, ProcessPoolExecutor):
+        pytest.skip("the kill would end this process, or the shared pool")
+    driver, w = os.getpid(), tw.windows(CELLS, 24, overlap=7)
+
+    def fatal(batch):
+        if os.getpid() != driver and not (tmp_path / "died").exists() and any((tmp_path / "o").rglob("c/*/*")):
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return np.sqrt(batch)
+
+    how = {"out": tmp_path / "o", "batch_size": 1, **LAYOUT}
+    try:
+        result = tw.predict(fatal, w, executor=executor, **how)
+    except RuntimeError as error:
+        assert "was lost" in str(error) and 'if_exists="resume"' in error.__notes__[0]
+        result = tw.predict(np.sqrt, w, if_exists="resume", **how)
+    assert (tmp_path / "died").exists()
+    np.testing.assert_array_equal(result, tw.predict(np.sqrt, w))
+
+
+def test_the_function_is_unpickled_once_for_each_worker(executor, tmp_path):
+    def arrive():
+        (tmp_path / f"{os.getpid()}-{uuid.uuid4().hex}").touch()
+        return abs
+
+    class Counted:
+        def __reduce__(self):
+            return arrive, ()
+
+        def __call__(self, task):
+            return abs(task)
+
+    assert list(choose_executor(executor, None).map(Counted(), range(0, -30, -1))) == list(range(30))
+    processes = [path.name.partition("-")[0] for path in tmp_path.iterdir()]
+    assert len(processes) == len(set(processes)) and bool(processes) != in_this_process(executor)
+
+
+def test_tasks_are_taken_lazily(executor):
+    chosen, tasks = choose_executor(executor, 2), iter(range(10**9))
+    results = chosen.map(abs, tasks)
+    assert [next(results) for _ in range(5)] == list(range(5))
+    results.close()
+    assert next(tasks) <= 5 + 4
+
+
+def test_what_cannot_be_pickled_is_refused_up_front(tmp_path):
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        tw.predict(lambda b: lock and b, tw.windows(CELLS, 24), out=tmp_path / "o", executor="processes")
+    assert not list(tmp_path.iterdir())
+
+
+def test_workers_keep_to_their_share_of_the_cores():
+    limits = choose_executor("processes", os.cpu_count()).map(lambda _: os.environ["OMP_NUM_THREADS"], range(4))
+    assert set(limits) == {"1"}
+
+
+def test_tasks_that_run_twice_do_no_harm(tmp_path):
+    class Twice(ThreadPoolExecutor):
+        def submit(self, fn, *args):
+            return super().submit(lambda: (fn(*args), fn(*args))[1])
+
+    zarr.create_array(tmp_path / "in", data=CELLS, chunks=(32, 32))
+    for job in (predict, downsample, pyramid, transform, one_to_one):
+        with Twice(2) as pool:
+            twice = job(tmp_path / "in", out=tmp_path / f"{job.__name__}2", executor=pool)
+        for array, expected in zip(twice, job(tmp_path / "in", out=tmp_path / job.__name__), strict=True):
+            np.testing.assert_array_equal(np.asarray(array), np.asarray(expected))
+
+
+def test_a_source_held_on_the_cluster(tmp_path):
+    with servers.dask_cluster(workers=1) as client, client.as_current():
+        held = xr.DataArray(client.persist(dask.array.from_array(CELLS, 32) + 1), dims=("y", "x"))
+        for name, executor in {"dask": client, "threads": "threads"}.items():
+            levels = tw.pyramid(held, tmp_path / name, executor=executor, **LAYOUT)
+            np.testing.assert_array_equal(levels[1], tw.downsample(CELLS + 1, 2))
+        with pytest.raises(ValueError, match="held on a Dask cluster"):
+            tw.downsample(held, 2, executor="processes")
+
+
+@pytest.mark.parametrize(("name", "fix"), [("dask", "distributed.Client"), ("ray", r"ray\.init")])
+def test_with_no_cluster_it_says_how_to_connect(name, fix, monkeypatch):
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    with pytest.raises(RuntimeError, match=fix):
+        tw.downsample(CELLS, 2, executor=name)

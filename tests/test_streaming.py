@@ -1,0 +1,167 @@
+"""`predict` with `out`: the shared keywords, the plan and the budget."""
+
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+import rasterio
+import tensorstore as ts
+import xarray as xr
+import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilewise as tw
+
+CELLS = np.random.default_rng(0).random((150, 170), "float32")
+SCENE = xr.DataArray(CELLS, {"y": 900 - 30.0 * np.arange(150), "x": 30.0 * np.arange(170)}, ("y", "x"))
+SCENE = SCENE.rio.write_crs(32618)
+
+
+def centred(batch):
+    """Each window gives other values for a cell, so the order of sums would show."""
+    return batch - batch.max(axis=(1, 2), keepdims=True) * batch[:, :1, :1]
+
+
+def least_memory(*args, **kwargs):
+    with pytest.raises(ValueError, match="least that works") as refusal:
+        tw.plan(*args, **kwargs, memory=1)
+    return int(str(refusal.value).split("works is ")[1].split()[0])
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_any_layout_and_budget_gives_the_same_bits(tmp_path_factory, data):
+    pair = st.tuples(st.integers(9, 50), st.integers(9, 50))
+    where = data.draw(st.sampled_from([None, CELLS > 0.998]))
+    edge = data.draw(st.sampled_from(["shift", "drop", "pad"]))
+    grid = {"size": data.draw(pair), "overlap": data.draw(st.integers(0, 8)), "edge": edge, "where": where}
+    model, how = data.draw(
+        st.sampled_from(
+            [
+                (centred, {}),
+                (centred, {"blend": "nearest", "mask": CELLS > 0.2}),
+                (lambda b: np.stack([centred(b), 1 - b], 1), {"finish": "argmax"}),
+                (lambda b: b.repeat(2, 1).repeat(2, 2), {"scale": 2}),
+                (lambda b: {"dense": centred(b), "top": b.max((1, 2))}, {}),
+                (lambda b: b.max((1, 2)), {"expand": True, "blend": "mean"}),
+            ]
+        )
+    )
+    expected = tw.predict(model, tw.windows(SCENE.drop_vars("spatial_ref"), **grid), **how)
+    chunks = data.draw(pair)
+    how |= {"out": tmp_path_factory.mktemp("s") / "o", "chunks": chunks, "shards": (chunks[0], 2 * chunks[1])}
+    w = tw.windows(SCENE.drop_vars("spatial_ref").chunk(40), **grid)
+    memory = least_memory(tw.predict, model, w, **how) + data.draw(st.sampled_from([0, 10**5, 10**8]))
+    xr.testing.assert_equal(tw.predict(model, w, memory=memory, **how), expected)
+
+
+def test_each_chunk_is_decoded_once_and_each_shard_written_once(tmp_path, traffic):
+    big = np.tile(CELLS, (8, 8))
+    w = tw.windows(zarr.create_array(tmp_path / "in", data=big, chunks=(256, 256)), 64, overlap=16)
+    seen, threads = [], set()
+
+    def model(batch):
+        seen.append(len(batch))
+        threads.add(threading.get_ident())
+        return batch
+
+    result = tw.predict(model, w, out=tmp_path / "o", chunks=64, shards=256, workers=4)
+    assert list(traffic.decoded.values()) == [1] * 30 == list(traffic.written.values())
+    assert sum(seen) == len(w) and len(threads) == 1
+    np.testing.assert_allclose(result, big, rtol=1e-6)
+
+
+def test_the_plan_counts_windows_computed_again(tmp_path):
+    w, seen = tw.windows(np.tile(CELLS, (4, 30)), 32, overlap=8), []
+
+    def model(batch):
+        seen.append(len(batch))
+        return batch
+
+    how = {"out": tmp_path / "o", "chunks": 64, "shards": 128}
+    how["memory"] = least_memory(tw.predict, model, w, **how) + 2 * 10**6
+    seen.clear()
+    plan = tw.plan(tw.predict, model, w, **how)
+    assert len(seen) == 1 and not list(tmp_path.iterdir())
+    assert plan.tasks > 1 and plan.memory <= how["memory"] and plan.bytes_written == 600 * 5100 * 4
+    seen.clear()
+    tw.predict(model, w, **how)
+    assert f"and {sum(seen) - len(w):,} (" in repr(plan)
+
+
+def test_a_large_scene_is_hardly_computed_twice(tmp_path):
+    scene = zarr.create_array(tmp_path / "in", shape=(32768, 32768), dtype="f4", chunks=(512, 512))
+    plan = tw.plan(tw.predict, lambda b: b, tw.windows(scene, 256, overlap=64), out=tmp_path / "o")
+    assert float(repr(plan).split("(")[1].split("%")[0]) <= 10 and plan.memory <= 2**30
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("compression", ["zstd", "gzip", "blosc", None])
+def test_others_read_it(tmp_path, zarr_format, compression):
+    how = {"out": tmp_path / "o", "zarr_format": zarr_format, "compression": compression, "chunks": 64}
+    tw.predict(lambda b: (b > 0.5).astype("u1"), tw.windows(SCENE, 32, overlap=4), **how)
+    mask, opened = (CELLS > 0.5).astype("u1"), xr.open_zarr(tmp_path / "o", decode_coords="all")["prediction"]
+    np.testing.assert_array_equal(opened.values, mask, strict=True)
+    xr.testing.assert_equal(opened.coords, SCENE.coords)
+    assert (opened.rio.crs, opened.rio.transform()) == (SCENE.rio.crs, SCENE.rio.transform())
+    spec = {"driver": "zarr3" if zarr_format == 3 else "zarr", "kvstore": f"file://{tmp_path}/o/prediction"}
+    np.testing.assert_array_equal(ts.open(spec).result().read().result(), mask)
+
+
+def test_geotiff_is_tiled_and_compressed(tmp_path):
+    tw.predict(lambda b: np.stack([b, -b], -1), tw.windows(SCENE, 32), blend="nearest", out=tmp_path / "o.TIFF")
+    with rasterio.open(tmp_path / "o.TIFF") as file:
+        assert file.profile["tiled"] and file.compression.name == "deflate"
+        np.testing.assert_array_equal(file.read(), [CELLS, -CELLS])
+    assert [path.name for path in tmp_path.iterdir()] == ["o.TIFF"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("out", ["o.zarr", "o.tif", "o.nc"])
+def test_resident_memory_stays_within_the_plan(tmp_path, out):
+    source = zarr.create_array(tmp_path / "in", shape=(10240, 8192), dtype="f4", chunks=(512, 512))
+    source[:] = np.resize(CELLS.round(1), 8192)
+    code = f"""if True:
+        import tilewise as tw
+        def resident(key):
+            return next(int(s.split()[1]) * 1024 for s in open("/proc/self/status") if s.startswith(key))
+        scene, how = tw.open("in"), {{"batch_size": 8, "memory": "80MB"}}
+        tw.predict(lambda b: b, tw.windows(scene[:512, :512], 256, overlap=64), out="small{out}", **how)
+        job = tw.predict, lambda b: b, tw.windows(scene, 256, overlap=64)
+        planned = tw.plan(*job, out="{out}", **how).memory
+        open("/proc/self/clear_refs", "w").write("5")
+        idle = resident("VmRSS")
+        job[0](*job[1:], out="{out}", **how)
+        print(planned, resident("VmHWM") - idle)
+    """
+    planned, peak = map(int, subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path).split())
+    assert peak <= planned <= 80e6
+
+
+def test_progress_is_silent_unless_asked_for(capsys):
+    tw.predict(centred, tw.windows(CELLS, 32))
+    assert capsys.readouterr() == ("", "")
+    tw.predict(centred, tw.windows(CELLS, 32), progress=True)
+    assert "30/30" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"chunks": 10, "shards": 25}, r"such as \(30, 30\)"),
+        ({"zarr_format": 2, "shards": 64}, "v2 has no shards"),
+        ({"compression": "lzma"}, "'zstd'"),
+        ({"if_exists": "overwrite"}, "'replace'"),
+        ({"memory": "a lot"}, "512MB"),
+        ({"worker": 2}, "Did you mean 'workers'"),
+        ({"executor": "spark"}, "processes"),
+        ({"name": "../x"}, "cannot name"),
+    ],
+)
+def test_refusals(tmp_path, keywords, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        tw.predict(centred, tw.windows(SCENE, 32), out=tmp_path / "o", **keywords)
+    assert not list(tmp_path.iterdir())
