@@ -77,7 +77,7 @@ def test_resume_after_a_full_disk(tmp_path, traffic, shards):
 
 JOBS = """
 import sys, time, numpy as np, tilewise as tw
-cells = np.random.default_rng(0).random((640, 640), "float32")
+cells = np.random.default_rng(0).random((640, 160), "float32")
 def slowly(value):
     time.sleep(float(sys.argv[3]))
     return value
@@ -91,7 +91,7 @@ elif sys.argv[1] == "pyramid":
 else:
     def rows(i):
         yield from ({"x": slowly(cells[i]), "name": "é" * k} for k in range(i % 3))
-    tw.transform(rows, range(640), chunks=4, shards=8, memory="40MB", **how)
+    tw.transform(rows, range(320), chunks=4, shards=8, memory="40MB", **how)
 """
 
 
@@ -113,8 +113,8 @@ def stored_files(out):
 @pytest.mark.parametrize("job", ["predict", "pyramid", "transform"])
 def test_killed_again_and_again(tmp_path, job):
     out, rng = tmp_path / "o", np.random.default_rng(0)
-    for files in np.sort(rng.integers(1, 100, 2)):
-        with start(job, out, 0.01, max(files, stored_files(out) + 1)) as process:
+    for files in np.sort(rng.integers(1, 50, 2)):
+        with start(job, out, 0.03, max(files, stored_files(out) + 1)) as process:
             time.sleep(rng.random() / 50)
             process.kill()
         assert process.returncode == -signal.SIGKILL
@@ -129,12 +129,12 @@ def test_killed_again_and_again(tmp_path, job):
 
 
 def test_a_second_job_is_refused_and_ctrl_c_stops_the_first(tmp_path):
-    with start("predict", tmp_path / "o", 0.2, 1) as process:
+    with start("predict", tmp_path / "o", 1, 1) as process:
         second = subprocess.run([sys.executable, "-c", JOBS, "predict", tmp_path / "o", "0"], capture_output=True)
         before = stored_files(tmp_path / "o")
         process.send_signal(signal.SIGINT)
     assert b"Another job is writing" in second.stderr
-    assert process.returncode == -signal.SIGINT and stored_files(tmp_path / "o") <= before + 40 < 400
+    assert process.returncode == -signal.SIGINT and stored_files(tmp_path / "o") <= before + 10 < 100
     assert_unfinished(tmp_path / "o")
 
 

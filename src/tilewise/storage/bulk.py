@@ -122,13 +122,14 @@ def write(target: Target, parts: Sequence[tuple[Box, np.ndarray]]) -> None:
     store = _array(target)
     size = math.prod(store.chunk_layout.write_chunk.shape) * store.dtype.numpy_dtype.itemsize
     running: deque[Any] = deque()
+    in_flight = min(size * len(parts), max(size, WRITE_IN_FLIGHT))
     try:
         for box, values in parts:
             if len(running) * size + size > WRITE_IN_FLIGHT and running:
-                target._wait(running.popleft(), max(size, WRITE_IN_FLIGHT))
+                target._wait(running.popleft(), in_flight)
             running.append(store[box].write(values, can_reference_source_data_indefinitely=True).commit)
         while running:
-            target._wait(running.popleft(), max(size, WRITE_IN_FLIGHT))
+            target._wait(running.popleft(), in_flight)
     finally:
         if "://" not in target.url:  # These still read the caller's buffer.
             for future in running:

@@ -75,7 +75,8 @@ class BlockCache:
                 else:
                     self._blocks.pop(number, None)
                     missing.append(number)
-            for _ in range(min(len(self._blocks), len(self._blocks) + len(missing) - self.capacity)):
+            # Those asked for all stay, even if they are more than fit.
+            for _ in range(len(self._blocks) + len(missing) - max(self.capacity, len(numbers))):
                 self._blocks.popitem(last=False)
             for some in [missing] if self._source.batched and missing else [[number] for number in missing]:
                 read = READERS.get().submit(self._read, some)

@@ -14,7 +14,7 @@ COMPRESSIONS = ("zstd", "gzip", "blosc", None)
 _CHUNK_BYTES = 2**20
 
 
-def compressors(compression: str | None, zarr_format: int) -> list[Any]:
+def compressors(compression: str | None, zarr_format: int) -> Any:
     """For `zarr.create_array`. Without a checksum, a flipped bit would pass for data."""
     if zarr_format == 2:
         older = {
@@ -22,7 +22,7 @@ def compressors(compression: str | None, zarr_format: int) -> list[Any]:
             "gzip": numcodecs.GZip(level=1),
             "blosc": numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE),
         }
-        return [older[compression]] if compression else []
+        return older[compression] if compression else None
     newer = {
         "zstd": codecs.ZstdCodec(level=1),
         "gzip": codecs.GzipCodec(level=1),

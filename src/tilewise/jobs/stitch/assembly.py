@@ -82,9 +82,8 @@ class Product:
     def canvas(self, sink: Sink, box: Box, sliding: bool, writer: Background | None = None) -> Canvas:
         """A canvas for `box` of the output, whose finished blocks go to `sink`."""
         if sink.array is None:
-            return Canvas(
-                self.blend, box, _Strips(self, sink, box, writer or Background(False)).emit, sliding
-            )
+            strips = _Strips(self, sink, box, writer or Background(False))
+            return Canvas(self.blend, box, strips.emit, sliding, strip=self.strip_height(sink))
         direct = self.in_place(sink, box)
         return Canvas(
             self.blend,

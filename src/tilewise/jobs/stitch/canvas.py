@@ -102,11 +102,13 @@ class Canvas:
     Args:
         sliding: Whether windows will come in their own order, so that only a band has to be held.
         cells: Zeros to paint on in place, for the whole of `box`.
+        strip: Rows that are stored together. They go out once they are whole, so that a crash loses little.
     """
 
     def __init__(
-        self, how: Blend, box: Box, emit: Emit, sliding: bool, cells: np.ndarray | None = None
+        self, how: Blend, box: Box, emit: Emit, sliding: bool, cells: np.ndarray | None = None, strip: int = 0
     ) -> None:
+        self._strip = strip if sliding and how.ordered else 0
         self._how, self._box, self._emit, output = how, box, emit, how.output
         self._axis, self._top, shape = how.slide, box[how.slide].start, box_shape(box)
         self._height = how.height(shape) if sliding and cells is None else shape[how.slide]
@@ -192,6 +194,10 @@ class Canvas:
                     continue
             self._paint(index[first:last], places[first:last], tiles[first:last])
             first = last
+        if self._strip and len(places):
+            passed = min(int(places[-1, self._axis, 1]), stop)
+            if passed // self._strip > self._top // self._strip:
+                self._slide_to(passed)
 
     def _places(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
         places = np.zeros((len(index), self._painted, 3), np.int64)

@@ -59,7 +59,7 @@ class Dask(Remote):
     @contextmanager
     def _connect(self, packed: Packed) -> Iterator[Callable[[bytes], Future[Any]]]:
         client, running = self._client, set()
-        distributed.wait(packed.futures)
+        list(distributed.as_completed(packed.futures, loop=client.loop))  # `wait` needs a default client.
         if len(packed.payload) > 2**20:
             payload = client.scatter([packed.payload], broadcast=True, hash=False)[0]
         else:  # The scheduler keeps this one, so it outlives any worker.
