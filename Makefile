@@ -4,6 +4,9 @@ PYTHON ?= python3
 PYTHON312 ?= PYENV_VERSION=3.12 python3.12
 SUITES ?= windows predict streaming downsample pyramid webknossos samples xbatcher_compat scaling
 
+# Without cached bytecode, each of the tests' many processes takes seconds longer to start.
+unexport PYTHONDONTWRITEBYTECODE
+
 EXTRAS = geo,netcdf,tiff,onnx,dask,ray,tfds,plot,demo
 TORCH = torch==2.13.0
 UV = .venv-tools/bin/uv

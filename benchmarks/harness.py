@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from collections.abc import Callable
@@ -48,6 +49,27 @@ def peak_above_idle(setup: str, work: str) -> int:
     )
     done = subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE, text=True)
     return int(done.stdout.split()[-1])
+
+
+def race_writing(*fns: Callable[[Path], Any], rounds: int = 5) -> list[float]:
+    """`race` for functions that write to a new path. Removing what they wrote is not timed."""
+
+    def once(fn: Callable[[Path], Any]) -> float:
+        with tempfile.TemporaryDirectory() as folder:
+            os.sync()
+            return timed(lambda: fn(Path(folder, "out")))[0]
+
+    return [min(column) for column in zip(*([once(fn) for fn in fns] for _ in range(rounds)), strict=True)]
+
+
+def first_call(report: "Report", case: str, setup: str, call: str) -> None:
+    """Seconds for `call` in a new process: with no kernel compiled yet, and with them cached on disk."""
+    code = f"import time, numpy as np, tilewise as tw; {setup}; t = time.perf_counter(); {call}"
+    with tempfile.TemporaryDirectory() as cache:
+        for when in ("after installing, compiling", "in a later process"):
+            command = [sys.executable, "-c", f"{code}; print(time.perf_counter() - t)"]
+            took = subprocess.check_output(command, env=os.environ | {"NUMBA_CACHE_DIR": cache})
+            report.figure(f"first {case}", when, float(took), " s")
 
 
 def seconds(value: float) -> str:

@@ -2,8 +2,6 @@
 
 import itertools
 import os
-import subprocess
-import sys
 import tempfile
 import tracemalloc
 import warnings
@@ -22,16 +20,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import tilewise as tw
 import tilewise.torch
-from benchmarks.harness import peak_above_idle, race, timed
+from benchmarks.data import raster, stored, terrain
+from benchmarks.harness import first_call, peak_above_idle, race, timed
 from tilewise.storage.cache import BlockCache
 
 PATCH = {"y": 64, "x": 64}
-
-
-def raster(*shape, seed=0):
-    values = np.random.default_rng(seed).random(shape, "float32")
-    coords = {dim: np.arange(n) * 30.0 for dim, n in zip("yx", shape, strict=True)}
-    return xr.DataArray(values, coords, ("y", "x"), "a")
 
 
 def last(batches):
@@ -124,20 +117,6 @@ def stencils(report):
     report.faster(case, "xbatcher", mine, peer, 5000)
 
 
-def store_of(folder, side):
-    """Smooth values with noise in their last bits, which zstd shrinks about as it does a real scene."""
-    ramp = np.sin(np.arange(side, dtype="float32") / 200)
-    values = np.round(1000 * (ramp[:, None] + ramp) + 20 * raster(side, side).values)
-    zarr.create_array(
-        folder,
-        data=values,
-        chunks=(512, 512),
-        compressors=zarr.codecs.ZstdCodec(),
-        dimension_names=("y", "x"),
-    )
-    return xr.DataArray(values, dims=("y", "x"))
-
-
 def decoded_per_chunk(work, size):
     """The bytes that `work` reads from storage, as a multiple of `size`."""
     read, total = BlockCache._read, []
@@ -211,27 +190,15 @@ def shuffled_from_zarr(report, folder, scene):
 def stores(report):
     with tempfile.TemporaryDirectory() as parent:
         zarr.create_group(parent)
-        scene = store_of(folder := f"{parent}/a", 8192)
+        stored(folder := f"{parent}/a", scene := terrain(8192, 8192), 512)
         from_zarr(report, folder, scene)
         shuffled_from_zarr(report, folder, scene)
-
-
-def first_call(report):
-    code = (
-        "import time, numpy, tilewise; windows = tilewise.windows; start = time.perf_counter(); "
-        "windows(numpy.ones((256, 256)), 64).batches(4)[0]; print(time.perf_counter() - start)"
-    )
-    with tempfile.TemporaryDirectory() as cache:
-        for case in ("first batch after installing: compiling", "first batch of a later process"):
-            took = subprocess.check_output(
-                [sys.executable, "-c", code], env=os.environ | {"NUMBA_CACHE_DIR": cache}
-            )
-            report.figure(case, "after the import", float(took), " s")
 
 
 def run(report):
     report.uses("xbatcher", "dask", "torch")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        for cases in (scene_in_batches, first_of_many, stencils, stores, first_call):
+        for cases in (scene_in_batches, first_of_many, stencils, stores):
             cases(report)
+    first_call(report, "batch", "windows = tw.windows", "windows(np.ones((256, 256)), 64).batches(4)[0]")

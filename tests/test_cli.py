@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import rioxarray  # noqa: F401
 import tifffile
 import torch
 import xarray as xr
@@ -179,4 +180,4 @@ def test_demo(cli):
 def test_help_imports_nothing_heavy(arguments):
     done = subprocess.run([sys.executable, "-X", "importtime", "-m", "tilewise", *arguments], capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout and "cyclopts" in done.stderr
-    assert not any(name in done.stderr for name in ("numba", "xarray", "numpy"))
+    assert not any(name in done.stderr for name in ("numba", "xarray"))

@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 import rasterio
+import rioxarray  # noqa: F401
 import tensorstore as ts
 import xarray as xr
 import zarr

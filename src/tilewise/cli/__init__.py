@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            app(arguments, exit_on_error=False, print_error=False, suppress_keyboard_interrupt=False)
+            app(arguments, exit_on_error=False, print_error=False)
         except CycloptsError as error:
             _fail(f"{error} See tilewise --help.", error, 2)
         except KeyboardInterrupt as error:

@@ -17,6 +17,7 @@ app = App(
     version=tw.__version__,
     help_format="plaintext",
     default_parameter=Parameter(negative=()),
+    suppress_keyboard_interrupt=False,
     result_action="return_none",
 )
 

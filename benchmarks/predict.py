@@ -1,0 +1,64 @@
+"""Stitching in memory, beside MONAI's sliding window. Each time includes `tw.windows`."""
+
+import time
+import tracemalloc
+from functools import partial
+
+import numpy as np
+import torch
+from monai.inferers import sliding_window_inference
+
+import tilewise as tw
+from benchmarks.data import raster
+from benchmarks.harness import first_call, race, timed
+
+
+def ours(image, model, overlap):
+    return tw.predict(model, tw.windows(image, (256, 256), overlap=overlap), blend="gaussian")
+
+
+def monai(image, model, overlap):
+    with torch.inference_mode():
+        tensor = torch.from_numpy(image)[None]
+        return sliding_window_inference(tensor, (256, 256), 32, model, overlap / 256, "gaussian")[0].numpy()
+
+
+def identity(batch):
+    return batch
+
+
+class Timed(torch.nn.Sequential):
+    spent = 0.0
+
+    def forward(self, batch):
+        start = time.perf_counter()
+        output = super().forward(batch)
+        self.spent += time.perf_counter() - start
+        return output
+
+
+def run(report):
+    report.uses("monai", "torch")
+    image = raster(4096, 4096).values[None]
+    conv = partial(torch.nn.Conv2d, kernel_size=3, padding=1)
+    net = Timed(conv(1, 8), torch.nn.ReLU(), conv(8, 8), torch.nn.ReLU(), conv(8, 1))
+    for overlap in (64, 128):
+        case = f"4096², 256² windows, overlap {overlap}, gaussian"
+        both = [partial(stitch, image, identity, overlap) for stitch in (ours, monai)]
+        for stitch in both:
+            np.testing.assert_allclose(stitch(), image, rtol=1e-5)
+        report.faster(f"{case}, identity", "MONAI", *race(*both, rounds=9), 10)
+        net.spent = 0
+        took, _ = timed(partial(ours, image, net, overlap))
+        report.figure("the same, a 3-layer CNN", "of the time in the model", 100 * net.spent / took, "%", at_least=95)
+
+    tracemalloc.start()
+    result = ours(image, identity, 128)
+    extra = (tracemalloc.get_traced_memory()[1] - result.nbytes) / (32 * 256 * 256 * 4)
+    tracemalloc.stop()
+    report.figure("the same, identity", "allocated beside the result", extra, " batches")
+    larger = np.tile(image, (1, 5, 2))
+    times = race(partial(ours, larger, identity, 64), partial(ours, image, identity, 64), rounds=5)
+    report.within("ten times the cells", "4096²", *times, 12)
+    setup = "w, predict = tw.windows(np.ones((512, 512), 'f4'), 64, overlap=8), tw.predict"
+    first_call(report, "prediction", setup, "predict(abs, w)")
