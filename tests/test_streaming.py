@@ -59,6 +59,17 @@ def test_any_layout_and_budget_gives_the_same_bits(tmp_path_factory, data):
     xr.testing.assert_equal(tw.predict(model, w, memory=memory, **how), expected)
 
 
+@pytest.mark.parametrize("job", [tw.predict, tw.downsample, tw.pyramid, tw.transform])
+def test_the_least_budget_works_with_default_shards(tmp_path, job):
+    scene = zarr.create_array(tmp_path / "in", shape=(9000, 9000), dtype="f4", chunks=(2048, 2048))
+    w = tw.windows(scene, 512)
+    args = {tw.predict: (abs, w), tw.downsample: (scene, 2), tw.pyramid: (scene,), tw.transform: (None, w)}[job]
+    least = least_memory(job, *args, out=tmp_path / "o")
+    assert tw.plan(job, *args, out=tmp_path / "o", memory=least).memory <= least
+    with pytest.raises(ValueError, match=f"works is {least} "):
+        tw.plan(job, *args, out=tmp_path / "o", memory=least - 1)
+
+
 def test_each_chunk_is_decoded_once_and_each_shard_written_once(tmp_path, traffic):
     big = np.tile(CELLS, (8, 8))
     w = tw.windows(zarr.create_array(tmp_path / "in", data=big, chunks=(256, 256)), 64, overlap=16)

@@ -33,7 +33,8 @@ def describe(path: str, storage_options: Mapping[str, Any] | None) -> dict[str, 
         return facts
     if is_table(location):
         table = Table(location)
-        return facts | {"rows": len(table), "skipped": table._error_count, "schema": to_json(table._fields)}
+        schema = {field.pop("path"): field for field in to_json(table._fields)}
+        return facts | {"rows": len(table), "skipped": table._error_count, "schema": schema}
     pyramid = multiscale.describe(location) or {}
     found = {} if "layers" in pyramid else opening.read_all(location)
     arrays = {found.name: found} if isinstance(found, xr.DataArray) else found

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from tilewise.geometry.boxes import whole
-from tilewise.jobs.cascade import Cascade, plan_work
+from tilewise.jobs.cascade import Cascade, Work, plan_work
 from tilewise.jobs.dims import extents
 from tilewise.jobs.engine import Job, Plan, job
 from tilewise.jobs.inputs import take_input
@@ -71,19 +71,19 @@ def downsample(
 
     settings = {"factor": factors, "reduction": [r.settings for r in reductions.values()], **given.geometry()}
     how: dict[str, Any] = {"labelled": given.labelled, "several": given.several, "attrs": given.attrs}
-    result = Result(arrays, options, "downsample", settings, given.sources, **how)
-    cascades = []
-    for (name, sink), variable in zip(result.sinks.items(), given.variables.values(), strict=True):
-        source = variable.source
-        if (
-            sink.array is not None and source.array is not None
-        ):  # The source's memory order: nothing is transposed.
-            sink.array = np.empty_like(source.array, sink.dtype, shape=sink.shape)
-        step = tuple(
-            min(factors.get(dim, 1), max(n, 1)) for dim, n in zip(variable.dims, source.shape, strict=True)
-        )
-        cascades.append(Cascade(source, whole(source.shape), (step,), (None, sink), reductions[name]))
-    work = plan_work(cascades, options, "downsample", result.least)
+
+    def arrange(options: Options) -> tuple[Result, Work]:
+        result, cascades = Result(arrays, options, "downsample", settings, given.sources, **how), []
+        for (name, sink), variable in zip(result.sinks.items(), given.variables.values(), strict=True):
+            source, sizes = variable.source, given.frame.sizes
+            if sink.array is not None and source.array is not None:
+                # In the source's memory order, so that nothing is transposed.
+                sink.array = np.empty_like(source.array, sink.dtype, shape=sink.shape)
+            step = tuple(min(factors.get(dim, 1), max(sizes[dim], 1)) for dim in variable.dims)
+            cascades.append(Cascade(source, whole(source.shape), (step,), (None, sink), reductions[name]))
+        return result, plan_work(cascades, options, "downsample", result.least)
+
+    result, work = options.fitting(arrange)
     details = {"factor": factors, "method": method or "mean", **result.describe()}
     plan = Plan("downsample", work.tasks, work.bytes_read, result.nbytes, work.memory, details)
     return Job(plan, partial(result.run, work.stages))

@@ -1,9 +1,9 @@
 """The keywords that every job shares."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 from tilewise.runtime.budget import DEFAULT_MEMORY, parse_memory
 from tilewise.runtime.executors import choose_executor
@@ -11,6 +11,10 @@ from tilewise.runtime.executors.base import Executor
 from tilewise.storage.layout import COMPRESSIONS
 from tilewise.storage.location import Location
 from tilewise.storage.output import ZarrOutput
+
+T = TypeVar("T")
+
+_LEAST_SHARD, _LARGEST_SHARD = 2**16, 2**24
 
 
 class SharedButOut(TypedDict, total=False):
@@ -55,6 +59,8 @@ class Options:
     executor: Executor
     memory: int | None
     progress: bool | None
+    #: The default size of a decoded shard.
+    shard_bytes: int
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
@@ -82,8 +88,9 @@ class Options:
             one_of("if_exists", given.get("if_exists", "error"), ("error", "resume", "replace")),
             tag,
             choose_executor(given.get("executor", "threads"), given.get("workers")),
-            parse_memory(given.get("memory")),
+            memory := parse_memory(given.get("memory")),
             given.get("progress"),
+            min(max(2 ** ((memory or DEFAULT_MEMORY) // 48).bit_length(), _LEAST_SHARD), _LARGEST_SHARD),
         )
 
     def settings(self, job: str, own: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,10 +98,14 @@ class Options:
         shared = ("tag", "zarr_format", "compression", "chunks", "shards")
         return {"job": job, **own, **{name: getattr(self, name) for name in shared}}
 
-    @property
-    def shard_bytes(self) -> int:
-        """The default size of a decoded shard: 16 MiB, or less if the budget would not hold a dozen."""
-        return 2 ** min(max(((self.memory or DEFAULT_MEMORY) // 12).bit_length() - 1, 16), 24)
+    def fitting(self, plan: Callable[["Options"], T]) -> T:
+        """`plan(self)`, with smaller default shards if only those fit the budget."""
+        try:
+            return plan(self)
+        except ValueError as error:
+            if not hasattr(error, "least") or self.out is None or self.shard_bytes <= _LEAST_SHARD:
+                raise
+        return replace(self, shard_bytes=self.shard_bytes // 2).fitting(plan)
 
     def zarr_output(self, job: str, settings: Mapping[str, Any], sources: Any, **how: Any) -> ZarrOutput:
         """The Zarr store at `out`, looked at but not yet touched. `sources` is any object that holds them."""

@@ -13,7 +13,7 @@ from tilewise.jobs.engine import Job, Plan, Stage, job
 from tilewise.jobs.options import Options, Shared
 from tilewise.jobs.results import Result, earlier_settings
 from tilewise.jobs.stitch.assembly import Product, Signature, products_of, signature_of
-from tilewise.jobs.stitch.budget import schedule
+from tilewise.jobs.stitch.budget import Schedule, schedule
 from tilewise.jobs.stitch.canvas import PIECE
 from tilewise.jobs.stitch.settings import Settings
 from tilewise.jobs.stitch.worker import Model, Worker, blaming
@@ -107,24 +107,20 @@ def _plan(model: Model, windows: Windows, batch_size: int, settings: Settings, o
         product.output.check_spacing(
             options.out is not None and file_format(options.out) is geotiff, stacklevel=4
         )
-    result = Result(
-        {product.name: product.array() for product in products},
-        options,
-        "predict",
-        {
-            **data.geometry(),
-            **placement.settings(),
-            **_comparable(settings, products),
-            "model output": signature,
-        },
-        [data.sources, settings.mask],
-        labelled=data.labelled,
-        several=signature[0][0] is not None,
-    )
+    arrays = {product.name: product.array() for product in products}
+    compared = data.geometry() | placement.settings() | _comparable(settings, products)
+    how: dict[str, Any] = {"labelled": data.labelled, "several": signature[0][0] is not None}
     outputs = batch_size * sum(math.prod(shape) * kind.itemsize for _, shape, kind in signature)
     # Batches being cut, in use and prepared; outputs from planning, in use, and being converted.
-    fixed = 3 * batch + (3 + model.runner.ahead + far) * outputs + min(PIECE, 8 * outputs) + result.overhead
-    plan = schedule(products, result.sinks, footprint, batch_size, fixed, result.least, options)
+    fixed = 3 * batch + (3 + model.runner.ahead + far) * outputs + min(PIECE, 8 * outputs)
+
+    def arrange(options: Options) -> tuple[Result, Schedule]:
+        sources = [data.sources, settings.mask]
+        result = Result(arrays, options, "predict", compared | {"model output": signature}, sources, **how)
+        held = fixed + result.overhead
+        return result, schedule(products, result.sinks, footprint, batch_size, held, result.least, options)
+
+    result, plan = options.fitting(arrange)
     reader.resize(plan.cache, plan.ahead, plan.band)
     threaded = not far and options.executor.workers > 1 and batch >= _LEAST_THREADED_BATCH
     first = first if len(windows) else None

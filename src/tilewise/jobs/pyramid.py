@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -71,7 +72,7 @@ def pyramid(
     levels = None if levels is None else check_levels(levels)
     if options.out is None:
         _refuse("adding levels to a pyramid", axes=axes, voxel_size=voxel_size, units=units, label=label)
-        return extend(data, method, ignore, levels, factors, options)
+        return options.fitting(partial(extend, data, method, ignore, levels, factors))
     if file_format(options.out) is not None:
         raise ValueError(f'A pyramid is a Zarr store, not a file like {options.out.name}. Use "name.ome.zarr".')
     given = take_input(data, options.storage_options)
@@ -123,7 +124,8 @@ def pyramid(
     order = [list(named).index(letter) if letter in named else None for letter in stored.names]
     source = Placed.of(variable.source, order, tuple(slice(-s.start, s.stop - s.start) for s in cells), dtype)
     cascade = Cascade(source, cells, target.steps, (), reduction)
-    return _writing(target, cascade, layouts, options, given.geometry() | {"axes": "".join(named)}, image)
+    settings = given.geometry() | {"axes": "".join(named)}
+    return options.fitting(partial(_writing, target, cascade, layouts, settings, image))
 
 
 def _refuse(doing: str, **keywords: Any) -> None:
@@ -157,9 +159,9 @@ def _writing(
     target: Target,
     cascade: Cascade,
     layouts: Layouts,
-    options: Options,
     settings: dict[str, Any],
     image: Multiscale | None,
+    options: Options,
 ) -> Job:
     stored, dataset, dtype = target.pyramid, target.dataset, cascade.source.dtype
     settings |= cascade.reduction.settings | {

@@ -60,22 +60,23 @@ def painter(operation: int) -> Any:
                 for i in range(counts[last]):
                     for j in range(repeat):
                         line[i * repeat + j] = weights[last, i]
-            n = counts[last] * repeat
+            n = np.uint64(counts[last] * repeat)
             while axis >= 0:
-                # Slices spare the inner loops the test for negative indices, which would stop vectorisation.
-                into, row = canvas[target : target + n], values[source : source + n]
+                # Unsigned indices need no test for negative ones, which would stop vectorisation.
+                into, row = np.uint64(target), np.uint64(source)
                 if operation == ADD:
                     weight = tapers.dtype.type(1)
                     for a in range(last):
                         weight *= weights[a, at[a]]
                     for i in range(n):
-                        into[i] += weight * line[i] * row[i]
+                        canvas[into + i] += weight * line[i] * values[row + i]
                 elif operation == MAX:
                     for i in range(n):
-                        into[i] = row[i] if row[i].real > into[i].real or row[i] != row[i] else into[i]
+                        new, old = values[row + i], canvas[into + i]
+                        canvas[into + i] = new if new.real > old.real or new != new else old
                 elif operation == COPY:
                     for i in range(n):
-                        into[i] = row[i]
+                        canvas[into + i] = values[row + i]
                 else:
                     distance = 0.0
                     for a in range(last):
@@ -85,7 +86,7 @@ def painter(operation: int) -> Any:
                         if own <= keys[key + i]:
                             keys[key + i] = own
                             for j in range(i * repeat, (i + 1) * repeat):
-                                into[j] = row[j]
+                                canvas[target + j] = values[source + j]
                 axis = last - 1
                 while axis >= 0:
                     at[axis] += 1

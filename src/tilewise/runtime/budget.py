@@ -34,10 +34,12 @@ def settle_budget(memory: int | None, least: int) -> int:
     if memory is None:
         return max(DEFAULT_MEMORY, least)
     if memory < least:
-        raise ValueError(
+        refusal = ValueError(
             f"memory={memory} ({format_size(memory)}) is too small for this job. "
             f'The least that works is {least} bytes: pass memory="{-(-least // 10**6)}MB" or more.'
         )
+        refusal.least = least  # type: ignore[attr-defined]
+        raise refusal
     return memory
 
 

@@ -1,8 +1,8 @@
 """Overlapping one step of a job with the next."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
@@ -14,6 +14,9 @@ T_co = TypeVar("T_co", covariant=True)
 
 #: For reads, which mostly wait. A read never waits for other work in this pool.
 READERS = PerProcess(partial(ThreadPoolExecutor, 32, "tilewise-read"))
+
+# Threads are used again, each in one role: glibc would give every new one an arena, and keep its freed batches there.
+_IDLE: PerProcess[dict[str | None, list[ThreadPoolExecutor]]] = PerProcess(partial(defaultdict, list))
 
 _MOST_AHEAD = 64
 
@@ -44,12 +47,19 @@ def look_ahead(started: Iterable[Pending[T]], budget: int) -> Iterator[T]:
 class Background:
     """A thread that runs calls in order, one at a time, while the caller prepares the next.
 
-    A call's exception comes out of the next `submit`, or of leaving the `with` block.
+    A call's exception comes out of the next `submit`, or of leaving the `with` block. With no `role`, calls
+    run at once, on the caller's thread.
     """
 
-    def __init__(self, enabled: bool = True) -> None:
-        self._pool = ThreadPoolExecutor(1, "tilewise-stage") if enabled else None
+    def __init__(self, role: str | None) -> None:
+        self._role = role
         self._running: Future[Any] | None = None
+        self._pool: ThreadPoolExecutor | None = None
+        if role is not None:
+            try:
+                self._pool = _IDLE.get()[role].pop()
+            except IndexError:
+                self._pool = ThreadPoolExecutor(1, f"tilewise-{role}")
 
     def submit(self, fn: Callable[..., Any], *args: Any) -> None:
         self.wait()
@@ -60,8 +70,9 @@ class Background:
             self._running = self._pool.submit(copy_context().run, fn, *args)
 
     def wait(self) -> Any:
-        running, self._running = self._running, None
-        return running and running.result()
+        result = self._running and self._running.result()
+        self._running = None
+        return result
 
     def __enter__(self) -> Self:
         return self
@@ -73,7 +84,8 @@ class Background:
         finally:
             # A write must not outlive its job, which holds the lock on the output.
             if self._pool is not None:
-                self._pool.shutdown()
+                wait([self._running] if self._running else [])
+                _IDLE.get()[self._role].append(self._pool)
 
 
 def one_ahead(items: Iterator[T], thread: Background) -> Iterator[T]:

@@ -20,14 +20,13 @@ import tensorstore as ts
 from tilewise.geometry.boxes import Box, box_size
 from tilewise.runtime.budget import cpu_count
 from tilewise.runtime.sidecar import call_unforked
+from tilewise.storage.layout import write_in_flight
 from tilewise.storage.remote import kvstore_spec
 
 T = TypeVar("T")
 
 _TIMEOUT = 60
 _SLOWEST_BYTES_PER_SECOND = 250_000
-#: Shards being encoded at once add up to this many bytes, or are one shard.
-WRITE_IN_FLIGHT = 2**24
 
 
 @dataclass(frozen=True)
@@ -122,10 +121,10 @@ def write(target: Target, parts: Sequence[tuple[Box, np.ndarray]]) -> None:
     store = _array(target)
     size = math.prod(store.chunk_layout.write_chunk.shape) * store.dtype.numpy_dtype.itemsize
     running: deque[Any] = deque()
-    in_flight = min(size * len(parts), max(size, WRITE_IN_FLIGHT))
+    in_flight = min(size * len(parts), write_in_flight(size))
     try:
         for box, values in parts:
-            if len(running) * size + size > WRITE_IN_FLIGHT and running:
+            if len(running) * size + size > in_flight:
                 target._wait(running.popleft(), in_flight)
             running.append(store[box].write(values, can_reference_source_data_indefinitely=True).commit)
         while running:

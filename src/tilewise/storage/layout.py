@@ -76,6 +76,14 @@ def _divisor(n: int, near: int) -> int:
     return next(n // parts for parts in range(max(n // near, 1), 0, -1) if n % parts == 0)
 
 
+def write_in_flight(shard_bytes: int) -> int:
+    """Bytes of shards to write at once: many small ones, or two, so that one encodes while the other syncs."""
+    return max(shard_bytes, min(2 * shard_bytes, 2**25), min(16 * shard_bytes, 2**22))
+
+
 def write_overhead(shard_bytes: int) -> int:
-    """Bytes that one `Sink.write` holds besides the caller's buffer: shards in flight, decoded and encoded."""
-    return 2 * shard_bytes + 2**22
+    """Bytes that one `Sink.write` holds besides the caller's buffer.
+
+    They are the shards in flight, decoded and encoded, and those that glibc keeps for tensorstore's other threads.
+    """
+    return 2 * write_in_flight(shard_bytes) + 4 * min(shard_bytes, 2**24) + 2**20

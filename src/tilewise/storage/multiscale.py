@@ -17,6 +17,8 @@ from tilewise.storage.location import Location
 
 def find(location: Location) -> Multiscale | webknossos.Dataset | None:
     """The image or layer at `location`, or a dataset that has other than one layer."""
+    if journal.inspect(location)[0] == "unfinished":
+        journal.refuse_unfinished(location)
     if (dataset := webknossos.Dataset.at(location)) is not None:
         return dataset.layer(*dataset.layers) if len(dataset.layers) == 1 else dataset
     # A layer has OME metadata too, but without its bounding box.
@@ -27,8 +29,6 @@ def find(location: Location) -> Multiscale | webknossos.Dataset | None:
 
 def existing(location: Location, any_layer: bool = False) -> Multiscale | None:
     """The pyramid that a job is to add to. With `any_layer`, a dataset's first layer stands for it."""
-    if journal.inspect(location)[0] == "unfinished":
-        journal.refuse_unfinished(location)
     if not isinstance(found := find(location), webknossos.Dataset):
         return found
     if any_layer and found.layers:

@@ -58,8 +58,6 @@ def read_all(location: Location, level: int = 0) -> Any:
     if path is not None and path.is_file():
         return _read_file(path, level)
     state, record = journal.inspect(location)
-    if state == "unfinished":
-        journal.refuse_unfinished(location)
     if (image := multiscale.open_level(location, level)) is not None:
         return image
     if state == "absent":

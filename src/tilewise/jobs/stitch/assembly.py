@@ -82,7 +82,7 @@ class Product:
     def canvas(self, sink: Sink, box: Box, sliding: bool, writer: Background | None = None) -> Canvas:
         """A canvas for `box` of the output, whose finished blocks go to `sink`."""
         if sink.array is None:
-            strips = _Strips(self, sink, box, writer or Background(False))
+            strips = _Strips(self, sink, box, writer or Background(None))
             return Canvas(self.blend, box, strips.emit, sliding, strip=self.strip_height(sink))
         direct = self.in_place(sink, box)
         return Canvas(

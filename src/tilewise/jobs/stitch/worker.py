@@ -118,7 +118,7 @@ class Worker:
             p.name: _Unfinished(p, self.sinks[p.name], task[p.name]) for p in self.products if p.name in task
         }
         products = [p for p in self.products if p.name in todo and box_size(todo[p.name].box)]
-        with Background() as writer, Background(self.threaded) as cutter:
+        with Background("write") as writer, Background("cut" if self.threaded else None) as cutter:
             canvases = [p.canvas(self.sinks[p.name], todo[p.name].box, True, writer) for p in products]
             for index, outputs in self._outputs(self._windows(products, task, todo), cutter):
                 origins = self.placement.origins(index)
