@@ -29,22 +29,23 @@ def one_level(report, folder, name, method):
     return source
 
 
-def whole_pyramid(report, folder, source, method, their_method):
+def whole_pyramid(report, folder, source):
+    """Of means, ngff-zarr's quickest way. Its method for labels takes many minutes on such a volume."""
+
     def ours(out):
-        return tw.pyramid(source, out, method=method, chunks=64)
+        return tw.pyramid(source, out, method="mean", chunks=64)
 
     def theirs(out):
         image = ngff_zarr.to_ngff_image(dask.array.from_zarr(source, chunks=128), dims=list("zyx"))
-        levels = ngff_zarr.to_multiscales(image, [2, 4, 8], method=their_method, chunks=64, cache=False)
+        method = ngff_zarr.Methods.ITKWASM_BIN_SHRINK
+        levels = ngff_zarr.to_multiscales(image, [2, 4, 8], method=method, chunks=64, cache=False)
         ngff_zarr.to_ngff_zarr(str(out), levels, version="0.5", chunks_per_shard=2)
 
-    levels = ours(folder / f"ours {method}")
-    theirs(path := folder / f"theirs {method}")
-    difference = np.abs(levels[1].values.astype(int) - tw.open(path, level=1).values)
-    # Its mean rounds in another way. Its label method smooths, so it differs at the labels' borders.
-    assert len(levels) == 4 and (difference.max() <= 1 if method == "mean" else np.mean(difference > 0) < 0.1)
-    times = race_writing(ours, theirs, rounds=1 if method == "mode" else 3)
-    report.faster(f"512³ {source.name}, OME-Zarr pyramid of {method}", f"ngff-zarr's {their_method.value}", *times, 8)
+    levels = ours(folder / "ours")
+    theirs(folder / "theirs")
+    assert len(levels) == 4  # It rounds in another way.
+    np.testing.assert_allclose(levels[1].values.astype(int), tw.open(folder / "theirs", level=1), atol=1)
+    report.faster("512³ image, OME-Zarr pyramid of means", "ngff-zarr", *race_writing(ours, theirs, rounds=3), 8)
 
 
 def memory(report, folder):
@@ -62,8 +63,6 @@ def memory(report, folder):
 def run(report):
     report.uses("ngff-zarr", "dask")
     with tempfile.TemporaryDirectory() as name:
-        folder, methods = Path(name), ngff_zarr.Methods
-        labels, image = one_level(report, folder, "supervoxels", "mode"), one_level(report, folder, "image", "mean")
-        whole_pyramid(report, folder, image, "mean", methods.ITKWASM_BIN_SHRINK)
-        whole_pyramid(report, folder, labels, "mode", methods.ITKWASM_LABEL_IMAGE)
+        one_level(report, folder := Path(name), "supervoxels", "mode")
+        whole_pyramid(report, folder, one_level(report, folder, "image", "mean"))
         memory(report, folder)

@@ -12,6 +12,7 @@ from tilewise.geometry.boxes import Shape, ceil_div, grow
 COMPRESSIONS = ("zstd", "gzip", "blosc", None)
 
 _CHUNK_BYTES = 2**20
+_FEWEST_SHARDS = 8
 
 
 def compressors(compression: str | None, zarr_format: int) -> Any:
@@ -63,7 +64,9 @@ def choose_layout(
     if shards is None or not shape:
         return chunk, None
     if not isinstance(shards, Mapping):
-        return chunk, grown(chunk, min(shard_bytes, 4096 * math.prod(chunk) * itemsize))
+        # A shard is the least that a task writes, so even a small array gets several.
+        share = max(math.prod(shape) * itemsize // _FEWEST_SHARDS, _CHUNK_BYTES)
+        return chunk, grown(chunk, min(shard_bytes, share, 4096 * math.prod(chunk) * itemsize))
     shard = tuple(shards.get(axis, c) for axis, c in enumerate(chunk))
     if any(s % c for s, c in zip(shard, chunk, strict=True)):
         fix = tuple(ceil_div(s, c) * c for s, c in zip(shard, chunk, strict=True))

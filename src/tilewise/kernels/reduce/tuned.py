@@ -109,8 +109,7 @@ class _Blocks:
         wide = FLOAT64 if floating else np.dtype(f"{self.dtype.kind}{2 * self.dtype.itemsize}")
         total = reduce(add, (cell.astype(wide) for cell in self._filled(0)))
         if not floating and self.count is None and n > 1 and n.bit_count() == 1:
-            bits = n.bit_length() - 1
-            return ((total + (n // 2 - 1) + ((total >> bits) & 1)) >> bits).astype(self.dtype)
+            return _divided(total, n).astype(self.dtype)
         # A quotient of integers is a tie or at least 1/128 from one, and `real` tells those apart.
         real = np.dtype(np.float32) if self.dtype.itemsize == 1 else FLOAT64
         count = self.count.maximum(self.count.full(1)).astype(real) if self.count is not None else n
@@ -130,6 +129,10 @@ class _Blocks:
     def mode(self) -> Lanes:
         cells = self._sorted()
         best = cells[0]
+        if len(cells) <= 4 and self.count is None:  # No run can beat the first one of two.
+            for k in reversed(range(len(cells) - 1)):
+                best = cells[k].where(cells[k].compare("==", cells[k + 1]), best)
+            return best
         run = longest = best.view(self.counter).full(0)
         for k in range(1, len(cells)):
             same = cells[k].compare("==", cells[k - 1])
@@ -137,6 +140,20 @@ class _Blocks:
             best = cells[k].where(run.compare(">", longest), best)
             longest = longest.maximum(run)
         return best
+
+
+def _divided(total: Lanes, n: int) -> Lanes:
+    """Integers over a power of two, half to even."""
+    bits = n.bit_length() - 1
+    return (total + (n // 2 - 1) + ((total >> bits) & 1)) >> bits
+
+
+def _mean_of_pairs(rows: list[Lanes]) -> Lanes:
+    """Two unsigned neighbours are one number of twice the width, so they add up with no shuffle."""
+    dtype = rows[0].dtype
+    pairs, bits = [row.view(np.dtype(f"u{2 * dtype.itemsize}")) for row in rows], 8 * dtype.itemsize
+    total = reduce(add, ((pair & (1 << bits) - 1) + (pair >> bits) for pair in pairs))
+    return _divided(total, 2 * len(rows)).astype(dtype)
 
 
 def _midpoint(low: Lanes, high: Lanes) -> Lanes:
@@ -151,6 +168,9 @@ def _midpoint(low: Lanes, high: Lanes) -> Lanes:
 
 def _reduce_vector(pattern: Pattern, rows: list[Lanes], ignore: Lanes) -> Lanes:
     run, channels = pattern.run, pattern.channels
+    plain = ignore.dtype.kind == "u" and not pattern.ignoring and pattern.rows.bit_count() == 1
+    if plain and (pattern.method, run, channels) == ("mean", 2, 1):
+        return _mean_of_pairs(rows)
     lanes = [block * run * channels + c for block in range(pattern.blocks) for c in range(channels)]
     cells = [rows[row].take([lane + place * channels for lane in lanes]) for row, place in pattern.cells]
     floating = ignore.dtype.kind == "f"
