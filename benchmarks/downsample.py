@@ -12,7 +12,9 @@ from benchmarks.reducing import CUBE, FLAT, compare, ours
 
 def tensorstore(volume, factors, method):
     context = ts.Context({"data_copy_concurrency": {"limit": 1}})
-    return ts.downsample(ts.array(volume, copy=False, context=context), factors, method).read(order="F").result()
+    return (
+        ts.downsample(ts.array(volume, copy=False, context=context), factors, method).read(order="F").result()
+    )
 
 
 def brain(volume, factors, method):
@@ -27,7 +29,9 @@ def run(report):
         for volume, target in ((labels, 2), (labels.astype("uint64"), 1.2)):
             peers = {"tinybrain": (brain, 4 if name == "noise" else target), "tensorstore": (tensorstore, 3)}
             compare(report, name, volume, CUBE, "mode", peers, 2.5 if name == "bodies" else None)
-        compare(report, name, labels, FLAT, "mode", {"tinybrain": (brain, 2), "tensorstore": (tensorstore, 2)})
+        compare(
+            report, name, labels, FLAT, "mode", {"tinybrain": (brain, 2), "tensorstore": (tensorstore, 2)}
+        )
     times = race(partial(ours, labels.T, CUBE, "mode"), partial(ours, labels, CUBE, "mode"))
     report.within("mode 2×2×2, noise, C order", "Fortran order", *times)
     image = flyem("image").T

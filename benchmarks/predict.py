@@ -2,6 +2,7 @@
 
 import time
 import tracemalloc
+from collections import deque
 from functools import partial
 
 import numpy as np
@@ -47,10 +48,15 @@ def run(report):
         both = [partial(stitch, image, identity, overlap) for stitch in (ours, monai)]
         for stitch in both:
             np.testing.assert_allclose(stitch(), image, rtol=1e-5)
-        report.faster(f"{case}, identity", "MONAI", *race(*both, rounds=9), 10)
+        batches = tw.windows(image, (256, 256), overlap=overlap).batches(32)
+        mine, peer, cut = race(*both, partial(deque, batches, 0), rounds=15)
+        report.faster(f"{case}, identity", "MONAI", mine, peer, 10)
+        report.within("the same", "only cutting the windows", mine, cut)
         net.spent = 0
         took, _ = timed(partial(ours, image, net, overlap))
-        report.figure("the same, a 3-layer CNN", "of the time in the model", 100 * net.spent / took, "%", at_least=95)
+        report.figure(
+            "the same, a 3-layer CNN", "of the time in the model", 100 * net.spent / took, "%", at_least=95
+        )
 
     tracemalloc.start()
     result = ours(image, identity, 128)

@@ -45,7 +45,11 @@ def whole_pyramid(report, folder, source):
     theirs(folder / "theirs")
     assert len(levels) == 4  # It rounds in another way.
     np.testing.assert_allclose(levels[1].values.astype(int), tw.open(folder / "theirs", level=1), atol=1)
-    report.faster("512³ image, OME-Zarr pyramid of means", "ngff-zarr", *race_writing(ours, theirs, rounds=3), 8)
+    mine, peer, copy = race_writing(
+        ours, theirs, lambda out: write_like(out, folder / "ours/0", bulk(source)), rounds=4
+    )
+    report.faster("512³ image, OME-Zarr pyramid of means", "ngff-zarr", mine, peer, 8)
+    report.within("the same", "tensorstore's copy of level 0 alone", mine, copy)
 
 
 def memory(report, folder):

@@ -16,7 +16,10 @@ from tests import servers
 
 
 def clusters(report, folder):
-    source, case = stored(folder / "in", np.tile(flyem("image"), (2, 1, 1)), 64, 256), "1024×512×512 mean pyramid"
+    source, case = (
+        stored(folder / "in", np.tile(flyem("image"), (2, 1, 1)), 64, 256),
+        "1024×512×512 mean pyramid",
+    )
 
     def ours(executor, out):
         return tw.pyramid(source, out, method="mean", executor=executor)
@@ -30,7 +33,9 @@ def clusters(report, folder):
 
     def beside_threads(name, executor, *others):
         np.testing.assert_array_equal(ours(executor, folder / name)[-1], expected[-1])
-        mine, threads, *rest = race_writing(partial(ours, executor), partial(ours, "threads"), *others, rounds=4)
+        mine, threads, *rest = race_writing(
+            partial(ours, executor), partial(ours, "threads"), *others, rounds=4
+        )
         report.within(f"{case}, on {name}", "threads", mine, threads, 1.5)
         return mine, *rest
 
@@ -73,7 +78,9 @@ def slow_s3(report, folder):
 
         def one_by_one():
             corners = range(0, 4096, 256)
-            return np.stack([array.variable[y : y + 256, x : x + 256].values for y in corners for x in corners])
+            return np.stack(
+                [array.variable[y : y + 256, x : x + 256].values for y in corners for x in corners]
+            )
 
         np.testing.assert_array_equal(ours(), one_by_one())
         times = *race(ours, rounds=5), *race(one_by_one, rounds=1)

@@ -27,7 +27,9 @@ def store_to_store(report, folder):
     with_dask(folder / "dask")
     np.testing.assert_array_equal(zarr.open_array(folder / "dask")[:], scene)
     like = folder / "ours/prediction"
-    mine, copy, peer = race_writing(ours, lambda out: write_like(out, like, bulk(source)), with_dask, rounds=3)
+    mine, copy, peer = race_writing(
+        ours, lambda out: write_like(out, like, bulk(source)), with_dask, rounds=3
+    )
     case = "8192², 256² windows, overlap 64, identity"
     report.within(case, "tensorstore's copy", mine, copy, 1.4)
     report.faster(case, "dask's map_overlap", mine, peer, 4)

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import rich
 import webknossos as wk
 from cluster_tools import get_executor
 from webknossos.dataset.layer._downsampling_utils import InterpolationModes, downsample_cube
@@ -34,7 +35,7 @@ def one_level(report, folder, name, method):
 
     times = {ours: [], theirs: []}
     with get_executor("multiprocessing", max_workers=2) as pool:
-        for extend in (ours, theirs) * 4:
+        for extend in (ours, theirs) * 3:
             path = shutil.copytree(folder / "start", folder / "copy")
             times[extend].append(timed(lambda extend=extend, path=path: extend(path))[0])
             require_agreement(volume, CUBE, method, np.asarray(tw.open(path, level=1)[0, :32, :32, :32]))
@@ -44,6 +45,7 @@ def one_level(report, folder, name, method):
 
 def run(report):
     report.uses("webknossos")
+    rich.reconfigure(quiet=True)
     for name in ("bodies", "supervoxels", "noise", "image"):
         volume, method = flyem(name).T, "median" if name == "image" else "mode"
         compare(report, name, volume, CUBE, method, {"webknossos": (kernel, 1 if method == "mode" else None)})

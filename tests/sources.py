@@ -67,5 +67,7 @@ SOURCES = {
     "zarr path": _written(_group),
     "netcdf path": _written(_netcdf),
     "geotiff path": _written(_geotiff),
-    "tiff path": _written(lambda a, path: tifffile.imwrite(path, a, photometric="minisblack", compression="zlib")),
+    "tiff path": _written(
+        lambda a, path: tifffile.imwrite(path, a, photometric="minisblack", compression="zlib")
+    ),
 }

@@ -40,7 +40,9 @@ def test_ranks_get_equal_shares_of_every_window(count, n, ranks, shuffle, drop_l
 
 def test_seeds_and_epochs():
     w = tw.windows(np.arange(500), 1)
-    orders = [tuple(order(w.batches(7, shuffle=True, seed=s, epoch=e))) for s, e in [(0, 1), (1, 0), (0, 0), (0, 1)]]
+    orders = [
+        tuple(order(w.batches(7, shuffle=True, seed=s, epoch=e))) for s, e in [(0, 1), (1, 0), (0, 0), (0, 1)]
+    ]
     assert orders[0] == orders[3] and len(set(orders)) == 3
     unseeded = w.batches(7, shuffle=True)
     assert order(unseeded) != order(unseeded)
@@ -69,7 +71,9 @@ def test_a_shuffle_of_ten_times_the_budget(store, traffic, where):
     assert traffic.decoded.total() <= 1.5 * 256
     assert np.mean([len(np.unique(batch.origins // 128, axis=0)) for batch in batches]) > 6
     for batch in batches[::9]:
-        np.testing.assert_array_equal(batch.data, sliding_window_view(CELLS, (32, 32))[tuple(batch.origins.T)])
+        np.testing.assert_array_equal(
+            batch.data, sliding_window_view(CELLS, (32, 32))[tuple(batch.origins.T)]
+        )
 
 
 @pytest.mark.parametrize("seed", [0, None])
@@ -92,4 +96,6 @@ def test_too_small_a_budget_names_one_that_works(store):
     with pytest.raises(ValueError, match=r"least that works is (\d+)") as refusal:
         tw.windows(store, 200).batches(4, memory="1kB")
     least = int(str(refusal.value).split("works is ")[1].split()[0])
-    np.testing.assert_array_equal(tw.windows(store, 200).batches(4, memory=least)[0].data[1], CELLS[:200, 200:400])
+    np.testing.assert_array_equal(
+        tw.windows(store, 200).batches(4, memory=least)[0].data[1], CELLS[:200, 200:400]
+    )

@@ -69,7 +69,19 @@ def test_predict_geotiff_to_geotiff(cli, executor):
 
 
 def test_predict_with_a_module(cli):
-    cli("predict", "my scène.TIF", "o.zarr/", "--model", "numpy:negative", "--size", "y=8,x=8", "--fill", "-1", "--dtype", "i2")
+    cli(
+        "predict",
+        "my scène.TIF",
+        "o.zarr/",
+        "--model",
+        "numpy:negative",
+        "--size",
+        "y=8,x=8",
+        "--fill",
+        "-1",
+        "--dtype",
+        "i2",
+    )
     np.testing.assert_array_equal(tw.open("o.zarr"), -CELLS)
 
 
@@ -79,11 +91,15 @@ def test_predict_with_a_saved_model(cli, suffix, batch):
     net = torch.nn.Conv2d(3, 2, 1, bias=False)
     if suffix == "pt2":
         free = ({0: torch.export.Dim("batch")},) if batch == "any" else None
-        torch.export.save(torch.export.export(net, (torch.ones(3, 3, 16, 16),), dynamic_shapes=free), "net.pt2")
+        torch.export.save(
+            torch.export.export(net, (torch.ones(3, 3, 16, 16),), dynamic_shapes=free), "net.pt2"
+        )
     else:
         x, y = (onnx.helper.make_tensor_value_info(n, 1, [batch, c, 16, 16]) for n, c in (("x", 3), ("y", 2)))
         weights = [onnx.numpy_helper.from_array(net.weight.detach().numpy(), "w")]
-        graph = onnx.helper.make_graph([onnx.helper.make_node("Conv", ["x", "w"], ["y"])], "net", [x], [y], weights)
+        graph = onnx.helper.make_graph(
+            [onnx.helper.make_node("Conv", ["x", "w"], ["y"])], "net", [x], [y], weights
+        )
         model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
         onnx.save(model, "net.ONNX", "protobuf")
     command = "predict", "my scène.TIF", "o.nc", "--model", f"net.{suffix}", "--batch-size", 7, "--size"
@@ -93,10 +109,28 @@ def test_predict_with_a_saved_model(cli, suffix, batch):
 
 
 def test_downsample_and_info(cli):
-    cli("downsample", "my scène.TIF", "half.zarr", "--factor", 2, "--method", "max", "--chunks", 8, "--shards", 16)
+    cli(
+        "downsample",
+        "my scène.TIF",
+        "half.zarr",
+        "--factor",
+        2,
+        "--method",
+        "max",
+        "--chunks",
+        8,
+        "--shards",
+        16,
+    )
     np.testing.assert_array_equal(tw.open("half.zarr"), SCENE.coarsen(y=2, x=2).max())
     facts = json.loads(cli("info", "half.zarr/", "--json"))
-    expected = {"finished": True, "shape": [3, 20, 26], "chunks": [3, 8, 8], "shards": [3, 16, 16], "nodata": 0}
+    expected = {
+        "finished": True,
+        "shape": [3, 20, 26],
+        "chunks": [3, 8, 8],
+        "shards": [3, 16, 16],
+        "nodata": 0,
+    }
     assert facts.items() >= (expected | {"crs": "EPSG:32618", "job": "downsample"}).items()
     assert "EPSG:32618" in cli("info", "my scène.TIF")
 
@@ -104,7 +138,19 @@ def test_downsample_and_info(cli):
 def test_a_tiff_stack_to_a_label_pyramid(cli):
     tifffile.imwrite("stack.tif", ids := CELLS // 64, photometric="minisblack")
     assert "--axes zyx" in cli("pyramid", "stack.tif", "o", "--method", "mode", status=1)
-    cli("pyramid", "stack.tif", "o", "--method", "mode", "--axes", "zyx", "--voxel-size", "40,4,4", "--factors", "1x2x2")
+    cli(
+        "pyramid",
+        "stack.tif",
+        "o",
+        "--method",
+        "mode",
+        "--axes",
+        "zyx",
+        "--voxel-size",
+        "40,4,4",
+        "--factors",
+        "1x2x2",
+    )
     np.testing.assert_array_equal(tw.open("o", level=1), tw.downsample(ids, (1, 2, 2), method="mode"))
     cli("pyramid", "o", "--levels", 3)
     assert [level["scale"] for level in json.loads(cli("info", "o", "--json"))["levels"]][2] == [40, 16, 16]
@@ -178,6 +224,8 @@ def test_demo(cli):
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["predict", "--help"]])
 def test_help_imports_nothing_heavy(arguments):
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "tilewise", *arguments], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "tilewise", *arguments], capture_output=True, text=True
+    )
     assert done.returncode == 0 and done.stdout and "cyclopts" in done.stderr
     assert not any(name in done.stderr for name in ("numba", "xarray"))

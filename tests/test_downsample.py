@@ -42,7 +42,9 @@ def test_general_kernels_equal_the_oracle(method, data):
     array = array[::-1] if data.draw(st.booleans()) else array
     factors = tuple(data.draw(st.integers(1, 5)) for _ in shape)
     ignore = data.draw(st.sampled_from([None, 0, 1]))
-    assert_same(tw.downsample(array, factors, method=method, ignore=ignore), oracle(array, factors, method, ignore))
+    assert_same(
+        tw.downsample(array, factors, method=method, ignore=ignore), oracle(array, factors, method, ignore)
+    )
 
 
 @pytest.mark.parametrize("ignore", [None, 0])
@@ -102,8 +104,14 @@ def test_same_for_any_chunks_budget_and_workers(tmp_path_factory, data):
     how = {"workers": data.draw(st.integers(1, 3)), "memory": data.draw(st.sampled_from([None, "7MB"]))}
     if data.draw(st.booleans()):
         chunk = tuple(4 * n for n in data.draw(triple))
-        how |= {"out": tmp_path_factory.mktemp("d") / "o.zarr", "chunks": chunk, "shards": [2 * n for n in chunk]}
-    assert_same(tw.downsample(source, factors, method=method, **how), tw.downsample(array, factors, method=method))
+        how |= {
+            "out": tmp_path_factory.mktemp("d") / "o.zarr",
+            "chunks": chunk,
+            "shards": [2 * n for n in chunk],
+        }
+    assert_same(
+        tw.downsample(source, factors, method=method, **how), tw.downsample(array, factors, method=method)
+    )
 
 
 def test_each_chunk_is_decoded_once_and_each_shard_written_once(tmp_path, traffic):
@@ -115,11 +123,21 @@ def test_each_chunk_is_decoded_once_and_each_shard_written_once(tmp_path, traffi
 
 def test_coordinates_match_xarray():
     coords = {"lat": 50 - 0.5 * np.arange(8), "lon": np.arange(6.0), "time": xr.date_range("2020", periods=4)}
-    grid = xr.DataArray(np.arange(192.0).reshape(4, 8, 6), coords, ("time", "lat", "lon"), "t", {"units": "K"})
+    grid = xr.DataArray(
+        np.arange(192.0).reshape(4, 8, 6), coords, ("time", "lat", "lon"), "t", {"units": "K"}
+    )
     xr.testing.assert_identical(tw.downsample(grid, 2), grid.coarsen(lat=2, lon=2).mean())
     both = xr.Dataset({"t": grid, "mean": grid.mean(["lat", "lon"])})
     xr.testing.assert_equal(tw.downsample(both, {"time": 2, "lon": 3}), both.coarsen(time=2, lon=3).mean())
     assert tw.downsample(grid, {"lon": 4}).lon.values.tolist() == [1.5, 5.5]
+
+
+def test_two_dimensional_coordinates_move_too():
+    lon = (170 + np.add.outer(np.arange(4.0), 4 * np.arange(6.0)) + 180) % 360 - 180
+    grid = xr.DataArray(np.ones((4, 6)), {"lon": (("y", "x"), lon), "y": [0, 1, 2, 3]}, ("y", "x"))
+    np.testing.assert_allclose(
+        tw.downsample(grid, 2).lon % 360, [[172.5, 180.5, 188.5], [174.5, 182.5, 190.5]]
+    )
 
 
 def test_nodata_is_left_out_unless_told():
@@ -154,5 +172,7 @@ def test_landsat(real_data, tmp_path, out):
 )
 def test_refusals(keywords, message, tmp_path):
     with pytest.raises((ValueError, TypeError), match=message):
-        tw.downsample(np.ones((4, 4), "u1"), **{"factor": 2, "method": "mean", "out": tmp_path / "o"} | keywords)
+        tw.downsample(
+            np.ones((4, 4), "u1"), **{"factor": 2, "method": "mean", "out": tmp_path / "o"} | keywords
+        )
     assert not list(tmp_path.iterdir())

@@ -80,7 +80,12 @@ def one_to_one(source, **how):
 
 
 def stream(source, **how):
-    table = tw.transform(lambda row: {"x": row[row > 0.5]} if row[0] > 0.3 else None, iter(CELLS), schema={"x": tw.Field("f4", (None,))}, **how)
+    table = tw.transform(
+        lambda row: {"x": row[row > 0.5]} if row[0] > 0.3 else None,
+        iter(CELLS),
+        schema={"x": tw.Field("f4", (None,))},
+        **how,
+    )
     return table["x"][:]
 
 
@@ -133,7 +138,11 @@ def test_a_killed_worker_spoils_nothing(executor, tmp_path):
     driver, w = os.getpid(), tw.windows(CELLS, 24, overlap=7)
 
     def fatal(batch):
-        if os.getpid() != driver and not (tmp_path / "died").exists() and any((tmp_path / "o").rglob("c/*/*")):
+        if (
+            os.getpid() != driver
+            and not (tmp_path / "died").exists()
+            and any((tmp_path / "o").rglob("c/*/*"))
+        ):
             (tmp_path / "died").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return np.sqrt(batch)
@@ -181,7 +190,9 @@ def test_what_cannot_be_pickled_is_refused_up_front(tmp_path):
 
 
 def test_workers_keep_to_their_share_of_the_cores():
-    limits = choose_executor("processes", os.cpu_count()).map(lambda _: os.environ["OMP_NUM_THREADS"], range(4))
+    limits = choose_executor("processes", os.cpu_count()).map(
+        lambda _: os.environ["OMP_NUM_THREADS"], range(4)
+    )
     assert set(limits) == {"1"}
 
 

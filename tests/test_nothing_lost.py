@@ -57,10 +57,14 @@ def test_resume_after_the_model_stops(tmp_path, traffic, error, name, zarr_forma
     assert_unfinished(tmp_path / name)
     with pytest.raises(FileExistsError, match="unfinished"):
         run(tmp_path / name, zarr_format=zarr_format)
-    resumed = run(tmp_path / name, failing_after(20), zarr_format=zarr_format, if_exists="resume", memory="60MB")
+    resumed = run(
+        tmp_path / name, failing_after(20), zarr_format=zarr_format, if_exists="resume", memory="60MB"
+    )
     np.testing.assert_array_equal(resumed.squeeze(), run(None))
     assert set(traffic.written.values()) == {1}
-    xr.testing.assert_identical(run(tmp_path / name, failing_after(0), zarr_format=zarr_format, if_exists="resume"), resumed)
+    xr.testing.assert_identical(
+        run(tmp_path / name, failing_after(0), zarr_format=zarr_format, if_exists="resume"), resumed
+    )
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
@@ -121,7 +125,9 @@ def test_killed_again_and_again(tmp_path, job):
         assert_unfinished(out)
     for path in (out, tmp_path / "whole"):
         subprocess.run([sys.executable, "-c", JOBS, job, path, "0"], check=True)
-    resumed, whole = (dict(zarr.open(path, mode="r").members(max_depth=None)) for path in (out, tmp_path / "whole"))
+    resumed, whole = (
+        dict(zarr.open(path, mode="r").members(max_depth=None)) for path in (out, tmp_path / "whole")
+    )
     assert resumed.keys() == whole.keys() and whole
     for name, array in whole.items():
         np.testing.assert_array_equal(resumed[name][...], array[...])
@@ -130,7 +136,9 @@ def test_killed_again_and_again(tmp_path, job):
 
 def test_a_second_job_is_refused_and_ctrl_c_stops_the_first(tmp_path):
     with start("predict", tmp_path / "o", 1, 1) as process:
-        second = subprocess.run([sys.executable, "-c", JOBS, "predict", tmp_path / "o", "0"], capture_output=True)
+        second = subprocess.run(
+            [sys.executable, "-c", JOBS, "predict", tmp_path / "o", "0"], capture_output=True
+        )
         before = stored_files(tmp_path / "o")
         process.send_signal(signal.SIGINT)
     assert b"Another job is writing" in second.stderr
@@ -176,7 +184,9 @@ def test_other_files_are_never_touched(tmp_path, name, if_exists):
     assert kept.read_text() == "mine"
 
 
-@pytest.mark.parametrize("kind", ["zarr", "tensorstore", "open_zarr", "zarr path", "h5py", "memmap", "netcdf path"])
+@pytest.mark.parametrize(
+    "kind", ["zarr", "tensorstore", "open_zarr", "zarr path", "h5py", "memmap", "netcdf path"]
+)
 def test_replace_refuses_to_overlap_a_source(tmp_path, kind):
     zarr.create_group(tmp_path / "group")
     source = SOURCES[kind](CELLS[None], tmp_path / "group/in")

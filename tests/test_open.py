@@ -17,7 +17,9 @@ import zarr
 import tilewise as tw
 
 CELLS = np.random.default_rng(0).integers(0, 999, (3, 70, 45)).astype("u2")
-GRID = xr.DataArray(CELLS / 8, {"lat": np.linspace(60, -9, 70), "lon": np.arange(45.0)}, ("time", "lat", "lon"), "t")
+GRID = xr.DataArray(
+    CELLS / 8, {"lat": np.linspace(60, -9, 70), "lon": np.arange(45.0)}, ("time", "lat", "lon"), "t"
+)
 
 
 def assert_reads_as(opened, expected):
@@ -65,11 +67,15 @@ def test_plain_tiff(tmp_path, options, dims):
 @pytest.mark.parametrize("packed", [False, True])
 def test_netcdf_and_xarray_zarr(tmp_path, form, packed):
     grid = GRID.where(GRID > 9)
-    encoding = {"t": {"dtype": "i2", "scale_factor": 0.125, "add_offset": 5, "_FillValue": -999} if packed else {}}
+    encoding = {
+        "t": {"dtype": "i2", "scale_factor": 0.125, "add_offset": 5, "_FillValue": -999} if packed else {}
+    }
     if isinstance(form, str):
         grid.to_netcdf(path := tmp_path / "a.NC", format=form, encoding=encoding, engine="netcdf4")
     else:
-        grid.to_dataset().to_zarr(path := tmp_path / "a", zarr_format=form, encoding=encoding, consolidated=False)
+        grid.to_dataset().to_zarr(
+            path := tmp_path / "a", zarr_format=form, encoding=encoding, consolidated=False
+        )
     xr.testing.assert_identical(tw.open(f"{path}{'/' * path.is_dir()}"), grid)
     assert_reads_as(tw.open(path), grid.values)
 

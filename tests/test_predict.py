@@ -74,7 +74,9 @@ def test_where_blends_only_the_kept_windows(grid, blend, seed, batch_size):
         if where[tuple(slice(a, a + n) for a, n in zip(start, how["size"], strict=True))].any()
     ]
     tiles = noise((len(starts) + 1, *how["size"]), seed)
-    result = replay(tiles, tw.windows(np.zeros(shape), **how, where=where), blend=blend, batch_size=batch_size)
+    result = replay(
+        tiles, tw.windows(np.zeros(shape), **how, where=where), blend=blend, batch_size=batch_size
+    )
     np.testing.assert_allclose(result, stitch(shape, starts, tiles, blend), atol=1e-5)
 
 
@@ -135,7 +137,9 @@ def test_patch_embeddings_are_stitched_on_coarser_cells(edge, rows):
     assert np.isnan(result[rows:]).all()
 
 
-@pytest.mark.parametrize(("pad", "mode"), [("reflect", "mirror"), ("edge", "nearest"), ("wrap", "wrap"), (0, "constant")])
+@pytest.mark.parametrize(
+    ("pad", "mode"), [("reflect", "mirror"), ("edge", "nearest"), ("wrap", "wrap"), (0, "constant")]
+)
 @pytest.mark.parametrize("edge", ["shift", "pad"])
 @pytest.mark.parametrize("crops", [False, True])
 def test_convolution_with_a_halo_equals_the_whole_one(pad, mode, edge, crops):
@@ -202,7 +206,12 @@ def test_several_outputs_have_their_own_settings():
     data = noise((32, 48))
 
     def model(x):
-        return {"scores": np.stack([-x, x], 1), "mean": x.mean(axis=(1, 2)), "half": x[:, ::2, ::2], "no": None}
+        return {
+            "scores": np.stack([-x, x], 1),
+            "mean": x.mean(axis=(1, 2)),
+            "half": x[:, ::2, ::2],
+            "no": None,
+        }
 
     result = tw.predict(model, tw.windows(data, 16), finish={"scores": "argmax"}, scale={"half": 0.5})
     assert list(result) == ["scores", "mean", "half"]

@@ -75,7 +75,9 @@ def test_a_value_per_window_has_larger_pixels_and_the_same_corner(scene, predict
         np.testing.assert_allclose(found, wanted, rtol=1e-12)
 
 
-@pytest.mark.parametrize("transform", [TRANSFORM, TRANSFORM * Affine.rotation(20)], ids=["north up", "rotated"])
+@pytest.mark.parametrize(
+    "transform", [TRANSFORM, TRANSFORM * Affine.rotation(20)], ids=["north up", "rotated"]
+)
 @pytest.mark.parametrize(
     ("model", "how", "scale", "moved"),
     [
@@ -89,7 +91,9 @@ def test_a_value_per_window_has_larger_pixels_and_the_same_corner(scene, predict
 def test_new_cells_get_their_own_transform(tmp_path, transform, model, how, scale, moved):
     windows = tw.windows(save_scene(tmp_path / "scene.tif", transform), **how)
     tw.predict(model, windows, scale=scale, out=tmp_path / "out.tif")
-    assert rioxarray.open_rasterio(tmp_path / "out.tif").rio.transform().almost_equals(transform * moved, 1e-6)
+    assert (
+        rioxarray.open_rasterio(tmp_path / "out.tif").rio.transform().almost_equals(transform * moved, 1e-6)
+    )
 
 
 def test_a_slice_of_a_scene_has_the_slices_transform(scene, predict):

@@ -16,7 +16,9 @@ def network():
 
 
 @devices
-@pytest.mark.parametrize(("dtype", "kind"), [("u1", torch.float32), ("u2", torch.float64), (">f8", torch.float32)])
+@pytest.mark.parametrize(
+    ("dtype", "kind"), [("u1", torch.float32), ("u2", torch.float64), (">f8", torch.float32)]
+)
 def test_a_module_gives_its_whole_array_result_and_is_left_as_found(device, dtype, kind):
     data, net = np.random.default_rng(0).integers(0, 9, (3, 50, 61)).astype(dtype), network().to(kind)
     net[0].eval()

@@ -25,13 +25,17 @@ def multiscale(path):
 
 
 def transforms(path, kind):
-    return [t[kind] for d in multiscale(path)["datasets"] for t in d["coordinateTransformations"] if kind in t]
+    return [
+        t[kind] for d in multiscale(path)["datasets"] for t in d["coordinateTransformations"] if kind in t
+    ]
 
 
 def validate(path):
     """Both validators' views of the image: the model, and each level's cells."""
     model = open_ome_zarr(zarr.open_group(path, mode="r"))
-    return model, [np.asarray(image.data) for image in ngff_zarr.from_ngff_zarr(str(path), validate=True).images]
+    return model, [
+        np.asarray(image.data) for image in ngff_zarr.from_ngff_zarr(str(path), validate=True).images
+    ]
 
 
 @settings(max_examples=30)
@@ -41,7 +45,9 @@ def test_each_level_comes_from_the_one_before(tmp_path_factory, data):
     array = noise(*data.draw(st.tuples(*[st.integers(1, 22)] * 3)))
     steps = data.draw(st.lists(triple.filter(lambda step: max(step) > 1), max_size=3))
     chunks, method = tuple(3 * n for n in data.draw(triple)), data.draw(st.sampled_from(["mean", "mode"]))
-    source = data.draw(st.sampled_from([array, np.asfortranarray(array), zarr.array(array, chunks=(5, 7, 8))]))
+    source = data.draw(
+        st.sampled_from([array, np.asfortranarray(array), zarr.array(array, chunks=(5, 7, 8))])
+    )
     levels = tw.pyramid(
         source,
         tmp_path_factory.mktemp("p") / "o",
@@ -96,7 +102,12 @@ def test_the_finest_axes_shrink_first(tmp_path, voxel, mags):
 
 def test_coordinates_give_scale_and_translation(tmp_path):
     y = xr.Variable("y", 10 + 0.5 * np.arange(8), {"units": "um"})
-    coords = {"time": xr.Variable("time", [0, 60, 120], {"units": "s"}), "y": y, "x": y.values, "band": ["a", "b"]}
+    coords = {
+        "time": xr.Variable("time", [0, 60, 120], {"units": "s"}),
+        "y": y,
+        "x": y.values,
+        "band": ["a", "b"],
+    }
     movie = xr.DataArray(noise(3, 8, 8, 2, dtype="f4"), coords, ("time", "y", "x", "band"))
     levels = tw.pyramid(movie, tmp_path / "o", levels=2)
     assert transforms(tmp_path / "o", "scale") == [[60, 1, 0.5, 0.5], [60, 1, 1, 1]]
@@ -117,7 +128,10 @@ def test_landsat(real_data, tmp_path):
 
 def test_one_pass(tmp_path, traffic):
     zarr.create_array(tmp_path / "in", data=noise(70, 96, 100), chunks=(16, 16, 16))
-    arguments, how = (tmp_path / "in", tmp_path / "o"), {"method": "mode", "axes": "zyx", "chunks": 8, "shards": 32}
+    arguments, how = (
+        (tmp_path / "in", tmp_path / "o"),
+        {"method": "mode", "axes": "zyx", "chunks": 8, "shards": 32},
+    )
     plan = tw.plan(tw.pyramid, *arguments, **how)
     assert not (tmp_path / "o").exists() and not traffic.decoded
     levels = tw.pyramid(*arguments, **how)
@@ -140,7 +154,9 @@ def test_resume_writes_only_what_is_missing(tmp_path, traffic, stop):
     with pytest.raises(ValueError, match="method was 'mean'"):
         tw.pyramid(array, tmp_path / "o", if_exists="resume", **how | {"method": "max"})
     traffic.fail_after = None
-    for resumed, expected in zip(tw.pyramid(array, tmp_path / "o", if_exists="resume", **how), whole, strict=True):
+    for resumed, expected in zip(
+        tw.pyramid(array, tmp_path / "o", if_exists="resume", **how), whole, strict=True
+    ):
         xr.testing.assert_identical(resumed, expected)
     assert list(traffic.written.values()) == [1] * total
 

@@ -116,7 +116,9 @@ def test_webknossos_properties(tmp_path, traffic, stop):
     xr.testing.assert_equal(levels[0][0].transpose(), volume)
     # Blocks are counted from the dataset's origin, so the first along x has only one cell.
     padded = np.pad(ids.T, [(1, 0), (0, 0), (0, 0)], constant_values=7)
-    assert_same(zarr.open_array(tmp_path / "o/cells/2-2-1")[0, 2:, :, 3:], oracle(padded, (2, 2, 1), "mode", 7))
+    assert_same(
+        zarr.open_array(tmp_path / "o/cells/2-2-1")[0, 2:, :, 3:], oracle(padded, (2, 2, 1), "mode", 7)
+    )
 
 
 def test_a_second_webknossos_layer(tmp_path):

@@ -71,7 +71,9 @@ def test_a_server_that_stops_answering(s3):
     with pytest.raises(TimeoutError, match="did not answer"):
         array[:9, :9].load()
     with pytest.raises(TimeoutError, match="did not answer"):
-        tw.downsample(CELLS, 2, out=f"{s3.store}-out", storage_options=s3.options | {"timeout": 0.5}, chunks=64)
+        tw.downsample(
+            CELLS, 2, out=f"{s3.store}-out", storage_options=s3.options | {"timeout": 0.5}, chunks=64
+        )
 
 
 def test_a_missing_bucket(s3):
@@ -112,7 +114,13 @@ def test_what_an_object_store_cannot_do(s3):
 
 
 def test_a_killed_driver_resumes_with_another_executor(s3):
-    how = {"out": f"{s3.store}-out", "storage_options": s3.options, "chunks": 8, "shards": 16, "batch_size": 1}
+    how = {
+        "out": f"{s3.store}-out",
+        "storage_options": s3.options,
+        "chunks": 8,
+        "shards": 16,
+        "batch_size": 1,
+    }
     code = f"""if True:
         import time, numpy as np, tilewise as tw
         w = tw.windows(tw.open({s3.store!r}, storage_options={s3.options!r}), 16, overlap=4)

@@ -29,11 +29,15 @@ def row(i):
 
 def predict(out, calls=99, **how):
     left = iter(range(calls, -1, -1))
-    return tw.predict(lambda b: b + 0 // next(left), tw.windows(SCENE, 4), batch_size=4, chunks=4, out=out, **how)
+    return tw.predict(
+        lambda b: b + 0 // next(left), tw.windows(SCENE, 4), batch_size=4, chunks=4, out=out, **how
+    )
 
 
 def transform(out, stop=None, **how):
-    return tw.transform(lambda i: row(i + 0 // (i != stop)), range(9), out, schema=SCHEMA, chunks=2, shards=2, **how)
+    return tw.transform(
+        lambda i: row(i + 0 // (i != stop)), range(9), out, schema=SCHEMA, chunks=2, shards=2, **how
+    )
 
 
 def write_all(folder):
@@ -63,7 +67,9 @@ def test_arrays(folder, name):
 @pytest.mark.parametrize("name", ["ome3", "ome2", "webknossos"])
 def test_pyramids_open_and_grow(folder, name):
     for level, factor in zip(tw.pyramid(folder / name, levels=3), (1, 2, 4), strict=True):
-        np.testing.assert_array_equal(level.squeeze().transpose("y", "x"), SCENE.coarsen(y=factor, x=factor).max())
+        np.testing.assert_array_equal(
+            level.squeeze().transpose("y", "x"), SCENE.coarsen(y=factor, x=factor).max()
+        )
         assert level.attrs["nodata"] == 0
 
 
@@ -75,7 +81,9 @@ def test_table(folder):
 
 def test_unfinished_outputs_resume(folder):
     xr.testing.assert_equal(predict(folder / "unfinished", calls=2, shards=4, if_exists="resume"), SCENE)
-    np.testing.assert_equal(list(transform(folder / "unfinished table", stop=1, if_exists="resume")), list(map(row, range(9))))
+    np.testing.assert_equal(
+        list(transform(folder / "unfinished table", stop=1, if_exists="resume")), list(map(row, range(9)))
+    )
 
 
 if __name__ == "__main__":

@@ -63,7 +63,9 @@ def test_any_layout_and_budget_gives_the_same_bits(tmp_path_factory, data):
 def test_the_least_budget_works_with_default_shards(tmp_path, job):
     scene = zarr.create_array(tmp_path / "in", shape=(9000, 9000), dtype="f4", chunks=(2048, 2048))
     w = tw.windows(scene, 512)
-    args = {tw.predict: (abs, w), tw.downsample: (scene, 2), tw.pyramid: (scene,), tw.transform: (None, w)}[job]
+    args = {tw.predict: (abs, w), tw.downsample: (scene, 2), tw.pyramid: (scene,), tw.transform: (None, w)}[
+        job
+    ]
     least = least_memory(job, *args, out=tmp_path / "o")
     assert tw.plan(job, *args, out=tmp_path / "o", memory=least).memory <= least
     with pytest.raises(ValueError, match=f"works is {least} "):
@@ -125,7 +127,9 @@ def test_others_read_it(tmp_path, zarr_format, compression):
 
 
 def test_geotiff_is_tiled_and_compressed(tmp_path):
-    tw.predict(lambda b: np.stack([b, -b], -1), tw.windows(SCENE, 32), blend="nearest", out=tmp_path / "o.TIFF")
+    tw.predict(
+        lambda b: np.stack([b, -b], -1), tw.windows(SCENE, 32), blend="nearest", out=tmp_path / "o.TIFF"
+    )
     with rasterio.open(tmp_path / "o.TIFF") as file:
         assert file.profile["tiled"] and file.compression.name == "deflate"
         np.testing.assert_array_equal(file.read(), [CELLS, -CELLS])

@@ -72,7 +72,9 @@ def test_shuffled_batches(table):
 
 
 def test_a_shuffle_of_ten_times_the_budget(tmp_path, traffic):
-    table = tw.transform(lambda i: {"x": np.full(1024, i), "i": i}, range(5000), tmp_path / "t", chunks={"x": 8})
+    table = tw.transform(
+        lambda i: {"x": np.full(1024, i), "i": i}, range(5000), tmp_path / "t", chunks={"x": 8}
+    )
     batches = list(table.batches(32, shuffle=True, seed=0, memory="4MB"))
     assert sorted(np.concatenate([batch.data["x"][:, 0] for batch in batches])) == list(range(5000))
     assert sum(traffic.of(traffic.decoded, tmp_path / "t/x").values()) <= 1.5 * 625
@@ -90,7 +92,9 @@ def test_torch_takes_a_table(table):
 def test_zarr_python_reads_each_column(table):
     group = zarr.open_group(str(table._location), mode="r")
     start, stop = group["mask/offsets"][14:16]
-    np.testing.assert_array_equal(group["mask/values"][start:stop].reshape(group["mask/shapes"][14]), row(14)["mask"])
+    np.testing.assert_array_equal(
+        group["mask/values"][start:stop].reshape(group["mask/shapes"][14]), row(14)["mask"]
+    )
     assert group["meta/name"][:][3] == "é🙂" * 3 and group["image"].shape == (N, 2, 3)
 
 

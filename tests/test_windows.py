@@ -33,10 +33,18 @@ def cut(array, origins, sizes, halos, pad):
     """Windows over the last axes, by padding the whole array."""
     margin = 30
     widths = [(0, 0)] * (array.ndim - len(sizes)) + [(margin, margin)] * len(sizes)
-    padded = np.pad(array, widths, pad) if isinstance(pad, str) else np.pad(array, widths, constant_values=pad)
+    padded = (
+        np.pad(array, widths, pad) if isinstance(pad, str) else np.pad(array, widths, constant_values=pad)
+    )
     return np.array(
         [
-            padded[..., *(slice(margin + o - h, margin + o + s + h) for o, s, h in zip(at, sizes, halos, strict=True))]
+            padded[
+                ...,
+                *(
+                    slice(margin + o - h, margin + o + s + h)
+                    for o, s, h in zip(at, sizes, halos, strict=True)
+                ),
+            ]
             for at in origins
         ]
     )
@@ -50,9 +58,14 @@ def joined(batches, what="data"):
 def test_windows_equal_slices_of_the_padded_array(data):
     shape = data.draw(st.lists(st.integers(1, 8), min_size=1, max_size=4))
     k = data.draw(st.integers(1, len(shape)))
-    edge, pad = data.draw(st.sampled_from(["shift", "drop", "pad"])), data.draw(st.sampled_from(["reflect", "edge", "wrap", 7]))
+    edge, pad = (
+        data.draw(st.sampled_from(["shift", "drop", "pad"])),
+        data.draw(st.sampled_from(["reflect", "edge", "wrap", 7])),
+    )
     sizes = [data.draw(st.integers(1, n + 3 * (edge == "pad"))) for n in shape[-k:]]
-    strides, halos = ([data.draw(st.integers(low, high)) for _ in sizes] for low, high in ((1, 5), (0, 9 // k)))
+    strides, halos = (
+        [data.draw(st.integers(low, high)) for _ in sizes] for low, high in ((1, 5), (0, 9 // k))
+    )
     array = np.arange(np.prod(shape)).reshape(shape).astype(data.draw(st.sampled_from(["u1", "f4", "c16"])))
     chunks = [data.draw(st.integers(2, 5)) for _ in shape]
     source = data.draw(st.sampled_from([array, np.asfortranarray(array), zarr.array(array, chunks=chunks)]))
@@ -118,13 +131,19 @@ def test_each_window_and_batch_has_its_own_coordinates():
     w = tw.windows(scene, 8, edge="drop")
     xr.testing.assert_identical(w[6], scene[:, 8:16, 16:24])
     labelled = w.batches(4)[1].to_xarray()
-    assert labelled.dims == ("window", "band", "y_offset", "x_offset") and labelled.x.dims == ("window", "x_offset")
+    assert labelled.dims == ("window", "band", "y_offset", "x_offset") and labelled.x.dims == (
+        "window",
+        "x_offset",
+    )
     np.testing.assert_array_equal(labelled.x[2], scene.x[16:24])
     np.testing.assert_array_equal(labelled.lon[2].transpose("x_offset", ...), scene.lon[16:24, 8:16])
 
 
 def test_dicts_and_datasets():
-    for data in ({"image": SCENE, "labels": SCENE[0] > 500}, xr.Dataset({"image": SCENE, "labels": SCENE.max("band")})):
+    for data in (
+        {"image": SCENE, "labels": SCENE[0] > 500},
+        xr.Dataset({"image": SCENE, "labels": SCENE.max("band")}),
+    ):
         batch = tw.windows(data, 8, edge="drop").batches(4)[1].data
         np.testing.assert_array_equal(batch["image"][2], CELLS[:, 8:16, 16:24])
         np.testing.assert_array_equal(batch["labels"][2], data["labels"][8:16, 16:24], strict=True)
@@ -152,7 +171,7 @@ def test_windows_are_not_listed():
         (SCENE, {"stride": 0}, "at least 1, not 0"),
         (SCENE, {"overlap": 8}, "must be below its size, 8"),
         (SCENE, {"overlap": 2, "stride": 2}, "not both"),
-        (SCENE, {"size": 38}, "38 cells of 37.*edge=\"pad\""),
+        (SCENE, {"size": 38}, '38 cells of 37.*edge="pad"'),
         (SCENE, {"where": np.ones((4, 4), bool)}, r"shape \(4, 4\)"),
         (SCENE, {"where": CELLS[0]}, "boolean"),
         (SCENE, {"at": [[40, 0]]}, "outside"),

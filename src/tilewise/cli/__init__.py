@@ -13,7 +13,9 @@ from cyclopts import CycloptsError
 from tilewise.cli.commands import app
 
 # The library's messages suggest keywords, which here are flags.
-_KEYWORD = re.compile(r"""\b(axes|device|edge|executor|if_exists|layout|memory|method|variable)=(["'])(.+?)\2""")
+_KEYWORD = re.compile(
+    r"""\b(axes|device|edge|executor|if_exists|layout|memory|method|variable)=(["'])(.+?)\2"""
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -239,12 +239,19 @@ def transform(
     if (table := shared.run(tw.transform, function, samples, paths[-1], **how)) is not None:
         print(table)
         for position, message in list(table.errors.items())[:5]:
-            warnings.warn(f"Skipped {samples[position] if isinstance(samples, list) else position}: {message}", stacklevel=1)
+            warnings.warn(
+                f"Skipped {samples[position] if isinstance(samples, list) else position}: {message}",
+                stacklevel=1,
+            )
 
 
 @app.command(sort_key=4)
 def info(
-    path: str, /, *, as_json: Annotated[bool, Parameter(name="--json")] = False, storage: StorageOptions = None
+    path: str,
+    /,
+    *,
+    as_json: Annotated[bool, Parameter(name="--json")] = False,
+    storage: StorageOptions = None,
 ) -> None:
     """Describe a file or store: shape, chunks, levels, CRS, schema, and whether it is finished.
 

@@ -11,16 +11,18 @@ from typing import Any
 
 import cloudpickle
 
-from tilewise.models.files import LOADERS, FileModel
+from tilewise.models.files import NEEDS, FileModel
+from tilewise.runtime.extras import require
 
 
 def load_model(text: str, device: str | None) -> tuple[Any, str | None]:
     """The model, and the device that is left for `predict` to use."""
     path = Path(text).expanduser().absolute()
-    if path.suffix.lower() not in LOADERS:
+    if path.suffix.lower() not in NEEDS:
         return load_function("--model", text), device
     if not path.is_file():
         raise FileNotFoundError(f"The model {path} does not exist.")
+    require(*NEEDS[path.suffix.lower()])
     model = FileModel(path, device)
     assert model.loaded  # A file that cannot be loaded is refused before any work.
     return model, None
@@ -32,7 +34,9 @@ def load_function(flag: str, text: str) -> Any:
         files = ", a .onnx file or a .pt2 file from torch.export" * (flag == "--model")
         raise ValueError(f"{flag} {text!r} is not module:name or file.py:name{files}.")
     try:
-        module = _run_file(Path(where).expanduser().resolve()) if where.lower().endswith(".py") else _import(where)
+        module = (
+            _run_file(Path(where).expanduser().resolve()) if where.lower().endswith(".py") else _import(where)
+        )
     except Exception as error:
         error.add_note(f"Raised while importing {where}, for {flag}.")
         raise

@@ -57,10 +57,21 @@ class Shared:
         words = {"auto": "auto", "none": None}
         keywords = own | {
             "chunks": values.per_dimension("--chunks", self.chunks),
-            "shards": words[self.shards] if self.shards in words else values.per_dimension("--shards", self.shards),
+            "shards": words[self.shards]
+            if self.shards in words
+            else values.per_dimension("--shards", self.shards),
             "storage_options": values.storage_options(self.storage),
         }
-        plain = ("compression", "zarr_format", "if_exists", "tag", "executor", "workers", "memory", "progress")
+        plain = (
+            "compression",
+            "zarr_format",
+            "if_exists",
+            "tag",
+            "executor",
+            "workers",
+            "memory",
+            "progress",
+        )
         keywords |= {name: getattr(self, name) for name in plain}
         with ExitStack() as stack:
             self._connect(stack)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 Shape = tuple[int, ...]
 Box = tuple[slice, ...]
@@ -34,6 +35,11 @@ def intersect(a: Box, b: Box) -> Box:
 def relative(box: Box, outer: Box) -> Box:
     """`box` as an index into an array that holds `outer`."""
     return tuple(slice(s.start - o.start, s.stop - o.start) for s, o in zip(box, outer, strict=True))
+
+
+def as_view(box: Box) -> Any:
+    """`box` as an index that gives an array even where there are no axes."""
+    return (*box, ...)
 
 
 def with_axis(box: Box, axis: int, start: int, stop: int) -> Box:

@@ -1,7 +1,7 @@
 """The levels of a pyramid: their factors, and tiles that nest from one level into the next."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -41,6 +41,9 @@ class Cover:
 
     def __len__(self) -> int:
         return box_size(self._grid) if box_size(self.box) else 0
+
+    def __iter__(self) -> Iterator[Box]:
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Box:
         if not 0 <= index < len(self):

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.geometry.boxes import Box, Shape, box_shape, box_size, grow, intersect, relative, whole
+from tilewise.geometry.boxes import Box, Shape, as_view, box_shape, box_size, grow, intersect, relative, whole
 from tilewise.geometry.levels import Cover, Nesting, magnify, shrink
 from tilewise.jobs.engine import Stage
 from tilewise.jobs.options import Options
@@ -149,7 +149,7 @@ class _Pass:
             return cells, self._read(cells)
         # The shards at the near edges may start before the cells do.
         box = intersect(magnify(shrink(cells, sink.shard), sink.shard), whole(sink.shape))
-        values = None if sink.array is None else sink.array[(*box, ...)]
+        values = None if sink.array is None else sink.array[as_view(box)]
         step = self.cascade.steps[level - 1]
         for inner in Cover(
             self._under(level, tile), self.nesting.tiles[level - 1] if level > 1 else self.piece
@@ -160,20 +160,20 @@ class _Pass:
                 if box != cells:
                     values[...] = 0
             for part in _from_block_starts(intersect(finer, magnify(cells, step)), step):
-                out = values[(*relative(shrink(part, step), box), ...)]
+                out = values[as_view(relative(shrink(part, step), box))]
                 reduction = self.cascade.reduction
                 reduce_blocks(
-                    source[(*relative(part, finer), ...)], step, reduction.method, reduction.ignore, out
+                    source[as_view(relative(part, finer))], step, reduction.method, reduction.ignore, out
                 )
             del source
         assert values is not None
         if sink.array is None and box_size(cells):
             sink.write(box, values)
-        return cells, values[(*relative(cells, box), ...)]
+        return cells, values[as_view(relative(cells, box))]
 
     def _read(self, cells: Box) -> np.ndarray:
         source, sink = self.cascade.source, self.cascade.sinks[0]
-        values = source.read(cells) if source.array is None or sink else source.array[(*cells, ...)]
+        values = source.read(cells) if source.array is None or sink else source.array[as_view(cells)]
         if self.cascade.watch is not None:
             self.cascade.watch(values)
         if sink is not None:
@@ -225,7 +225,7 @@ def plan_work(cascades: Sequence[Cascade], options: Options, name: str, least: i
             run, slots = _deepest(cascade, start, budget, options)
             cover = run.nesting.tasks
             title = name if start == 0 else f"{name}, from level {start}"
-            stages.append(Stage(title, cover, run, box_size(run.cascade.cells), "cell", slots))  # type: ignore[arg-type]
+            stages.append(Stage(title, cover, run, box_size(run.cascade.cells), "cell", slots))
             tasks += len(cover)
             bytes_read += run.nesting.cells_decoded * cascade.source.dtype.itemsize * (start == 0)
             memory = max(

@@ -18,7 +18,7 @@ def by_name(name: str, values: Mapping[Any, Any], dims: Sequence[Hashable]) -> d
     found = {}
     for key, value in values.items():
         if isinstance(key, int | np.integer) and key not in dims and -len(dims) <= key < len(dims):
-            key = dims[key]
+            key = dims[int(key)]
         if key not in dims:
             raise ValueError(f"{name} names the unknown dimension {key!r}. The dimensions are {list(dims)}.")
         if key in found:

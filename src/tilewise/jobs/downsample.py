@@ -107,8 +107,9 @@ def _at_centres(
     longitude = str(name).lower() in ("lon", "longitude") or str(coord.attrs.get("units")) == "degrees_east"
     for axis, dim in enumerate(coord.dims):
         if dim in moves and coord.shape[axis] > 1:
-            index = frame.index(dim)
-            positions = moves[dim].positions(np.arange(coord.shape[axis]) if index is None else index.values)
+            positions = moves[dim].positions_along(
+                None if (index := frame.index(dim)) is None else index.values
+            )
             cells = np.minimum(positions.astype(int), coord.shape[axis] - 2)
             low = values.take(cells, axis)
             rise = values.take(cells + 1, axis) - low

@@ -60,7 +60,8 @@ def take_input(data: Any, storage_options: Mapping[str, Any] | None = None) -> I
     if isinstance(data, xr.Dataset):
         # Opened without decode_coords="all", a dataset has its CRS and its cell bounds among the data.
         links = (v.attrs.get(key) for v in data.variables.values() for key in ("grid_mapping", "bounds"))
-        data = data.set_coords([name for name in links if isinstance(name, str) and name in data.data_vars])
+        if linked := [name for name in links if isinstance(name, str) and name in data.data_vars]:
+            data = data.set_coords(linked)
         if not data.data_vars:
             raise ValueError("The Dataset has no data variables.")
         variables = {name: _variable(data.variables[name]) for name in data.data_vars}

@@ -74,7 +74,9 @@ def pyramid(
         _refuse("adding levels to a pyramid", axes=axes, voxel_size=voxel_size, units=units, label=label)
         return options.fitting(partial(extend, data, method, ignore, levels, factors))
     if file_format(options.out) is not None:
-        raise ValueError(f'A pyramid is a Zarr store, not a file like {options.out.name}. Use "name.ome.zarr".')
+        raise ValueError(
+            f'A pyramid is a Zarr store, not a file like {options.out.name}. Use "name.ome.zarr".'
+        )
     given = take_input(data, options.storage_options)
     if given.several:
         raise TypeError(f"A pyramid holds one array. Choose one of {list(given.variables)}.")
@@ -96,6 +98,7 @@ def pyramid(
         options = replace(options, out=target.root, zarr_format=image.zarr_format)
         own = extras.of_labels(image.extras)
     else:
+        assert options.out is not None
         measures = rulers(frame, named, voxel_size, units)
         if layout == ome.LAYOUT:
             target = pyramid_target.ome_image(options.out, options.zarr_format, frame, named, measures)
@@ -108,7 +111,9 @@ def pyramid(
         flipped = [letter for letter, ruler in measures.items() if ruler.flipped and layout == ome.LAYOUT]
         own = _extras(frame, named, variable, flipped, placed) | ({"name": str(name)} if name else {})
     own["method"] = reduction.method
-    target = replace(target, pyramid=replace(target.pyramid, labels=labels, method=reduction.method, extras=own))
+    target = replace(
+        target, pyramid=replace(target.pyramid, labels=labels, method=reduction.method, extras=own)
+    )
     if dtype.kind == "b" and (label is not None or target.dataset is not None):
         dtype = np.dtype(np.uint8)
         reduction = replace(reduction, ignore=held_by(dtype, reduction.ignore))
@@ -146,7 +151,9 @@ def _image_for(label: str, options: Options) -> Multiscale:
     return image
 
 
-def _extras(frame: Frame, named: Named, variable: Variable, flipped: list[str], placed: bool) -> dict[str, Any]:
+def _extras(
+    frame: Frame, named: Named, variable: Variable, flipped: list[str], placed: bool
+) -> dict[str, Any]:
     """Unless the levels are `placed` on the source's coordinates, its CRS would be wrong for them."""
     if not placed:
         frame = replace(frame, coords={n: v for n, v in frame.coords.items() if n != frame.grid_mapping})
@@ -189,11 +196,13 @@ def _writing(
     work = plan_work([replace(cascade, sinks=sinks, watch=largest)], options, "pyramid")
 
     def with_layer(into: webknossos.Dataset) -> webknossos.Dataset:
-        if largest is not None and (output.resuming or output.finished):  # An earlier run saw some of the ids.
+        if largest is not None and (
+            output.resuming or output.finished
+        ):  # An earlier run saw some of the ids.
             finest = output.sink(path(stored.levels[0].location.url))
-            for box in Cover(cascade.cells, finest.shard):  # type: ignore[attr-defined]
+            for box in Cover(cascade.cells, finest.shard):
                 largest(finest.read(box))
-        return into.with_new_layer(stored, cascade.cells, dtype, largest and largest.value)
+        return into.with_new_layer(stored, cascade.cells, dtype, None if largest is None else largest.value)
 
     @contextmanager
     def writing() -> Iterator[None]:

@@ -32,7 +32,9 @@ def extend(data: Any, method: Any, ignore: Any, levels: int | None, factors: Any
         )
     pyramid, last = found, found.levels[-1]
     (variable,) = take_input(multiscale.dressed(pyramid, len(pyramid.levels) - 1)).variables.values()
-    reduction = Reduction.of(variable, method or pyramid.method or ("mode" if pyramid.labels else None), ignore)
+    reduction = Reduction.of(
+        variable, method or pyramid.method or ("mode" if pyramid.labels else None), ignore
+    )
     array, cells = last.open(complete=len(pyramid.levels) <= pyramid.complete)
     named: Named = dict(zip(pyramid.names, variable.dims, strict=True))
     stops = tuple(span.stop for span in cells)

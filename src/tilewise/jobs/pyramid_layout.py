@@ -33,7 +33,9 @@ class Layouts:
         self._pyramid, self._dtype, self._compression = pyramid, dtype, options.compression
         spatial = pyramid.spatial
         self._order = [spatial, *([a] for a in reversed(range(len(shape))) if a not in spatial)]
-        frame = Frame(dict(zip(pyramid.names, shape, strict=True)), {}, tuple(pyramid.names[a] for a in spatial))
+        frame = Frame(
+            dict(zip(pyramid.names, shape, strict=True)), {}, tuple(pyramid.names[a] for a in spatial)
+        )
         letters = {dim: letter for letter, dim in dims.items()}
 
         def by_axis(name: str, value: Any) -> dict[int, int]:

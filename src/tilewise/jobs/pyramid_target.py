@@ -48,7 +48,9 @@ def _shape(frame: Frame, named: Named, letters: Any) -> Shape:
     return tuple(frame.sizes[named[letter]] if letter in named else 1 for letter in letters)
 
 
-def ome_image(out: Location, zarr_format: int, frame: Frame, named: Named, rulers: dict[str, Ruler]) -> Target:
+def ome_image(
+    out: Location, zarr_format: int, frame: Frame, named: Named, rulers: dict[str, Ruler]
+) -> Target:
     letters = [letter for letter in KINDS if letter in named]
     axes = tuple(Axis(letter, KINDS[letter], rulers[letter].unit) for letter in letters)
     level = Level(out / "0", tuple(rulers[a].step for a in letters), tuple(rulers[a].start for a in letters))
@@ -82,7 +84,9 @@ def attached(image: Multiscale, label: str, frame: Frame, named: Named) -> Targe
     """Labels on the grids of `image`'s levels. Axes of the image that they lack get a length of 1."""
     dataset = webknossos.Dataset.holding(image.location) if image.layout == webknossos.LAYOUT else None
     if dataset is not None and image.names != tuple("cxyz"):
-        raise ValueError(f"{image.location} has the axes {image.names}; labels need a layer of c, x, y and z.")
+        raise ValueError(
+            f"{image.location} has the axes {image.names}; labels need a layer of c, x, y and z."
+        )
     boxes = [level.open()[1] for level in image.levels]
     sizes, own = dict(zip(image.names, box_shape(boxes[0]), strict=True)), _shape(frame, named, image.names)
     if set(named) - set(sizes) or any(

@@ -206,7 +206,7 @@ def _take_apart(node: Any, path: str, found: dict[str, np.ndarray], number: int,
     if isinstance(node, tuple):
         items = [_take_apart(v, f"{path}[{i}]", found, number, depth + 1) for i, v in enumerate(node)]
         return _like(node, items)
-    if not depth and isinstance(node, list) and node and getattr(node[0], "ndim", 0):
+    if not depth and isinstance(node, list) and node and getattr(node[0], "ndim", 0) > 0:
         raise TypeError(
             f"Group {number} is a list of arrays, which could be columns or rows. "
             "Pass tuple(group) for columns, or np.stack(group) for rows."

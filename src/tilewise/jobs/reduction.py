@@ -31,7 +31,9 @@ class Reduction:
             )
         method = one_of("method", "mean" if method is None else method, METHODS)
         if dtype.kind not in "biuf":
-            if method != "nearest" or not (ignore is None or (isinstance(ignore, str) and ignore == "nodata")):
+            if method != "nearest" or not (
+                ignore is None or (isinstance(ignore, str) and ignore == "nodata")
+            ):
                 raise TypeError(
                     f"{what} is {dtype}, and only booleans, integers and floats can be reduced. "
                     'Use method="nearest" with no ignore, or convert it.'
@@ -73,7 +75,8 @@ def is_labels(variable: Variable) -> bool:
 
 def held_by(dtype: np.dtype, value: Any) -> Any:
     """`value` as a scalar of `dtype`, or None if it is not one. Floats may round, but not overflow."""
-    if dtype.kind not in "biuf" or not isinstance(value, numbers.Real | np.bool_):
+    number = isinstance(value, numbers.Real | np.bool_)
+    if dtype.kind not in "biuf" or not number:
         return None
     try:
         with np.errstate(over="raise"):

@@ -73,7 +73,7 @@ def _parse_dtype(dtype: Any) -> Any:
         return str
     if parsed.kind == "S":
         return bytes
-    if parsed.kind in "mM" and np.datetime_data(parsed)[0] == "generic":
+    if parsed.kind in "mM" and np.datetime_data(parsed.str)[0] == "generic":
         raise TypeError(f'dtype {dtype!r} needs a unit, as in "{parsed.name}[s]".')
     if parsed.kind not in "biufcmM" or parsed.itemsize > (16 if parsed.kind == "c" else 8):
         raise TypeError(

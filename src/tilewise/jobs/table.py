@@ -22,6 +22,8 @@ from tilewise.storage.zarr_store import LocationStore
 # The chunks that one step of a large read may hold, besides its result.
 _STEP_BYTES = 2**25
 _ITERATED_BYTES = 2**22
+# Decoded chunks kept for indexing. A narrow column fits whole, so single rows cost one chunk of the wide one.
+_KEPT_BYTES = 2**23
 _SHOWN_COLUMNS = 20
 
 
@@ -61,7 +63,9 @@ class Table(TypedSamples):
             raise OSError(
                 f"{location} is damaged: its description does not fit its arrays ({error!r})."
             ) from None
-        self._picker = Picker(self._fields, self._arrays)
+        share = _KEPT_BYTES // max(len(self._arrays), 1)
+        kept = {name: max(2, share // max(a.chunk_bytes, 1)) for name, a in self._arrays.items()}
+        self._picker = Picker(self._fields, self._arrays, kept)
 
     def __len__(self) -> int:
         return self._length

@@ -96,5 +96,5 @@ class TableWriter:
         template.attrs[ATTRIBUTE] = {"version": VERSION, "errors": errors, **self._summary()}
 
     def close(self) -> None:
-        if self._columns is not None:
+        if isinstance(self._columns, ColumnWriter):
             self._columns.close()

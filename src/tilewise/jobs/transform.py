@@ -21,7 +21,7 @@ from tilewise.runtime.progress import progress_bar
 from tilewise.storage.columns_write import CHECKPOINT, WRITES_IN_FLIGHT, ArraySpec, Checkpoint
 from tilewise.storage.layout import write_overhead
 
-_SHARD_SIZES = [2**power for power in range(24, 15, -1)]
+_SHARD_SIZES = [2**power for power in range(23, 15, -1)]
 _TASK_BYTES = 2**21
 _TEXT_BYTES = 256
 

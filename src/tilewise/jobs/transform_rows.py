@@ -39,7 +39,7 @@ class _Values:
         del self.items[rows:]
 
     def finish(self, path: str) -> Arrays:
-        return {path: np.array(self.items, self.dtype).reshape(len(self.items), *self.field.shape)}  # type: ignore[arg-type]
+        return {path: np.array(self.items, self.dtype).reshape(len(self.items), *self.field.shape)}
 
 
 class _Numbers(_Values):
@@ -47,7 +47,7 @@ class _Numbers(_Values):
         super().__init__(field, expected)
         kind = self.dtype.kind
         self._same = self.dtype.type if kind not in "mM" else None
-        self._python: type = {"b": bool, "f": float}.get(kind, int)
+        self._python: Any = {"b": bool, "f": float}.get(kind, int)
         self._low, self._high = (0, 1) if kind == "b" else (1, 0)
         if kind in "iuf":
             limits = np.finfo(self.dtype) if kind == "f" else np.iinfo(self.dtype)
@@ -72,7 +72,7 @@ class _Arrays(_Values):
 
     def __init__(self, field: Field, expected: int) -> None:
         super().__init__(field, expected)
-        self._shape: Any = field.shape
+        self._shape = tuple(n or 0 for n in field.shape)
         self._row_bytes = math.prod(self._shape) * self.dtype.itemsize
         self._rows = 0
         self._array = np.empty((0, *self._shape), self.dtype)
@@ -117,7 +117,7 @@ class _Ragged(_Values):
         shapes = np.array([item.shape[:axes] for item in self.items], np.int64).reshape(-1, axes)
         lengths, entry = shapes.prod(axis=1), self.field.shape[axes:]
         values = [item.reshape(n, *entry) for item, n in zip(self.items, lengths.tolist(), strict=True)]
-        joined = np.concatenate([np.empty((0, *entry), self.dtype), *values])  # type: ignore[arg-type]
+        joined = np.concatenate([np.empty([0, *(n or 0 for n in entry)], self.dtype), *values])
         arrays = {f"{path}/values": joined, f"{path}/offsets": lengths}
         return arrays | ({f"{path}/shapes": shapes} if axes > 1 else {})
 

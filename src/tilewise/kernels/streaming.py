@@ -40,13 +40,13 @@ def _fence(_: Any) -> Any:
 def stream_bytes(target: np.ndarray, source: np.ndarray) -> None:
     """Copy between two contiguous uint8 vectors of one length that do not overlap."""
     to, start = np.intp(target.ctypes.data), np.intp(source.ctypes.data)
-    head = min(-to % _LINE, len(source))
+    head: Any = min(-to % _LINE, len(source))
     # Several lanes side by side keep more of the hardware's prefetchers busy than one does.
     lane = (len(source) - head) // (_LINE * _LANES) * _LINE
     for offset in range(head, head + lane, _LINE):
         for k in range(_LANES):
-            _stream_line(to + offset + k * lane, start + offset + k * lane)  # type: ignore[call-arg]
-    _fence()  # type: ignore[call-arg]
+            _stream_line(to + offset + k * lane, start + offset + k * lane)
+    _fence()
     for i in range(head):
         target[i] = source[i]
     for i in range(head + _LANES * lane, len(source)):

@@ -29,7 +29,9 @@ class Frame:
 
     @classmethod
     def of(cls, data: xr.DataArray | xr.Dataset) -> "Frame":
-        arrays = [data] if isinstance(data, xr.DataArray) else list(data.data_vars.values())
+        arrays = (
+            [data.variable] if isinstance(data, xr.DataArray) else [data.variables[n] for n in data.data_vars]
+        )
         sizes = {dim: n for a in sorted(arrays, key=lambda a: -a.ndim) for dim, n in a.sizes.items()}
         coords = {name: v for name, v in data.coords.variables.items() if set(v.dims) <= set(sizes)}
         declared = [dim for a in arrays for dim in str(a.attrs.get(SPATIAL_ATTRIBUTE, "")).split()]

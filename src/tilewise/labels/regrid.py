@@ -42,12 +42,21 @@ class Move:
         positions = self.first + self.step * numbers.astype(np.float64)
         return positions if self.last is None else np.where(numbers == self.count - 1, self.last, positions)
 
+    def positions_along(self, values: np.ndarray | None) -> np.ndarray:
+        """All the positions, where the source's coordinate has these values."""
+        positions = self.positions()
+        if (
+            self.last_if_irregular is not None
+            and values is not None
+            and len(values) > 1
+            and not is_regular(values)
+        ):
+            positions[-1:] = self.last_if_irregular
+        return positions
+
     def centres(self, values: np.ndarray, step: float | None) -> np.ndarray:
         """The new cells' coordinate, given the source's, whose spacing is `step` if it has one value."""
-        positions = self.positions()
-        if self.last_if_irregular is not None and len(values) > 1 and not is_regular(values):
-            positions[-1:] = self.last_if_irregular
-        return values_at(values, positions, step)
+        return values_at(values, self.positions_along(values), step)
 
 
 def regrid(frame: Frame, dims: Sequence[Hashable] | None, moves: Mapping[Hashable, Move | int]) -> Frame:

@@ -1,5 +1,6 @@
 """Models saved as ONNX or by `torch.export`."""
 
+import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -8,22 +9,24 @@ from typing import Any
 import numpy as np
 
 from tilewise.models.runner import Outputs, as_runner
-from tilewise.runtime.budget import cpu_count
-from tilewise.runtime.extras import require
 
 #: A model, and its input's shape, with None for each length that is free.
 Loaded = tuple[Callable[[np.ndarray], Outputs], list[int | None]]
 
 
 def _onnx(path: Path, device: str | None) -> Loaded:
-    runtime = require("onnxruntime", "onnx")
+    import onnxruntime as runtime
+
     runtime.disable_telemetry_events()
     kind, _, number = (device or "cpu").partition(":")
     provider = f"{kind.upper()}ExecutionProvider"
     if provider not in runtime.get_available_providers():
         raise ValueError(f'device="{device}" is not one that this onnxruntime has. Use device="cpu".')
     options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = cpu_count(), 4
+    options.log_severity_level = 4  # Its errors are raised as well.
+    options.intra_op_num_threads = int(
+        os.environ.get("OMP_NUM_THREADS") or 0
+    )  # A worker's share of the cores.
     providers = [(provider, {"device_id": number} if number else {})]
     session = runtime.InferenceSession(path, options, providers=providers)
     entry = _only(session.get_inputs())
@@ -38,13 +41,15 @@ def _onnx(path: Path, device: str | None) -> Loaded:
 
 
 def _exported(path: Path, device: str | None) -> Loaded:
-    torch = require("torch", "torch")
+    import torch
+    from torch.export.passes import move_to_device_pass
+
     with path.open("rb") as file:
         program = torch.export.load(file)
     name = _only(program.graph_signature.user_inputs)
     example = next(node for node in program.graph.nodes if node.name == name).meta["val"]
     if device is not None:
-        program = require("torch.export.passes", "torch").move_to_device_pass(program, device)
+        program = move_to_device_pass(program, device)
     runner = as_runner(program.module(), device)
 
     def run(batch: np.ndarray) -> Outputs:
@@ -59,7 +64,9 @@ def _only(inputs: Any) -> Any:
     return inputs[0]
 
 
-LOADERS = {".onnx": _onnx, ".pt2": _exported}
+_LOADERS = {".onnx": _onnx, ".pt2": _exported}
+#: The module that each kind of file needs, and the extra that installs it.
+NEEDS = {".onnx": ("onnxruntime", "onnx"), ".pt2": ("torch", "torch")}
 
 
 class FileModel:
@@ -74,9 +81,7 @@ class FileModel:
     @cached_property
     def loaded(self) -> Loaded:
         try:
-            return LOADERS[self._path.suffix.lower()](self._path, self._device)
-        except ModuleNotFoundError:
-            raise
+            return _LOADERS[self._path.suffix.lower()](self._path, self._device)
         except Exception as error:
             raise ValueError(f"The model {self._path} cannot be loaded: {error}") from error
 
@@ -84,7 +89,8 @@ class FileModel:
         run, shape = self.loaded
         batch = batch[:, None] if batch.ndim == len(shape) - 1 else batch
         if shape and (
-            batch.ndim != len(shape) or any(n not in (None, m) for n, m in zip(shape[1:], batch.shape[1:], strict=True))
+            batch.ndim != len(shape)
+            or any(n not in (None, m) for n, m in zip(shape[1:], batch.shape[1:], strict=True))
         ):
             raise ValueError(
                 f"{self._path.name} takes {tuple(n or 'any' for n in shape[1:])} for each window, not "
@@ -92,7 +98,11 @@ class FileModel:
             )
         step = (shape[0] if shape else None) or len(batch)
         parts = [
-            run(batch[at : at + step] if at + step <= len(batch) else np.resize(batch[at:], (step, *batch.shape[1:])))
+            run(
+                batch[at : at + step]
+                if at + step <= len(batch)
+                else np.resize(batch[at:], (step, *batch.shape[1:]))
+            )
             for at in range(0, len(batch), step)
         ]
         outputs = {key: np.concatenate([part[key] for part in parts])[: len(batch)] for key in parts[0]}

@@ -8,6 +8,8 @@ import loky
 import psutil
 
 DEFAULT_MEMORY = 2**30
+# Asking the system takes longer than cutting a small batch.
+_SURELY_FITS = 2**26
 
 _share: int | None = None
 
@@ -45,8 +47,7 @@ def settle_budget(memory: int | None, least: int) -> int:
 
 def require_fits(size: int, what: str, fix: str) -> None:
     """Refuse an allocation larger than the machine, which the kernel would grant and later kill."""
-    total = psutil.virtual_memory().total
-    if size > total:
+    if size > _SURELY_FITS and size > (total := psutil.virtual_memory().total):
         raise MemoryError(
             f"{what} needs {format_size(size)}, but this machine has {format_size(total)}. {fix}"
         )

@@ -51,9 +51,10 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):
+    requests: Any = sys.stdin.buffer
+    while requests.peek(1):
         try:
-            fn, args = pickle.load(sys.stdin.buffer)
+            fn, args = pickle.load(requests)
             reply = None, fn(*args)
         except Exception as error:
             reply = error, None  # type: ignore[assignment]

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from xarray.backends.file_manager import FILE_CACHE
 
-from tilewise.geometry.boxes import Box, Shape
+from tilewise.geometry.boxes import Box, Shape, as_view
 from tilewise.runtime.forks import PerProcess, delaying_fork, forked, on_fork
 from tilewise.runtime.sidecar import call_unforked
 from tilewise.storage import bulk
@@ -38,7 +38,7 @@ class ArraySource(Source):
         self.shard: Shape = (1,) * array.ndim
 
     def read(self, box: Box) -> np.ndarray:
-        return self.array[(*box, ...)].astype(self.dtype, copy=False)
+        return self.array[as_view(box)].astype(self.dtype, copy=False)
 
     def write(self, box: Box, values: np.ndarray) -> None:
         self.array[box] = values
@@ -80,7 +80,7 @@ class MappedSource(Source):
                 raise OSError(
                     f"{self.path} is truncated: {len(mapped)} bytes cannot hold {self.shape} cells."
                 ) from None
-            values = cells[(*box, ...)].astype(self.dtype)
+            values = cells[as_view(box)].astype(self.dtype)
             del cells
         return values
 

@@ -61,7 +61,8 @@ def _paths_in(part: Any) -> Iterator[Any]:
     elif isinstance(part, IndexedSource):
         yield getattr(getattr(part._handle, "file", None), "filename", None)
     elif isinstance(part, TensorStoreSource | ts.TensorStore):
-        yield getattr(getattr(part, "_store", part).kvstore, "path", None)
+        store: Any = getattr(part, "_store", part)
+        yield getattr(store.kvstore, "path", None)
     elif isinstance(part, xr.Variable):
         yield part.encoding.get("source")
     elif type(part).__module__.startswith("tilewise."):

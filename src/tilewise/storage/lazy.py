@@ -45,8 +45,8 @@ def lazy_variable(
     source: Source, dims: Sequence[Hashable], attrs: Mapping[Any, Any] | None = None
 ) -> xr.Variable:
     encoding = {"preferred_chunks": dict(zip(dims, source.chunks, strict=True))} if source.chunks else {}
-    data = indexing.CopyOnWriteArray(indexing.LazilyIndexedArray(_Backend(source)))
-    return xr.Variable(dims, data, attrs, encoding)
+    lazy: Any = indexing.LazilyIndexedArray(_Backend(source))
+    return xr.Variable(dims, indexing.CopyOnWriteArray(lazy), attrs, encoding)
 
 
 def source_behind(variable: xr.Variable) -> Source | None:

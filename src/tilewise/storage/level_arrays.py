@@ -70,10 +70,11 @@ class AddedLevels:
 
     def sink(self, place: Location, keywords: Mapping[str, Any]) -> ZarrArray:
         keys: dict[str, Any] = {}
-        attributes = {journal.ATTRIBUTE: json.dumps(self._record)}
-        array = zarr.create_array(
-            MemoryStore(keys), zarr_format=self._pyramid.zarr_format, attributes=attributes, **keywords
-        )
+        own = {
+            "attributes": {journal.ATTRIBUTE: json.dumps(self._record)},
+            "zarr_format": self._pyramid.zarr_format,
+        }
+        array = zarr.create_array(MemoryStore(keys), **{**keywords, **own})
         path = place.url.removeprefix(f"{self._pyramid.location.url}/")
         self._documents |= {f"{path}/{key}": json.loads(keys[key].to_bytes()) for key in sorted(keys)[::-1]}
         return ZarrArray(place, array, resuming=self._resuming)

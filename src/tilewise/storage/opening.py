@@ -96,7 +96,7 @@ def _read_file(path: Path, level: int) -> Any:
         with path.open("rb") as file:
             start = file.read(6)
         if start == b"\x93NUMPY":
-            found = _read_npy(path)
+            found: Any = _read_npy(path)
         elif netcdf.recognises(path):
             found = netcdf.read(path)
         elif start.startswith(b"PK"):

@@ -39,8 +39,8 @@ class Sink(Protocol):
     dtype: np.dtype
     #: The unit of writing: the shard, or the chunk of an array without shards.
     shard: Shape
-    #: The whole array if it is in memory, for kernels that write in place.
-    array: np.ndarray | None
+    #: The whole NumPy array if it is in memory, for kernels that write in place; else None.
+    array: Any
     #: False for a result in memory, be it another process's.
     in_storage: bool
 

@@ -19,9 +19,18 @@ _TIMES = {f"{name}second" for name, _ in _PREFIXES.values()} | {"minute", "hour"
 _SHORT = {
     **{f"{letter}m": f"{name}meter" for letter, (name, _) in _PREFIXES.items()},
     **{f"{letter}s": f"{name}second" for letter, (name, _) in _PREFIXES.items()},
-    "\N{LATIN CAPITAL LETTER A WITH RING ABOVE}": "angstrom", "\N{ANGSTROM SIGN}": "angstrom",
-    "micron": "micrometer", "in": "inch", "ft": "foot", "yd": "yard", "mi": "mile", "pc": "parsec",
-    "sec": "second", "min": "minute", "h": "hour", "d": "day",
+    "\N{LATIN CAPITAL LETTER A WITH RING ABOVE}": "angstrom",
+    "\N{ANGSTROM SIGN}": "angstrom",
+    "micron": "micrometer",
+    "in": "inch",
+    "ft": "foot",
+    "yd": "yard",
+    "mi": "mile",
+    "pc": "parsec",
+    "sec": "second",
+    "min": "minute",
+    "h": "hour",
+    "d": "day",
 }
 
 

@@ -36,7 +36,7 @@ class LocationStore(Store):
         elif isinstance(byte_range, OffsetByteRequest):
             part = slice(byte_range.offset, None)
         else:
-            part = byte_range and slice(-byte_range.suffix, None)
+            part = None if byte_range is None else slice(-byte_range.suffix, None)
         value = await asyncio.to_thread(self.location.get, key, part)
         if value == b"":  # zarr-python would take an empty shard for one that holds only the fill value.
             raise OSError(f"{self.location / key} is damaged: it is empty or cut short.")

@@ -175,7 +175,7 @@ class Output:
 
     def frame(self, sizes: dict[Hashable, int]) -> Frame:
         """The labels of a result with these dimensions, which `finish` may have changed."""
-        placement, source = self.placement, self.placement.frame
+        source = self.placement.frame
         new = {
             dim: n
             for dim, n in sizes.items()

@@ -69,7 +69,7 @@ class _Unfinished:
             todo = ~stored.transpose(
                 [dims.index(d) for d in (*self._tracks, *(d for d in dims if d not in self._tracks))]
             )
-            todo = todo.reshape(*todo.shape[: len(self._tracks)], -1).any(axis=-1)
+            todo = np.asarray(todo.reshape(*todo.shape[: len(self._tracks)], -1).any(axis=-1))
         self._sums = np.pad(todo, [(1, 0)] * todo.ndim).astype(np.int64)
         for axis, dim in enumerate(self._tracks):
             np.cumsum(self._sums, axis, out=self._sums)
@@ -86,9 +86,9 @@ class _Unfinished:
         ends = np.clip([starts // self._units, -(-stops // self._units)], 0, np.array(self._sums.shape) - 1)
         axes = range(len(self._tracks))
         corners = combinations((0, 1), repeat=len(axes))
-        return (
-            sum((-1) ** sum(c) * self._sums[tuple(ends[1 - c[a], :, a] for a in axes)] for c in corners) > 0
-        )  # type: ignore[return-value]
+        return np.greater(
+            sum((-1) ** sum(c) * self._sums[tuple(ends[1 - c[a], :, a] for a in axes)] for c in corners), 0
+        )
 
 
 @dataclass

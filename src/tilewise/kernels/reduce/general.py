@@ -68,7 +68,7 @@ def _commonest(values: np.ndarray, bits: np.ndarray, count: int, table: np.ndarr
             stop += 1
         if stop - start == count:
             return value
-        slot = np.intp((bits[start] * _GOLDEN >> _HALF) * size >> _HALF)
+        slot: Any = np.intp((bits[start] * _GOLDEN >> _HALF) * size >> _HALF)
         while table[slot, 1] and values[table[slot, 0]] != value:
             slot = slot + 1 if slot + 1 < len(table) else 0
         table[slot, 0] = start
@@ -117,7 +117,7 @@ def general_kernel(method: str, floating: bool) -> Any:
                     cell = source[np.uintp(origin + offset + i * step)]
                     if cell != cell or (ignoring and cell == ignore):
                         continue
-                    value = wide(cell) + 0.0 if floating else wide(cell) ^ flip
+                    value: Any = wide(cell) + 0.0 if floating else wide(cell) ^ flip
                     if keeping:
                         values[np.uintp(count)] = value
                     elif summing:

@@ -71,7 +71,12 @@ class Dask(Remote):
                 tilewise_task, packed.token, payload, task, bool(packed.futures), pure=False
             )
             running.add(theirs)
-            theirs.add_done_callback(lambda done: (settle(future, done.result), running.discard(done)))
+
+            def finish(done: Any) -> None:
+                settle(future, done.result)
+                running.discard(done)
+
+            theirs.add_done_callback(finish)
             return future
 
         try:
