@@ -11,6 +11,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import nbformat
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -41,6 +42,26 @@ def test_page(page, tmp_path):
     run("page.py", tmp_path)
 
 
+def test_the_notebook_is_the_tutorial():
+    notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", 4)
+    nbformat.validate(notebook)
+    assert notebook == tutorial_as_notebook(), "run: python tests/test_docs.py"
+
+
+def tutorial_as_notebook():
+    """Code draws its own pictures there, and links lead nowhere."""
+    text = re.sub(r"^!\[.*\n|.*tutorial\.ipynb.*\n", "", (ROOT / "docs/tutorial.md").read_text("utf-8"), flags=re.MULTILINE)
+    parts = re.split(r"^```python\n(.*?)^```\n", re.sub(r"\[([^]]+)\]\(\w+\.md\)", r"\1", text), flags=re.MULTILINE | re.DOTALL)
+    kinds = nbformat.v4.new_markdown_cell, nbformat.v4.new_code_cell
+    cells = [kinds[i % 2](part.strip(), id=f"cell{i}") for i, part in enumerate(parts) if part.strip()]
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    return nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+
+
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.name)
 def test_example(script, tmp_path):
     assert run(script, tmp_path).strip()
+
+
+if __name__ == "__main__":
+    nbformat.write(tutorial_as_notebook(), ROOT / "docs/tutorial.ipynb")

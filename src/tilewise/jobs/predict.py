@@ -135,8 +135,9 @@ def _plan(model: Model, windows: Windows, batch_size: int, settings: Settings, o
             return result.run([stage])
 
     again = computed - len(windows)
+    share = again / max(len(windows), 1)
     details = {
-        "windows": f"{len(windows):,}, and {again:,} ({again / max(len(windows), 1):.1%}) computed again at task borders",
+        "windows": f"{len(windows):,}, and {again:,} ({share:.1%}) computed again at task borders",
         **result.describe(),
     }
     tasks = 1 if plan.merged else sum(map(len, plan.groups))

@@ -48,6 +48,8 @@ class _Numbers(_Values):
         kind = self.dtype.kind
         self._same = self.dtype.type if kind not in "mM" else None
         self._python: Any = {"b": bool, "f": float}.get(kind, int)
+        self._low: float
+        self._high: float
         self._low, self._high = (0, 1) if kind == "b" else (1, 0)
         if kind in "iuf":
             limits = np.finfo(self.dtype) if kind == "f" else np.iinfo(self.dtype)

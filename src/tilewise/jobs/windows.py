@@ -229,7 +229,8 @@ def _strides(source: Input, sizes: dict[Hashable, int], overlap: Any, stride: An
     for dim, cells in shared.items():
         if cells >= sizes[dim]:
             raise ValueError(
-                f"overlap of {dim!r} is {cells}, but must be below its size, {sizes[dim]}. Use at most {sizes[dim] - 1}."
+                f"overlap of {dim!r} is {cells}, but must be below its size, {sizes[dim]}. "
+                f"Use at most {sizes[dim] - 1}."
             )
     return {dim: size - shared.get(dim, 0) for dim, size in sizes.items()}
 

@@ -80,8 +80,8 @@ class Finisher:
             or not is_supported(first.dtype)
         ):
             raise ValueError(
-                f"finish must work cell by cell and give numbers, but for a block {dict(zip(self.sizes, shape, strict=True))} "
-                f"it gave {second.dtype} of shape {second.shape}."
+                f"finish must work cell by cell and give numbers, but for a block "
+                f"{dict(zip(self.sizes, shape, strict=True))} it gave {second.dtype} of shape {second.shape}."
             )
         whole = [dim for dim in self.sizes if dim not in marks]
         if names.count(None) != len(whole):
@@ -114,7 +114,8 @@ class Finisher:
                 )
             if not fits:
                 raise ValueError(
-                    f"mask has shape {mask.sizes}, which fits neither the source, {source}, nor the result, {self.sizes}."
+                    f"mask has shape {mask.sizes}, which fits neither the source, {source}, "
+                    f"nor the result, {self.sizes}."
                 )
 
     def box(self, box: Box) -> Box:

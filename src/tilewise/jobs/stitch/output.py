@@ -114,7 +114,8 @@ class Output:
         input_dims = max((dims for dims, _ in placement.variables.values()), key=len)
         spans = dict(zip(placement.dims, placement.spans, strict=True))
         window = {dim: spans.get(dim, placement.frame.sizes[dim]) for dim in input_dims}
-        both = f"{self.title} has shape {shape} for each window, and a window has shape {tuple(window.values())}: {window}."
+        both = f"{self.title} has shape {shape} for each window, and a window has shape "
+        both += f"{tuple(window.values())}: {window}."
         if names is None:
             optional = [dim for dim in placement.dims if lengths[dim][0] == 1]
             if (found := find_windowed(shape, input_dims, lengths, optional)) is None:
