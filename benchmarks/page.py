@@ -57,7 +57,9 @@ def chart(suites):
     figure = Figure(figsize=(9, 1 + 0.27 * len(lines)), layout="constrained")
     ax = figure.subplots()
     for name, values in lines.items():
-        ax.scatter(values, [name] * len(values), c=["#1f6fb5" if v >= 1 else "#d03030" for v in values], zorder=2)
+        ax.scatter(
+            values, [name] * len(values), c=["#1f6fb5" if v >= 1 else "#d03030" for v in values], zorder=2
+        )
     ax.axvline(1, color="black", linewidth=0.8)
     ax.set(xscale="log", xlabel="times as fast as the peer", ylim=(len(lines) - 0.3, -0.7))
     ax.xaxis.set_major_formatter("{x:,g}×")

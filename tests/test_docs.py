@@ -50,8 +50,17 @@ def test_the_notebook_is_the_tutorial():
 
 def tutorial_as_notebook():
     """Code draws its own pictures there, and links lead nowhere."""
-    text = re.sub(r"^!\[.*\n|.*tutorial\.ipynb.*\n", "", (ROOT / "docs/tutorial.md").read_text("utf-8"), flags=re.MULTILINE)
-    parts = re.split(r"^```python\n(.*?)^```\n", re.sub(r"\[([^]]+)\]\(\w+\.md\)", r"\1", text), flags=re.MULTILINE | re.DOTALL)
+    text = re.sub(
+        r"^!\[.*\n|.*tutorial\.ipynb.*\n",
+        "",
+        (ROOT / "docs/tutorial.md").read_text("utf-8"),
+        flags=re.MULTILINE,
+    )
+    parts = re.split(
+        r"^```python\n(.*?)^```\n",
+        re.sub(r"\[([^]]+)\]\(\w+\.md\)", r"\1", text),
+        flags=re.MULTILINE | re.DOTALL,
+    )
     kinds = nbformat.v4.new_markdown_cell, nbformat.v4.new_code_cell
     cells = [kinds[i % 2](part.strip(), id=f"cell{i}") for i, part in enumerate(parts) if part.strip()]
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}

@@ -48,7 +48,7 @@ def as_source(data: Any) -> Source:
 
 
 def _from_variable(variable: xr.Variable) -> Source:
-    if variable.chunks is not None:
+    if not isinstance(variable._data, np.ndarray) and variable.chunks is not None:
         return DaskSource(variable.data)
     if variable._in_memory:
         return as_source(variable.values)
