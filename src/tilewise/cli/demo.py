@@ -29,7 +29,7 @@ def demo(png: str) -> None:
         result = tw.predict(edges, windows)
         took = time.perf_counter() - start
         print(
-            f"{run}: {took:.2f} s, {len(windows) / took:,.0f} windows/s, {result.size / took / 1e6:.1f} Mpx/s"
+            f"{run}: {took:.2f} s, {len(windows) / took:,.0f} windows/s, {result.size / took:,.0f} pixels/s"
         )
     print(
         f"Largest difference from filtering the whole image: {np.abs(result - edges(image[None])[0]).max():.1e}"
