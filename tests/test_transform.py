@@ -363,7 +363,7 @@ def test_a_plan_calls_fn_at_most_once_and_touches_nothing(tmp_path, out):
         return {"x": np.zeros(1024, "f4")}
 
     plan = tw.plan(tw.transform, fn, range(10**9), out, one_to_one=True)
-    assert (plan.bytes_written, plan.tasks, calls) == (4096 * 10**9, -(-(10**9) // 4096), [0])
+    assert (plan.bytes_written, plan.tasks, calls) == (4096 * 10**9, -(-(10**9) // 2048), [0])
     assert tw.plan(tw.transform, fn, stream, out).tasks is None and next(stream) == 0
     assert calls == [0] and not list(tmp_path.iterdir())
 

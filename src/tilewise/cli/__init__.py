@@ -37,9 +37,12 @@ def _explained(error: Exception) -> str:
     """An error from the user's own code keeps its type and its line."""
     if not any(note.startswith("Raised") for note in getattr(error, "__notes__", ())):
         return str(error) or type(error).__name__
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    ours = place.filename.startswith(os.path.dirname(os.path.dirname(__file__)))
-    return str(error) if ours else f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+    place, text = traceback.extract_tb(error.__traceback__)[-1], f"{type(error).__name__}: {error}"
+    if place.filename.startswith(
+        os.path.dirname(os.path.dirname(__file__))
+    ):  # Ours, or passed on from a worker.
+        return str(error) if type(error) is ValueError else text
+    return f"{text} ({place.filename}, line {place.lineno})"
 
 
 def _say(kind: str, text: str) -> None:

@@ -94,6 +94,8 @@ class Dataset:
                 raise ValueError("the name leaves the dataset")
             entries = sorted(layer["mags"], key=lambda entry: max(_mag(entry)))
             bounds = _bounds(layer, entries[0])
+            if not all(0 < size < np.inf for size in self.voxel[0].values()):
+                raise ValueError(f"the voxel size is {self.voxel[0]}")
             levels = tuple(self._level(location, entry, bounds) for entry in entries)
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise ValueError(
