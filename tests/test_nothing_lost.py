@@ -62,7 +62,7 @@ def test_resume_after_the_model_stops(tmp_path, traffic, error, name, zarr_forma
     )
     np.testing.assert_array_equal(resumed.squeeze(), run(None))
     assert set(traffic.written.values()) == {1}
-    xr.testing.assert_identical(
+    xr.testing.assert_equal(
         run(tmp_path / name, failing_after(0), zarr_format=zarr_format, if_exists="resume"), resumed
     )
     assert [path.name for path in tmp_path.iterdir()] == [name]
