@@ -15,7 +15,7 @@ INSTALL = $(UV) pip install --quiet --python $(@D)/bin/python
 .PHONY: test lint docs demo bench test-tensorflow test-webknossos test-oldest test-packaging test-all
 
 test: lint docs
-	.venv/bin/pytest --numprocesses 2 --dist loadfile
+	.venv/bin/pytest --numprocesses 2 --dist loadfile --timeout 600
 
 test-all: test test-webknossos test-tensorflow test-oldest test-packaging
 
@@ -26,7 +26,7 @@ lint: .venv/ready
 	.venv/bin/lint-imports
 
 docs: .venv/ready
-	.venv/bin/mkdocs build --strict --quiet
+	NO_MKDOCS_2_WARNING=1 .venv/bin/mkdocs build --strict --quiet
 
 demo: .venv-demo/ready
 	.venv-demo/bin/tilewise demo
@@ -45,7 +45,7 @@ test-webknossos: .venv-webknossos/ready
 	.venv-webknossos/bin/pytest tests/test_webknossos_package.py
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile --ignore tests/test_docs.py
+	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile --timeout 600 --ignore tests/test_docs.py
 
 test-packaging: $(UV)
 	tests/packaging.sh $(abspath $(UV))

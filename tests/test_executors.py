@@ -16,6 +16,7 @@ import xarray as xr
 import zarr
 
 import tilewise as tw
+from tilewise.cli import main
 from tilewise.runtime.executors import choose_executor
 
 CELLS = np.random.default_rng(0).random((96, 128), "float32")
@@ -217,6 +218,14 @@ def test_a_source_held_on_the_cluster(tmp_path):
             np.testing.assert_array_equal(levels[1], tw.downsample(CELLS + 1, 2))
         with pytest.raises(ValueError, match="held on a Dask cluster"):
             tw.downsample(held, 2, executor="processes")
+
+
+def test_the_command_line_connects_to_dask(tmp_path):
+    np.save(source := tmp_path / "in.npy", CELLS)
+    with servers.dask_cluster(workers=1) as client:
+        cluster = ["--executor", "dask", "--address", client.scheduler.address]
+        main(["downsample", str(source), str(tmp_path / "o"), "--factor", "2", *cluster])
+    np.testing.assert_array_equal(tw.open(tmp_path / "o"), tw.downsample(CELLS, 2))
 
 
 @pytest.mark.parametrize(("name", "fix"), [("dask", "distributed.Client"), ("ray", r"ray\.init")])

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import tilewise as tw
+from tilewise.cli import main
 
 tfds = pytest.importorskip("tensorflow_datasets")
 
@@ -89,6 +90,21 @@ def test_the_import_keeps_values_and_class_names(tmp_path, by_name):
     np.testing.assert_array_equal(rows["image"], IMAGES[ids])
     np.testing.assert_array_equal(rows["label"], ids % 3)
     assert "tensorflow" not in sys.modules
+
+
+def test_the_command_line_takes_a_name(tmp_path):
+    main(
+        [
+            "transform",
+            "tfds:tiny_eurosat",
+            str(tmp_path / "t"),
+            "--split",
+            "train",
+            "--data-dir",
+            str(tmp_path),
+        ]
+    )
+    assert list(tw.Table(tmp_path / "t").schema["label"].names) == CLASSES
 
 
 def test_samples_are_a_sequence_that_workers_can_read(tmp_path):
