@@ -12,6 +12,8 @@ from tilewise.storage.protocols import Sink
 
 # The allocator keeps freed blocks, in an arena for each thread: about this much on top of what is in use.
 _SLACK = 1.25
+# Over a long job that has come to nearly a third, so the plan promises less than tasks are sized for.
+_MOST_SLACK = 1.5
 _MOST_AHEAD = 2**24
 #: Source bytes in a task for other processes, so that a lost worker loses little.
 _LARGEST_FAR_TASK = 2**32
@@ -83,9 +85,8 @@ def schedule(
     band = groups[0].band(batch_size)
     cache = max(min(footprint.all_held(band), room - buffers), 0)
     used = fixed + footprint.least + buffers + cache + 3 * ahead
-    return Schedule(
-        groups, slots, cache + ahead, ahead, band, min(max(int(_SLACK * used) * together, at_end), budget)
-    )
+    memory = min(max(int(_MOST_SLACK * used) * together, at_end), budget)
+    return Schedule(groups, slots, cache + ahead, ahead, band, memory)
 
 
 def _next_axis(tiles: Tiles, across: Sequence[int], far: bool, share: int) -> int | None:
