@@ -46,6 +46,10 @@ class Traffic:
 
 @pytest.fixture
 def traffic(monkeypatch):
+    return count_traffic(monkeypatch)
+
+
+def count_traffic(monkeypatch):
     """Counts this process's Zarr reads and writes. Writes fail as on a full disk after `fail_after` shards."""
     from tilewise.geometry.boxes import tiles_touching
     from tilewise.storage import bulk
