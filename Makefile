@@ -39,10 +39,10 @@ bench: .venv-bench/ready .venv-webknossos/ready
 	.venv-bench/bin/python -m benchmarks.page
 
 test-tensorflow: .venv-tensorflow/ready
-	.venv-tensorflow/bin/pytest tests/test_xbatcher_tensorflow.py
+	.venv-tensorflow/bin/pytest tests/adapters/xbatcher/test_tensorflow_loader.py
 
 test-webknossos: .venv-webknossos/ready
-	.venv-webknossos/bin/pytest tests/test_webknossos_package.py
+	.venv-webknossos/bin/pytest tests/jobs/pyramid/test_webknossos_package.py
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile --timeout 600 --ignore tests/test_docs.py

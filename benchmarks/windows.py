@@ -22,7 +22,7 @@ import tilewise as tw
 import tilewise.torch
 from benchmarks.data import raster, stored, terrain
 from benchmarks.harness import first_call, peak_above_idle, race, timed
-from tilewise.storage.cache import BlockCache
+from tilewise.storage.sources.cache import BlockCache
 
 PATCH = {"y": 64, "x": 64}
 

@@ -52,8 +52,8 @@ def traffic(monkeypatch):
 def count_traffic(monkeypatch):
     """Counts this process's Zarr reads and writes. Writes fail as on a full disk after `fail_after` shards."""
     from tilewise.geometry.boxes import tiles_touching
-    from tilewise.storage import bulk
-    from tilewise.storage.zarr_array import ZarrArray
+    from tilewise.storage.sources.zarr import ZarrArray
+    from tilewise.storage.stores import bulk
 
     seen, lock, read, write = Traffic(), threading.Lock(), bulk.read, ZarrArray._store
 

@@ -11,21 +11,21 @@ __version__ = "0.1.0"
 
 # Names load on first use, so that `tilewise --help` does not wait for Numba and xarray.
 _MODULES = {
-    "Batch": "jobs.batch",
-    "Field": "jobs.schema",
-    "Stitcher": "jobs.stitcher",
-    "Table": "jobs.table",
-    "Windows": "jobs.windows",
-    "downsample": "jobs.downsample",
+    "Batch": "jobs.batches.batch",
+    "Field": "jobs.table.schema",
+    "Stitcher": "jobs.predict.stitcher",
+    "Table": "jobs.table.api",
+    "Windows": "jobs.windows.api",
+    "downsample": "jobs.downsample.api",
     "from_tfds": "adapters.tfds",
     "open": "storage.opening",
-    "plan": "jobs.engine",
-    "predict": "jobs.predict",
-    "pyramid": "jobs.pyramid",
+    "plan": "engine.stages",
+    "predict": "jobs.predict.api",
+    "pyramid": "jobs.pyramid.api",
     "rebatch": "jobs.rebatch",
-    "split": "jobs.split",
-    "transform": "jobs.transform",
-    "windows": "jobs.windows",
+    "split": "jobs.split.api",
+    "transform": "jobs.transform.api",
+    "windows": "jobs.windows.api",
 }
 
 __all__ = [
@@ -48,18 +48,18 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tilewise.adapters.tfds import from_tfds
-    from tilewise.jobs.batch import Batch
-    from tilewise.jobs.downsample import downsample
-    from tilewise.jobs.engine import plan
-    from tilewise.jobs.predict import predict
-    from tilewise.jobs.pyramid import pyramid
+    from tilewise.engine.stages import plan
+    from tilewise.jobs.batches.batch import Batch
+    from tilewise.jobs.downsample.api import downsample
+    from tilewise.jobs.predict.api import predict
+    from tilewise.jobs.predict.stitcher import Stitcher
+    from tilewise.jobs.pyramid.api import pyramid
     from tilewise.jobs.rebatch import rebatch
-    from tilewise.jobs.schema import Field
-    from tilewise.jobs.split import split
-    from tilewise.jobs.stitcher import Stitcher
-    from tilewise.jobs.table import Table
-    from tilewise.jobs.transform import transform
-    from tilewise.jobs.windows import Windows, windows
+    from tilewise.jobs.split.api import split
+    from tilewise.jobs.table.api import Table
+    from tilewise.jobs.table.schema import Field
+    from tilewise.jobs.transform.api import transform
+    from tilewise.jobs.windows.api import Windows, windows
     from tilewise.storage.opening import open
 else:
 

@@ -1,5 +1,5 @@
 """PyTorch datasets over `Windows` and `Table`. They work under fork, spawn and forkserver."""
 
-from tilewise.adapters.torch_datasets import IterableDataset, MapDataset
+from tilewise.adapters.torch import IterableDataset, MapDataset
 
 __all__ = ["IterableDataset", "MapDataset"]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.jobs.schema import Field, Fields, nest
-from tilewise.jobs.transform_samples import TypedSamples
+from tilewise.jobs.table.schema import Field, Fields, nest
+from tilewise.jobs.transform.samples import TypedSamples
 from tilewise.runtime.extras import require
 
 Keys = tuple[str, ...]

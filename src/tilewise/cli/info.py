@@ -6,16 +6,18 @@ from typing import Any
 
 import xarray as xr
 
-from tilewise.jobs.display import text_table
-from tilewise.jobs.inputs import take_input
-from tilewise.jobs.schema import to_json
-from tilewise.jobs.table import Table
-from tilewise.jobs.table_layout import ATTRIBUTE
-from tilewise.labels.affine import transform_of
-from tilewise.labels.frame import Frame
-from tilewise.storage import documents, multiscale, opening
-from tilewise.storage.file_output import inspect_output
-from tilewise.storage.location import Location
+from tilewise.coords.affine import transform_of
+from tilewise.coords.frame import Frame
+from tilewise.engine.display import text_table
+from tilewise.engine.inputs import take_input
+from tilewise.jobs.table.api import Table
+from tilewise.jobs.table.layout import ATTRIBUTE
+from tilewise.jobs.table.schema import to_json
+from tilewise.storage import opening
+from tilewise.storage.formats.pyramids import multiscale
+from tilewise.storage.formats.zarr import documents
+from tilewise.storage.outputs.file import inspect_output
+from tilewise.storage.stores.location import Location
 
 
 def is_table(location: Location) -> bool:

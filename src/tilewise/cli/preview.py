@@ -9,12 +9,13 @@ import numpy as np
 from PIL import Image
 
 from tilewise.cli.info import is_table
-from tilewise.jobs.inputs import take_input
-from tilewise.jobs.table import Table
-from tilewise.jobs.thumbnail import north_is_last, plane_of, thumbnail
+from tilewise.engine.inputs import take_input
+from tilewise.jobs.table.api import Table
+from tilewise.jobs.windows.thumbnail import north_is_last, plane_of, thumbnail
 from tilewise.runtime.budget import whole_number
-from tilewise.storage import multiscale, opening
-from tilewise.storage.location import Location
+from tilewise.storage import opening
+from tilewise.storage.formats.pyramids import multiscale
+from tilewise.storage.stores.location import Location
 
 _SHOWN_ROWS = 64
 

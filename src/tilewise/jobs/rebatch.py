@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.geometry.permutation import Permutation, derive_key, fresh_seed
-from tilewise.jobs.schema_values import as_array
+from tilewise.jobs.table.values import as_array
 from tilewise.runtime.budget import parse_memory, settle_budget, whole_number
 
 Columns = list[np.ndarray]

@@ -30,7 +30,7 @@ class Runner:
 
 def as_runner(model: Any, device: Any) -> Runner:
     if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        from tilewise.models.torch_runner import torch_runner
+        from tilewise.models.torch import torch_runner
 
         return torch_runner(model, device)
     if not callable(model):

@@ -11,12 +11,14 @@ import xarray as xr
 import zarr
 
 from tilewise.runtime.budget import whole_number
-from tilewise.storage import geotiff, journal, multiscale, netcdf, tiff, zarr_reading
-from tilewise.storage.arrays import MappedSource
-from tilewise.storage.guards import beside
-from tilewise.storage.lazy import lazy_variable
-from tilewise.storage.location import Location
-from tilewise.storage.zarr_store import LocationStore
+from tilewise.storage.formats import geotiff, journal, netcdf, tiff
+from tilewise.storage.formats.pyramids import multiscale
+from tilewise.storage.formats.zarr import reading as zarr_reading
+from tilewise.storage.outputs.guards import beside
+from tilewise.storage.sources.arrays import MappedSource
+from tilewise.storage.sources.lazy import lazy_variable
+from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.zarr import LocationStore
 
 _FORMATS = "Zarr, OME-Zarr, webknossos, NetCDF, GeoTIFF, TIFF and .npy"
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import xarray as xr
 
-from tilewise.adapters.xbatcher_batches import BatchBuilder
-from tilewise.adapters.xbatcher_cache import BatchCache
-from tilewise.adapters.xbatcher_layout import lay_out
+from tilewise.adapters.xbatcher.batches import BatchBuilder
+from tilewise.adapters.xbatcher.cache import BatchCache
+from tilewise.adapters.xbatcher.layout import lay_out
 
 __all__ = ["BatchGenerator", "BatchSchema"]
 

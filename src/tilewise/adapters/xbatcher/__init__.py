@@ -1,0 +1,1 @@
+"""What `tilewise.xbatcher` runs on."""

@@ -1,0 +1,169 @@
+"""One variable's values for an xbatcher batch: by tilewise's gather, or by the array's own indexing."""
+
+import math
+from collections.abc import Container, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from tilewise.adapters.xbatcher.layout import Layout, Origins, Selector
+from tilewise.geometry.grid import Grid
+from tilewise.jobs.windows.cutter import Cutter
+from tilewise.runtime.budget import DEFAULT_MEMORY
+from tilewise.storage.sources.wrapping import as_source
+
+_ALL = slice(None)
+
+
+class Values:
+    """Cuts by indexing. In memory a single window is a view, as in xbatcher; a dask array stays lazy.
+
+    Args:
+        load: Whether what is cut must end up in memory.
+        concat: Whether it is cut by `windows`, and not by `window`.
+    """
+
+    def __init__(self, variable: xr.Variable, layout: Layout, *, load: bool, concat: bool) -> None:
+        self.variable, self._layout = variable, layout
+        self._cut_dims = [dim for dim in layout.sizes if dim in variable.dims]
+        self._array: Any = variable._data
+        self._pandas_type = None if isinstance(variable.dtype, np.dtype) else variable.dtype
+        if _is_pandas(variable):
+            self._array = array_of(variable) if concat else None
+        elif load and not self._cut_dims:
+            self._array = variable.compute().data
+        self._load = load and not isinstance(self._array, np.ndarray)
+
+    def window(self, cells: Selector) -> xr.Variable:
+        source = self.variable
+        if isinstance(self._array, np.ndarray):
+            return self.labelled(source.dims, self._view(cells))
+        part = source.isel(cells, missing_dims="ignore")
+        return part.load() if self._load else part
+
+    def windows(self, origins: Origins) -> Any:
+        """A new array: an axis of windows per cut dimension, in `origins`' order, then a window's axes."""
+        sizes = self._layout.sizes
+        box = {dim: slice(origins[dim][0], origins[dim][-1] + sizes[dim]) for dim in self._cut_dims}
+        array: Any = self._view(box) if isinstance(self._array, np.ndarray) else self.window(box).data
+        if not self._cut_dims:
+            return array.copy()
+        axes = list(self.variable.dims)
+        for number, dim in enumerate(self._cut_dims):
+            axis, at = axes.index(dim), origins[dim]
+            cells = np.arange(len(at))[:, None] * at.step + np.arange(sizes[dim])
+            array = array[(*[_ALL] * axis, cells.ravel())]
+            array = array.reshape((*array.shape[:axis], *cells.shape, *array.shape[axis + 1 :]))
+            if axis != number:
+                array = np.moveaxis(array, axis, number)
+            axes.insert(number, None)
+        return array
+
+    def _view(self, cells: Selector) -> np.ndarray:
+        return self._array[(*[cells.get(dim, _ALL) for dim in self.variable.dims], ...)]
+
+    def labelled(self, dims: Sequence[Hashable], array: Any) -> xr.Variable:
+        """`array` with the variable's attributes and encoding, and its pandas type if that has one axis."""
+        source = self.variable
+        if self._pandas_type is not None and len(dims) == 1:
+            return xr.Variable(dims, pd.array(array, self._pandas_type), source.attrs, source.encoding)
+        return xr.Variable(dims, array, source.attrs, source.encoding, fastpath=True)
+
+
+class GatheredValues(Values):
+    """Cuts with a `Cutter`, which reads each chunk of a lazy variable once while it fits in `memory`."""
+
+    def __init__(self, variable: xr.Variable, layout: Layout, memory: int) -> None:
+        super().__init__(variable, layout, load=False, concat=False)
+        columns = [self._cut_dims.index(dim) if dim in layout.sizes else -1 for dim in variable.dims]
+        spans = [layout.sizes[dim] for dim in self._cut_dims]
+        self._source = as_source(variable)
+        self._cutter = Cutter(self._source, columns, spans, memory=memory)
+        # Without chunks there is no decoding to share, and a large window is read fastest in one piece.
+        large = math.prod(self._cutter.shape) >= math.prod(self._cutter.block)
+        self._read_whole = large and self._source.chunks is None
+        self._grid = Grid(tuple(layout.runs[dim].axis for dim in self._cut_dims))
+
+    def window(self, cells: Selector) -> xr.Variable:
+        if self._read_whole:
+            box = tuple(cells.get(dim, slice(0, n)) for dim, n in self.variable.sizes.items())
+            return self.labelled(self.variable.dims, np.require(self._source.read(box), requirements="W"))
+        starts = np.array([[cells[dim].start for dim in self._cut_dims]], np.int64)
+        return self.labelled(self.variable.dims, self._cutter.cut(starts)[0])
+
+    def windows(self, origins: Origins) -> np.ndarray:
+        ranges = [origins[dim] for dim in self._cut_dims]
+        counts = tuple(map(len, ranges))
+        if counts == self._grid.counts:
+            cut = self._cutter.cut_run(self._grid, 0, len(self._grid))
+        else:
+            starts = np.empty((*counts, len(counts)), np.int64)
+            for column, at in enumerate(ranges):
+                starts[..., column].swapaxes(column, -1)[...] = np.arange(at.start, at.stop, at.step)
+            cut = self._cutter.cut(starts.reshape(-1, len(counts)))
+        return cut.reshape(counts + self._cutter.shape)
+
+
+def open_values(
+    variables: Mapping[Hashable, xr.Variable], layout: Layout, *, concat: bool, load: Container[Hashable]
+) -> dict[Hashable, Values]:
+    """How to cut each variable. Those in `load` end up in memory, and share one budget for their chunks."""
+    cut = {
+        name: variable
+        for name, variable in variables.items()
+        if layout.sizes.keys() & set(variable.dims) and _has_plain_cells(variable)
+    }
+    memory = _shares({name: v.nbytes for name, v in cut.items() if name in load and not v._in_memory})
+    return {
+        name: GatheredValues(variable, layout, memory.get(name, DEFAULT_MEMORY))
+        if name in memory or (concat and name in cut and variable._in_memory and variable.ndim > 1)
+        else Values(variable, layout, load=name in load, concat=concat)
+        for name, variable in variables.items()
+    }
+
+
+def _shares(sizes: Mapping[Hashable, int]) -> dict[Hashable, int]:
+    """Equal shares of the budget. What a small variable cannot use goes to the larger ones."""
+    shares, left = {}, DEFAULT_MEMORY
+    for done, name in enumerate(sorted(sizes, key=sizes.__getitem__)):
+        shares[name] = left // (len(sizes) - done)
+        left -= min(shares[name], sizes[name])
+    return shares
+
+
+def merge_axes(
+    array: Any, axes: Sequence[Hashable], merged: Mapping[Any, int], kept: Sequence[Hashable]
+) -> Any:
+    """`array`, with axes named `axes`, reshaped to one axis of all in `merged` and then those `kept`.
+
+    It is repeated along those of `merged` that it lacks. The result may be a view, even a read-only one.
+    """
+    lengths = dict(zip(axes, array.shape, strict=True)) | dict(merged)
+    rows, tail = math.prod(merged.values()), [lengths[axis] for axis in kept]
+    # A copy that moves the last axis is several times slower. So, as in xbatcher, only a view moves it.
+    last = bool(kept) and axes[-1] in merged
+    order = [*kept, *merged] if last else [*merged, *kept]
+    array = array.transpose([axes.index(axis) for axis in order if axis in axes])
+    if array.shape != (shape := tuple(lengths[axis] for axis in order)):
+        array = array[tuple(_ALL if axis in axes else None for axis in order)]
+        array = array if array.shape == shape else np.broadcast_to(array, shape)
+    return np.moveaxis(array.reshape((*tail, rows)), -1, 0) if last else array.reshape((rows, *tail))
+
+
+def array_of(variable: xr.Variable) -> Any:
+    """Its values, as an array that can have several axes. Unlike `.values`, this keeps time zones."""
+    return np.asarray(variable.data) if _is_pandas(variable) else variable.data
+
+
+def _is_pandas(variable: xr.Variable) -> bool:
+    return isinstance(variable, xr.IndexVariable) or not isinstance(variable.dtype, np.dtype)
+
+
+def _has_plain_cells(variable: xr.Variable) -> bool:
+    """Whether it gives NumPy arrays of fixed-size cells: not objects, and not CuPy's or pint's arrays."""
+    if _is_pandas(variable) or variable.dtype.hasobject:
+        return False
+    example = getattr(variable._data, "_meta", variable._data)  # What a dask array's chunks are like.
+    return isinstance(example, np.ndarray) or not hasattr(example, "__array_function__")

@@ -1,0 +1,82 @@
+"""The coordinates of windows, which may reach past the array."""
+
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+import xarray as xr
+
+from tilewise.coords.affine import cell_size, moved_crs
+from tilewise.coords.frame import Frame
+from tilewise.coords.positions import values_at
+from tilewise.coords.regrid import bare
+
+WINDOW = "window"
+
+
+def _pick(frame: Frame, name: Hashable, cells: Mapping[Hashable, xr.Variable]) -> xr.Variable:
+    """A coordinate at these positions. Past the edge, a dimension's own carries on, and any other is NaN."""
+    coord = frame.coords[name]
+    used = {dim: cells[dim] for dim in coord.dims if dim in cells}
+    if coord.dims == (name,) and used:
+        at, step = used[name], cell_size(frame, name) if coord.size == 1 else None
+        return bare(
+            xr.Variable(
+                at.dims, values_at(coord.values, at.values.ravel(), step).reshape(at.shape), coord.attrs
+            )
+        )
+    nearest = {
+        dim: xr.Variable(at.dims, np.floor(at.values + 0.5).astype(np.int64)) for dim, at in used.items()
+    }
+    inside = {dim: at.clip(0, frame.sizes[dim] - 1) for dim, at in nearest.items()}
+    picked = coord.isel(inside)
+    for dim, at in nearest.items():
+        if not at.equals(inside[dim]):
+            picked = picked.where(inside[dim] == at)
+    return bare(picked)
+
+
+def frame_of_window(
+    frame: Frame, cells: Mapping[Hashable, np.ndarray], starts: Mapping[Hashable, int]
+) -> Frame:
+    """One window: per windowed dimension, its cells and where it starts."""
+    at = {dim: xr.Variable((dim,), values) for dim, values in cells.items()}
+    coords = {name: _pick(frame, name, at) for name in frame.coords}
+    crs = moved_crs(frame, {dim: (start, 1) for dim, start in starts.items()})
+    return Frame(
+        frame.sizes | {dim: len(values) for dim, values in cells.items()},
+        coords | crs,
+        frame.declared_spatial,
+    )
+
+
+def frame_of_windows(
+    frame: Frame,
+    index: np.ndarray,
+    cells: Mapping[Hashable, np.ndarray],
+    offsets: Mapping[Hashable, np.ndarray],
+) -> Frame:
+    """Many windows along the dimension `window`.
+
+    A dimension in `offsets` becomes `<dim>_offset`, and its `cells` are `(windows, offsets)`. Any other in
+    `cells` goes, and has one cell a window.
+    """
+    names = {dim: f"{dim}_offset" for dim in offsets}
+    if taken := {WINDOW, *names.values()} & {*frame.sizes, *frame.coords}:
+        raise ValueError(
+            f"The source already has {sorted(map(str, taken))}, which windows need. Rename it first."
+        )
+    at = {
+        dim: xr.Variable((WINDOW, names[dim]) if dim in names else (WINDOW,), values)
+        for dim, values in cells.items()
+    }
+    coords: dict[Hashable, xr.Variable] = {name: _pick(frame, name, at) for name in frame.coords}
+    coords |= moved_crs(frame, dict.fromkeys(cells))
+    coords |= {names[dim]: xr.Variable((names[dim],), values) for dim, values in offsets.items()}
+    coords[WINDOW] = xr.Variable((WINDOW,), index)
+    sizes: dict[Hashable, int] = {WINDOW: len(index)}
+    for dim, n in frame.sizes.items():
+        if dim in names:
+            sizes[names[dim]] = len(offsets[dim])
+        elif dim not in cells:
+            sizes[dim] = n
+    return Frame(sizes, coords)

@@ -1,0 +1,1 @@
+"""What every job shares: its arguments, its plan, its stages, and the one loop that runs them."""

@@ -1,0 +1,74 @@
+"""Arguments that have a value per dimension."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewise.coords.frame import Frame
+from tilewise.runtime.budget import whole_number
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim == 1)
+
+
+def by_name(name: str, values: Mapping[Any, Any], dims: Sequence[Hashable]) -> dict[Hashable, Any]:
+    """A dict keyed by names or axis numbers, as one keyed by names, in the order of `dims`."""
+    found = {}
+    for key, value in values.items():
+        if isinstance(key, int | np.integer) and key not in dims and -len(dims) <= key < len(dims):
+            key = dims[int(key)]
+        if key not in dims:
+            raise ValueError(f"{name} names the unknown dimension {key!r}. The dimensions are {list(dims)}.")
+        if key in found:
+            raise ValueError(f"{name} gives dimension {key!r} twice: {dict(values)}.")
+        found[key] = value
+    return {dim: found[dim] for dim in dims if dim in found}
+
+
+def whole_numbers(name: str, values: Mapping[Hashable, Any], least: int | None) -> dict[Hashable, int]:
+    return {dim: whole_number(f"{name} of {dim!r}", value, least) for dim, value in values.items()}
+
+
+def extents(name: str, value: Any, frame: Frame) -> dict[Hashable, int]:
+    """`size`, `factor` or `chunks`: a dict, a tuple for the last axes, or an int for the spatial ones."""
+    dims = frame.dims
+    if is_sequence(value):
+        if len(value) > len(dims):
+            raise ValueError(
+                f"{name}={tuple(value)} has {len(value)} entries, but the dimensions are {list(dims)}."
+            )
+        value = dict(zip(dims[len(dims) - len(value) :], value, strict=True))
+    elif not isinstance(value, Mapping):
+        whole_number(name, value)
+        if not frame.spatial and len(dims) > 2:
+            raise ValueError(
+                f"{name}={value} is ambiguous: none of the dimensions {frame.sizes} is known to be spatial. "
+                f"Name them, as in {name}={dict.fromkeys(dims[-2:], value)}, or give a tuple for the last axes."
+            )
+        value = dict.fromkeys(frame.spatial or dims, value)
+    return whole_numbers(name, by_name(name, value, dims), 1)
+
+
+def per_windowed(name: str, value: Any, frame: Frame, size: Mapping[Hashable, int]) -> dict[Hashable, Any]:
+    """`overlap`, `stride` or `halo`: a dict, a tuple for the windowed dimensions, or one value."""
+    if isinstance(value, Mapping):
+        found = by_name(name, value, frame.dims)
+        if others := [dim for dim in found if dim not in size]:
+            raise ValueError(
+                f"{name} names {others}, but only {list(size)} are windowed. Give them a size too."
+            )
+        return found
+    if is_sequence(value):
+        if len(value) != len(size):
+            raise ValueError(
+                f"{name}={tuple(value)} needs one entry for each windowed dimension: {list(size)}."
+            )
+        return dict(zip(size, value, strict=True))
+    # A size of 1 steps through a dimension, such as z for a 2-D network, and has nothing to overlap.
+    spatial = [dim for dim in size if dim in frame.spatial and (size[dim] > 1 or name != "overlap")]
+    longer = [dim for dim in size if size[dim] > 1]
+    if any(size[dim] > 1 for dim in spatial):
+        spatial = [dim for dim in spatial if size[dim] > 1]
+    return dict.fromkeys(spatial or longer or size, value)

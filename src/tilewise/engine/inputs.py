@@ -1,0 +1,75 @@
+"""The door: any `data` argument, split into sources and labels."""
+
+import os
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import xarray as xr
+
+from tilewise.coords.frame import Frame, declared_nodata
+from tilewise.storage import opening
+from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.wrapping import as_source
+
+
+@dataclass(frozen=True)
+class Variable:
+    source: Source
+    dims: tuple[Hashable, ...]
+    attrs: dict[Any, Any] = field(default_factory=dict)
+    #: As `declared_nodata` gives it.
+    nodata: Any = None
+
+
+@dataclass(frozen=True)
+class Input:
+    """`variables` holds one array under its name (None if it has none), unless there are `several`."""
+
+    variables: dict[Hashable, Variable]
+    frame: Frame
+    #: Whether it came as xarray or as a path, so that results are xarray.
+    labelled: bool
+    #: Whether it came as a `Dataset` or a dict, even of one array.
+    several: bool = False
+    attrs: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def sources(self) -> list[Source]:
+        return [variable.source for variable in self.variables.values()]
+
+    def geometry(self) -> dict[str, Any]:
+        """What resuming compares of a source."""
+        shapes = [list(source.shape) for source in self.sources]
+        dims = [str(dim) for dim in self.frame.dims]
+        return {
+            "source shape": shapes,
+            "source dtype": [str(s.dtype) for s in self.sources],
+            "source dims": dims,
+        }
+
+
+def take_input(data: Any, storage_options: Mapping[str, Any] | None = None) -> Input:
+    """Nothing is read but metadata and coordinates."""
+    if isinstance(data, str | os.PathLike):
+        data = opening.open(data, storage_options=storage_options)
+    if isinstance(data, xr.Variable):
+        data = xr.DataArray(data)
+    if isinstance(data, xr.DataArray):
+        return Input({data.name: _variable(data.variable)}, Frame.of(data), labelled=True)
+    if isinstance(data, xr.Dataset):
+        # Opened without decode_coords="all", a dataset has its CRS and its cell bounds among the data.
+        links = (v.attrs.get(key) for v in data.variables.values() for key in ("grid_mapping", "bounds"))
+        if linked := [name for name in links if isinstance(name, str) and name in data.data_vars]:
+            data = data.set_coords(linked)
+        if not data.data_vars:
+            raise ValueError("The Dataset has no data variables.")
+        variables = {name: _variable(data.variables[name]) for name in data.data_vars}
+        return Input(variables, Frame.of(data), labelled=True, several=True, attrs=dict(data.attrs))
+    source = as_source(data)
+    frame = Frame.unnamed(source.shape)
+    return Input({None: Variable(source, frame.dims)}, frame, labelled=False)
+
+
+def _variable(variable: xr.Variable) -> Variable:
+    return Variable(as_source(variable), variable.dims, dict(variable.attrs), declared_nodata(variable))

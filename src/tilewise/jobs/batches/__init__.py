@@ -1,0 +1,1 @@
+"""Batches of windows or rows: their order, ranks and resumable iterators."""

@@ -1,0 +1,1 @@
+"""`tw.downsample`, and the making of coarser levels that `tw.pyramid` shares."""

@@ -1,0 +1,119 @@
+"""`tw.downsample`."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Unpack
+
+import numpy as np
+import xarray as xr
+
+from tilewise.coords.frame import Frame
+from tilewise.coords.regrid import Move, bare, regrid
+from tilewise.engine.dims import extents
+from tilewise.engine.inputs import take_input
+from tilewise.engine.options import Options, Shared, one_of
+from tilewise.engine.results import Result
+from tilewise.engine.stages import Job, Plan, job
+from tilewise.geometry.boxes import whole
+from tilewise.jobs.downsample.cascade import Cascade, Work, plan_work
+from tilewise.jobs.downsample.reduction import Reduction, check_block, held_by
+from tilewise.kernels.reduce import METHODS
+from tilewise.storage.formats.zarr.groups import ResultArray
+
+
+@job
+def downsample(
+    data: Any, factor: Any, *, method: str | None = None, ignore: Any = "nodata", **shared: Unpack[Shared]
+) -> Any:
+    """Shrink an array by whole factors, reducing each block of cells to one.
+
+    The shape is rounded up, and a block at the edge uses only the cells that exist. The dtype is kept, and
+    coordinates move to the centres of the blocks.
+
+    Args:
+        data: A path, an xarray object, or a NumPy, zarr, dask, h5py or tensorstore array.
+        factor: A dict by dimension, a tuple for the last axes, or one number for the spatial dimensions.
+        method: `"mean"`, `"median"`, `"mode"`, `"min"`, `"max"`, or `"nearest"` (a block's first cell).
+            Floats default to `"mean"`. Integers and booleans must name one, since they may be labels.
+            Mode ties go to the smallest value, and integer means and medians round half to even.
+        ignore: A value to leave out, as NaN always is. `"nodata"` is the one that the source declares, and
+            None is none. A block with nothing left gives this value, or NaN if there is none.
+        **shared: `out`, `memory`, `workers` and the other keywords that every job takes.
+
+    Returns:
+        xarray for xarray input, a path or `out`; otherwise NumPy.
+    """
+    options = Options.of(shared)
+    given = take_input(data, options.storage_options)
+    factors = extents("factor", factor, given.frame)
+    if method is not None:
+        one_of("method", method, METHODS)
+    moves = {dim: Move.blocks(given.frame.sizes[dim], f) for dim, f in factors.items() if f > 1}
+    arrays, reductions = {}, {}
+    for name, variable in given.variables.items():
+        dtype = variable.source.dtype
+        check_block([factors.get(dim, 1) for dim in variable.dims], variable.source.shape)
+        key = "data" if name is None and options.out is not None else name
+        if given.several and not moves.keys() & set(variable.dims):
+            reductions[key] = Reduction("nearest")
+        else:
+            reductions[key] = Reduction.of(
+                variable, method, ignore, f"Variable {name!r}" if given.several else "The data"
+            )
+        attrs = {
+            k: v
+            for k, v in variable.attrs.items()
+            if k not in ("actual_range", "coordinates", "grid_mapping")
+        }
+        frame = _coarsened(given.frame, variable.dims, moves)
+        arrays[key] = ResultArray(frame, dtype, attrs, held_by(dtype, variable.nodata))
+
+    settings = {"factor": factors, "reduction": [r.settings for r in reductions.values()], **given.geometry()}
+    how: dict[str, Any] = {"labelled": given.labelled, "several": given.several, "attrs": given.attrs}
+
+    def arrange(options: Options) -> tuple[Result, Work]:
+        result, cascades = Result(arrays, options, "downsample", settings, given.sources, **how), []
+        for (name, sink), variable in zip(result.sinks.items(), given.variables.values(), strict=True):
+            source, sizes = variable.source, given.frame.sizes
+            if sink.array is not None and source.array is not None:
+                # In the source's memory order, so that nothing is transposed.
+                sink.array = np.empty_like(source.array, sink.dtype, shape=sink.shape)
+            step = tuple(min(factors.get(dim, 1), max(sizes[dim], 1)) for dim in variable.dims)
+            cascades.append(Cascade(source, whole(source.shape), (step,), (None, sink), reductions[name]))
+        return result, plan_work(cascades, options, "downsample", result.least)
+
+    result, work = options.fitting(arrange)
+    details = {"factor": factors, "method": method or "mean", **result.describe()}
+    plan = Plan("downsample", work.tasks, work.bytes_read, result.nbytes, work.memory, details)
+    return Job(plan, partial(result.run, work.stages))
+
+
+def _coarsened(frame: Frame, dims: tuple[Hashable, ...], moves: Mapping[Hashable, Move]) -> Frame:
+    """`regrid`, which also keeps such coordinates as the 2-D latitude and longitude of a projected grid."""
+    coarse = regrid(frame, dims, moves)
+    others = {
+        name: _at_centres(name, coord, frame, moves)
+        for name, coord in frame.only(dims).coords.items()
+        if name not in coarse.coords and coord.dtype.kind == "f" and coord.size
+    }
+    return replace(coarse, coords=coarse.coords | others)
+
+
+def _at_centres(
+    name: Hashable, coord: xr.Variable, frame: Frame, moves: Mapping[Hashable, Move]
+) -> xr.Variable:
+    values = coord.values
+    longitude = str(name).lower() in ("lon", "longitude") or str(coord.attrs.get("units")) == "degrees_east"
+    for axis, dim in enumerate(coord.dims):
+        if dim in moves and coord.shape[axis] > 1:
+            positions = moves[dim].positions_along(
+                None if (index := frame.index(dim)) is None else index.values
+            )
+            cells = np.minimum(positions.astype(int), coord.shape[axis] - 2)
+            low = values.take(cells, axis)
+            rise = values.take(cells + 1, axis) - low
+            if longitude:  # The short way round.
+                rise = rise - 360 * np.round(rise / 360)
+            values = low + rise * (positions - cells).reshape(-1, *[1] * (coord.ndim - axis - 1))
+    return bare(xr.Variable(coord.dims, values, coord.attrs))

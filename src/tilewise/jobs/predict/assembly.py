@@ -1,0 +1,147 @@
+"""All of a model's outputs, from their first batch to the result's arrays."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewise.geometry.boxes import Box, Shape, box_shape, relative, whole, with_axis
+from tilewise.jobs.predict.canvas import Blend, Canvas
+from tilewise.jobs.predict.finishing import Finisher
+from tilewise.jobs.predict.output import Output
+from tilewise.jobs.predict.settings import Settings
+from tilewise.models.runner import Outputs
+from tilewise.runtime.prefetch import Background
+from tilewise.storage.formats.zarr.groups import ResultArray
+from tilewise.storage.sources.base import Sink
+
+#: Each output's key, shape for one window, and dtype.
+Signature = list[tuple[Any, Shape, np.dtype]]
+
+
+def signature_of(outputs: Outputs, n: int) -> Signature:
+    for key, values in outputs.items():
+        if values.shape[:1] != (n,):
+            raise ValueError(
+                f"The model's output{'' if key is None else f' {key!r}'} has shape {values.shape} for a batch of "
+                f"{n} windows. Its first axis must be the batch; beware of squeeze()."
+            )
+    return [(key, values.shape[1:], values.dtype) for key, values in outputs.items()]
+
+
+def require_signature(outputs: Outputs, n: int, first: Signature) -> None:
+    if (found := signature_of(outputs, n)) != first and sorted(found, key=str) != sorted(first, key=str):
+        was, now = (
+            ", ".join(f"{'' if k is None else f'{k!r}: '}{s} {d}" for k, s, d in some)
+            for some in (first, found)
+        )
+        raise ValueError(
+            f"The model's output for a window changed from {was} to {now}. It must stay the same."
+        )
+
+
+@dataclass(frozen=True)
+class Product:
+    """One output, and all that turns it into an array of the result."""
+
+    name: Hashable
+    output: Output
+    blend: Blend
+    finisher: Finisher
+
+    def array(self) -> ResultArray:
+        output, sizes = self.output, self.finisher.sizes
+        # Every task holds all channels, and a dimension that is stepped through needs no depth in a shard.
+        groups: list[list[int]] = [[], [], []]
+        for axis, dim in enumerate(sizes):
+            track = output.tracks.get(dim)
+            stepped = (
+                track is not None and track.column is not None and output.placement.size[track.column] == 1
+            )
+            groups[0 if track is None else 2 if stepped else 1].append(axis)
+        return ResultArray(output.frame(sizes), self.finisher.dtype, {}, self.finisher.nodata, groups)
+
+    def comparable(self) -> dict[str, Any]:
+        finish = self.output.choices.finish
+        return {
+            "dims": self.output.dims,
+            "scale": self.output.choices.scale,
+            "blend": self.blend.name,
+            "finish": "a function" if callable(finish) else finish,
+            "fill": self.finisher.fill,
+            "nodata": self.finisher.nodata,
+        }
+
+    def in_place(self, sink: Sink, box: Box) -> bool:
+        """Whether windows can be painted straight on the result."""
+        plain = self.finisher.keeps_values and self.blend.regular and not self.blend.exact
+        return plain and sink.array is not None and box == whole(self.output.shape)
+
+    def canvas(self, sink: Sink, box: Box, sliding: bool, writer: Background | None = None) -> Canvas:
+        """A canvas for `box` of the output, whose finished blocks go to `sink`."""
+        if sink.array is None:
+            strips = _Strips(self, sink, box, writer or Background(None))
+            return Canvas(self.blend, box, strips.emit, sliding, strip=self.strip_height(sink))
+        direct = self.in_place(sink, box)
+        return Canvas(
+            self.blend,
+            box,
+            partial(self._to_memory, sink.array, direct),
+            sliding,
+            sink.array if direct else None,
+        )
+
+    def _to_memory(
+        self, result: np.ndarray, direct: bool, block: np.ndarray, box: Box, gaps: list[np.ndarray]
+    ) -> None:
+        self.finisher.finish(block, box, gaps, block if direct else result[self.finisher.box(box)])
+
+    def strip_height(self, sink: Sink) -> int:
+        """Rows, along the slide axis, that are written at once. A result in another process's memory gets all."""
+        axis = list(self.finisher.sizes).index(self.output.dims[self.blend.slide])
+        return sink.shard[axis] if sink.in_storage else sink.shape[axis]
+
+
+class _Strips:
+    """Gathers finished rows into strips one shard high, and writes one while the next fills."""
+
+    def __init__(self, product: Product, sink: Sink, box: Box, writer: Background) -> None:
+        self._finisher, self._sink, self._box, self._writer = product.finisher, sink, box, writer
+        self._axis, self._height = product.blend.slide, product.strip_height(sink)
+        shape = box_shape(self._finisher.box(self._strip(box[self._axis].start)))
+        self._buffers = [np.empty(shape, sink.dtype) for _ in range(2)]
+
+    def _strip(self, row: int) -> Box:
+        span = self._box[self._axis]
+        start = row - (row - span.start) % self._height
+        return with_axis(self._box, self._axis, start, min(start + self._height, span.stop))
+
+    def emit(self, block: np.ndarray, box: Box, gaps: list[np.ndarray]) -> None:
+        axis, row = self._axis, box[self._axis].start
+        while row < box[axis].stop:
+            strip = self._strip(row)
+            part = with_axis(box, axis, row, min(box[axis].stop, strip[axis].stop))
+            rows = (*[slice(None)] * axis, relative(part, box)[axis])
+            target = self._finisher.box(strip)
+            into = self._buffers[0][relative(self._finisher.box(part), target)]
+            self._finisher.finish(
+                block[rows], part, [gap if gap.shape[axis] == 1 else gap[rows] for gap in gaps], into
+            )
+            row = part[axis].stop
+            if row == strip[axis].stop:
+                self._writer.submit(self._sink.write, target, self._buffers[0][relative(target, target)])
+                self._buffers.reverse()
+
+
+def products_of(
+    settings: Settings, signature: Signature, sample: Mapping[Any, np.ndarray] | None
+) -> list[Product]:
+    products, keys = [], [key for key, _, _ in signature]
+    for key, shape, dtype in signature:
+        output = Output(key, shape, dtype, settings, settings.choices(key, keys))
+        blend = Blend(output, settings.dtype)
+        finisher = Finisher(output, blend.canvas_dtype, settings, None if sample is None else sample[key])
+        products.append(Product(settings.result_name(key), output, blend, finisher))
+    return products

@@ -1,0 +1,300 @@
+"""Blending windows on a band of the output that slides along as they come."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewise.geometry.boxes import Box, Shape, box_shape, with_axis
+from tilewise.jobs.predict.output import Output
+from tilewise.kernels import blend
+
+#: Blocks of about this many bytes stay in the processor's cache between steps.
+PIECE = 2**21
+_NO_TOTALS = -(2**63)
+
+#: Takes a blended block, its box, and masks that are true where no window reaches.
+Emit = Callable[[np.ndarray, Box, list[np.ndarray]], None]
+
+
+class Blend:
+    """How one output's windows are joined.
+
+    On a full grid, each axis's weights are normalised beforehand and "nearest" is a crop, so one canvas and
+    one pass are enough. With `where` or `at`, a side canvas holds each cell's total weight or least distance.
+    """
+
+    def __init__(self, output: Output, dtype: np.dtype | None) -> None:
+        self.output = output
+        smooth = output.dtype.kind in "fc" and not output.expanded
+        self.name = output.choices.blend or ("hann" if smooth else "nearest")
+        if self.name == "max" and output.dtype.kind == "c":
+            raise ValueError('blend="max" is not defined for complex numbers. Use "mean".')
+        self.regular = output.placement.full or output.per_point
+        scattered = output.placement.scattered is not None and not output.per_point
+        if not scattered and not any(track.cells.overlaps for track in output.tracks.values()):
+            self.operation = blend.COPY
+        elif self.name == "nearest":
+            self.operation = blend.COPY if self.regular else blend.NEAREST
+        else:
+            self.operation = blend.MAX if self.name == "max" else blend.ADD
+        widen = self.operation == blend.ADD or (self.operation == blend.MAX and output.dtype == np.float16)
+        self.canvas_dtype = np.promote_types(np.float32, output.dtype) if widen else output.dtype
+        # A float64 cannot hold every 64-bit integer, so there the extremes are kept too.
+        whole = output.choices.finish is None and (dtype is None or dtype.kind in "iu")
+        self.exact = self.operation == blend.ADD and output.dtype in (np.int64, np.uint64) and whole
+        self.slide = min(
+            (axis for axis, dim in enumerate(output.dims) if dim in output.tracks),
+            key=lambda axis: (
+                output.tracks[output.dims[axis]].cells.count < 2,
+                output.tracks[output.dims[axis]].column,
+            ),
+        )
+        #: Whether windows in their own order never go back along `slide`.
+        self.ordered = not scattered
+
+    def taper(self, n: int) -> np.ndarray:
+        offsets = (np.arange(n) + 0.5) / n - 0.5
+        if self.operation == blend.NEAREST:
+            return (2.0 * np.arange(n) + 1 - n) ** 2
+        if self.operation != blend.ADD or self.name == "mean":
+            return np.ones(n)
+        return np.cos(np.pi * offsets) ** 2 if self.name == "hann" else np.exp(-32 * offsets**2)
+
+    def height(self, shape: Shape) -> int:
+        """The band's length along `slide`, for a box of `shape`."""
+        cells = self.output.tracks[self.output.dims[self.slide]].cells
+        row = max(math.prod(shape) // max(shape[self.slide], 1) * self.canvas_dtype.itemsize, 1)
+        # The spare rows make sliding, which moves the overlap, rare enough to cost one more copy at most.
+        spare = max(cells.size - 2 * cells.stride, 0)
+        return (
+            min(shape[self.slide], max(cells.size + spare, PIECE // row))
+            if self.ordered
+            else shape[self.slide]
+        )
+
+    def memory(self, shape: Shape) -> int:
+        band = (*shape[: self.slide], self.height(shape), *shape[self.slide + 1 :])
+        side = (
+            0
+            if self.regular
+            else 8
+            * math.prod(n for d, n in zip(self.output.dims, band, strict=True) if d in self.output.tracks)
+        )
+        return math.prod(band) * self.canvas_dtype.itemsize * (3 if self.exact else 1) + side
+
+
+@dataclass
+class _Layer:
+    """One array that windows are painted on, and the kernel's constants for it."""
+
+    cells: np.ndarray
+    blank: object
+    operation: int
+    layout: np.ndarray
+    tapers: np.ndarray
+
+
+class Canvas:
+    """The windows that touch `box` of the output. Blended blocks go to `emit`, in order along the slide axis.
+
+    Args:
+        sliding: Whether windows will come in their own order, so that only a band has to be held.
+        cells: Zeros to paint on in place, for the whole of `box`.
+        strip: Rows that are stored together. They go out once they are whole, so that a crash loses little.
+    """
+
+    def __init__(
+        self, how: Blend, box: Box, emit: Emit, sliding: bool, cells: np.ndarray | None = None, strip: int = 0
+    ) -> None:
+        self._strip = strip if sliding and how.ordered else 0
+        self._how, self._box, self._emit, output = how, box, emit, how.output
+        self._axis, self._top, shape = how.slide, box[how.slide].start, box_shape(box)
+        self._height = how.height(shape) if sliding and cells is None else shape[how.slide]
+        self._tracks = [output.tracks.get(dim) for dim in output.dims]
+        self._painted = max(axis for axis, track in enumerate(self._tracks) if track) + 1
+        self._ends = np.array(output.tile[: self._painted])
+        self._totals, self._at_totals = self._sum_tapers()
+        band = (*shape[: self._axis], self._height, *shape[self._axis + 1 :])
+        flat = tuple(n if track else 1 for n, track in zip(band, self._tracks, strict=True))
+        self._side = None
+        if how.operation == blend.NEAREST:
+            self._side = self._layer(np.zeros(flat), np.inf, blend.NEAREST, flat)
+        elif not how.regular:
+            self._side = self._layer(
+                np.zeros(flat, np.finfo(np.promote_types(np.float32, how.canvas_dtype)).dtype),
+                0,
+                blend.ADD,
+                flat,
+            )
+        cells = np.zeros(band, how.canvas_dtype) if cells is None else cells
+        self._main = self._layer(
+            cells, _lowest(cells.dtype) if how.operation == blend.MAX else 0, how.operation, flat
+        )
+        self._extremes = [
+            self._layer(np.zeros(band, output.dtype), _lowest(output.dtype), blend.MAX, flat)
+            for _ in range(2 * how.exact)
+        ]
+        self._layers = [self._main, *self._extremes, *([self._side] if self._side else [])]
+
+    def _sum_tapers(self) -> tuple[np.ndarray, list[int]]:
+        """Along each axis of a full grid, the total taper on each cell of the box; and where cell 0 is in that."""
+        totals, at = [np.empty(0)], []
+        for track, span in zip(self._tracks, self._box, strict=True):
+            if track is None or not self._how.regular or (self._how.operation != blend.ADD and track.covers):
+                at.append(_NO_TOTALS)
+                continue
+            at.append(sum(map(len, totals)) - span.start)
+            touching = track.cells.touching(span.start, span.stop)
+            origins = track.cells.origins(np.arange(touching.start, touching.stop)) - span.start
+            totals.append(
+                blend.taper_totals(self._how.taper(track.cells.size), origins, span.stop - span.start)
+            )
+        return np.concatenate(totals), at
+
+    def _layer(self, cells: np.ndarray, blank: object, operation: int, flat: Shape) -> _Layer:
+        n, tile = self._painted, self._how.output.tile
+        is_side = self._side is None and not self._how.regular
+        tile = tuple(t if track or not is_side else 1 for t, track in zip(tile, self._tracks, strict=True))
+        layout = np.zeros((n + 1, 6), np.int64)
+        for axis in range(n):
+            start = self._box[axis].start
+            key_stride = math.prod(flat[axis + 1 :]) if self._tracks[axis] else 0
+            strides = math.prod(cells.shape[axis + 1 :]), math.prod(tile[axis + 1 :]), key_stride
+            layout[axis] = start, start + cells.shape[axis], *strides, self._at_totals[axis]
+        layout[n, 0] = 0 if is_side else math.prod(tile)
+        real = np.finfo(cells.dtype).dtype if operation == blend.ADD else np.dtype(np.float64)
+        tapers = np.full((n, max(tile[:n])), operation != blend.NEAREST, real)
+        for axis, track in enumerate(self._tracks):
+            if track:
+                tapers[axis, : tile[axis]] = self._how.taper(tile[axis])
+        if blank:
+            cells.fill(blank)
+        return _Layer(cells, blank, operation, layout, tapers)
+
+    def add(self, index: np.ndarray, origins: np.ndarray, values: np.ndarray) -> None:
+        """Paint the model's `values` for the windows numbered `index`, which start at `origins` in the source."""
+        output = self._how.output
+        places, tiles = self._places(index, origins), output.tiles(values)
+        ready = tiles.flags.c_contiguous and tiles.dtype == self._how.canvas_dtype
+        step = (
+            len(tiles)
+            if ready
+            else max(1, PIECE // max(math.prod(output.tile) * self._how.canvas_dtype.itemsize, 1))
+        )
+        stop, first = self._box[self._axis].stop, 0
+        while first < len(tiles):
+            last = first + step
+            if self._top + self._height < stop:
+                reach = np.minimum(places[first:last, self._axis, 2], stop)
+                last = first + int(np.searchsorted(reach, self._top + self._height, side="right"))
+                if last == first:
+                    self._slide_to(min(int(places[first, self._axis, 1]), stop))
+                    continue
+            self._paint(index[first:last], places[first:last], tiles[first:last])
+            first = last
+        if self._strip and len(places):
+            passed = min(int(places[-1, self._axis, 1]), stop)
+            if passed // self._strip > self._top // self._strip:
+                self._slide_to(passed)
+
+    def _places(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
+        places = np.zeros((len(index), self._painted, 3), np.int64)
+        for axis, track in enumerate(self._tracks):
+            if track:
+                places[:, axis, :] = track.origins(index, origins)[:, None]
+        places[:, :, 2] += self._ends
+        for axis, track in enumerate(self._tracks if self._how.operation == blend.COPY else ()):
+            if track and track.cells.overlaps:  # Each window keeps the cells up to halfway to its neighbours.
+                cells, own = track.cells, places[:, axis, 0]
+                at = -(-own // cells.stride)
+                before, after = ((own + cells.origins(at + step) + cells.size + 1) // 2 for step in (-1, 1))
+                places[:, axis, 1] = np.where(at > 0, np.maximum(before, own), own)
+                places[:, axis, 2] = np.where(
+                    at < cells.count - 1, np.minimum(after, own + cells.size), own + cells.size
+                )
+        return places
+
+    def _paint(self, index: np.ndarray, places: np.ndarray, tiles: np.ndarray) -> None:
+        keys = ranks = self._totals
+        if self._side is not None and self._side.operation == blend.NEAREST:
+            keys, ranks = self._side.cells.reshape(-1), index / len(self._how.output.placement)
+        jobs = [
+            (self._main, tiles),
+            *zip(self._extremes, (tiles, ~tiles) if self._extremes else (), strict=True),
+        ]
+        if self._side is not None and self._side.operation == blend.ADD:
+            jobs.append(
+                (self._side, np.ones(self._side.layout[0, 3] * self._ends[0], self._side.cells.dtype))
+            )
+        for layer, values in jobs:
+            cells = layer.cells.reshape(-1)
+            values = np.require(values, cells.dtype, ["C", "A", "W"]).reshape(-1)
+            if (
+                layer.operation in (blend.COPY, blend.NEAREST) and cells.itemsize <= 8
+            ):  # One kernel for each width.
+                cells, values = cells.view(f"u{cells.itemsize}"), values.view(f"u{cells.itemsize}")
+            blend.painter(layer.operation)(
+                cells, values, places, layer.layout, layer.tapers, self._totals, keys, ranks
+            )
+
+    def _rows(self, start: int, stop: int) -> tuple[slice, ...]:
+        return (*[slice(None)] * self._axis, slice(start, stop))
+
+    def _slide_to(self, top: int) -> None:
+        """Emit the rows before `top`, which no later window touches."""
+        while self._top < top:
+            done = min(top - self._top, self._height)
+            self._emit_rows(done)
+            self._top += done
+            for layer in self._layers:
+                kept = self._height - done
+                for start in range(0, kept, done):  # In steps that do not overlap, or NumPy would copy twice.
+                    stop = min(start + done, kept)
+                    layer.cells[self._rows(start, stop)] = layer.cells[self._rows(start + done, stop + done)]
+                layer.cells[self._rows(kept, self._height)] = layer.blank
+                layer.layout[self._axis, :2] = (
+                    self._top,
+                    min(self._top + self._height, self._box[self._axis].stop),
+                )
+
+    def close(self) -> None:
+        """Emit the rest."""
+        stop = self._box[self._axis].stop
+        self._slide_to(stop - self._height)
+        self._emit_rows(stop - self._top)
+
+    def _emit_rows(self, count: int) -> None:
+        step = max(1, PIECE * self._height // max(self._main.cells.nbytes, 1))
+        for start in range(0, count, step):
+            stop = min(start + step, count)
+            box = with_axis(self._box, self._axis, self._top + start, self._top + stop)
+            block, gaps = self._main.cells[self._rows(start, stop)], self._gaps(box)
+            if self._side is not None:
+                side = self._side.cells[self._rows(start, stop)]
+                gaps = [side == self._side.blank]
+                if self._how.operation == blend.ADD:
+                    np.divide(block, side, out=block, where=~gaps[0])
+            if self._extremes:
+                block = _exactly(block, *(layer.cells[self._rows(start, stop)] for layer in self._extremes))
+            self._emit(block, box, gaps)
+
+    def _gaps(self, box: Box) -> list[np.ndarray]:
+        gaps = []
+        for axis, (track, span, at) in enumerate(zip(self._tracks, box, self._at_totals, strict=True)):
+            if track and at != _NO_TOTALS and not track.covers:
+                unreached = self._totals[at + span.start : at + span.stop] == 0
+                gaps.append(unreached.reshape([-1 if a == axis else 1 for a in range(len(box))]))
+        return gaps
+
+
+def _lowest(dtype: np.dtype) -> object:
+    return np.iinfo(dtype).min if dtype.kind in "iu" else -np.inf if dtype.kind == "f" else 0
+
+
+def _exactly(means: np.ndarray, highest: np.ndarray, inverted_lowest: np.ndarray) -> np.ndarray:
+    """Round means of 64-bit integers into the range of their windows' values, so equal values stay exact."""
+    limits = np.iinfo(highest.dtype)
+    rounded = np.rint(means).clip(limits.min, np.nextafter(float(limits.max), 0)).astype(highest.dtype)
+    return np.minimum(np.maximum(rounded, ~inverted_lowest), highest)

@@ -1,0 +1,224 @@
+"""What happens to a blended block: `finish`, `mask`, `fill` and `dtype`."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from tilewise.engine.values import fitting_value
+from tilewise.geometry.boxes import Box, box_shape
+from tilewise.jobs.predict.axes import name_new_axes
+from tilewise.jobs.predict.output import Output
+from tilewise.jobs.predict.settings import Settings, is_supported
+from tilewise.jobs.windows.cutter import Cutter
+from tilewise.jobs.windows.masks import Mask
+from tilewise.kernels import blend
+from tilewise.models.runner import to_numpy
+
+
+class Finisher:
+    """Turns blocks of `output` that hold `blended` values into blocks of the result.
+
+    Attributes:
+        sizes: The result's dimensions.
+        nodata: The fill, if it is to be declared.
+    """
+
+    def __init__(
+        self, output: Output, blended: np.dtype, settings: Settings, sample: np.ndarray | None
+    ) -> None:
+        self._output, self._finish = output, output.choices.finish
+        self.sizes = dict(zip(output.dims, output.shape, strict=True))
+        dtype = output.dtype
+        if isinstance(self._finish, str):
+            self._classes = self._class_dimension()
+            dtype = self._class_type = np.min_scalar_type(self.sizes.pop(self._classes) - 1)
+        elif self._finish is not None:
+            self.sizes, dtype = self._try_finish(blended, sample)
+            dtype = output.dtype if dtype == blended and output.dtype.kind == "f" else dtype
+        self.dtype = settings.dtype or dtype
+        default = np.nan if self.dtype.kind in "fc" else 0
+        self.fill = fitting_value("fill", default if settings.fill is None else settings.fill, self.dtype)
+        self.nodata = None if settings.fill is None and self.dtype.kind != "f" else self.fill.item()
+        self._mask = settings.mask
+        if self._mask is not None:
+            self._check_mask(self._mask)
+        #: Whether blended cells are already the result's, but for the fill.
+        self.keeps_values = self._finish is None and blended == self.dtype
+
+    def _class_dimension(self) -> Hashable:
+        output = self._output
+        others = [dim for dim in output.dims if dim not in output.tracks and dim not in output.placement.dims]
+        candidates = [dim for dim in others if dim in output.new] or others
+        if len(candidates) != 1 or output.dtype.kind == "c":
+            raise ValueError(
+                f'finish="argmax" needs one new axis of real class scores, but {output.title.lower()} has {self.sizes} '
+                f"of {output.dtype}. Name its axes with dims=, or pass a function."
+            )
+        return candidates[0]
+
+    def _try_finish(
+        self, blended: np.dtype, sample: np.ndarray | None
+    ) -> tuple[dict[Hashable, int], np.dtype]:
+        """Learn what the function returns from two small blocks: the axes that differ are the stitched ones."""
+        output, results = self._output, []
+        marks = {dim: 2 + i for i, dim in enumerate(output.tracks)}
+        for extra in (0, 1):
+            shape = [marks[dim] + extra if dim in marks else n for dim, n in self.sizes.items()]
+            values = np.zeros(1) if sample is None else sample.flat[: math.prod(shape)]
+            with np.errstate(all="ignore"):
+                results.append(self._call(np.resize(values.astype(blended), shape)))
+        first, second = results
+        by_length = {n: dim for dim, n in marks.items()}
+        names = [
+            by_length.get(n) if n != m else None for n, m in zip(first.shape, second.shape, strict=False)
+        ]
+        if (
+            first.ndim != second.ndim
+            or sorted(filter(None, names), key=str) != sorted(marks, key=str)
+            or not is_supported(first.dtype)
+        ):
+            raise ValueError(
+                f"finish must work cell by cell and give numbers, but for a block "
+                f"{dict(zip(self.sizes, shape, strict=True))} it gave {second.dtype} of shape {second.shape}."
+            )
+        whole = [dim for dim in self.sizes if dim not in marks]
+        if names.count(None) != len(whole):
+            whole = [dim for dim in whole if dim not in output.new]
+        if names.count(None) == len(whole):
+            names = [whole.pop(0) if name is None else name for name in names]
+        dims = name_new_axes(names, marks)
+        return {
+            d: self.sizes[d] if d in marks else n for d, n in zip(dims, first.shape, strict=True)
+        }, first.dtype
+
+    def _call(self, block: np.ndarray) -> np.ndarray:
+        try:
+            return to_numpy(self._finish(block))
+        except Exception as error:
+            error.add_note(
+                f"Raised by finish, for a block of {dict(zip(self._output.dims, block.shape, strict=True))}."
+            )
+            raise
+
+    def _check_mask(self, mask: Mask) -> None:
+        output = self._output
+        source = output.placement.frame.sizes
+        for dim, n in mask.sizes.items():
+            if output.per_point:
+                fits = dim in output.placement.dims and n == source[dim] and dim not in self.sizes
+            else:
+                fits = dim in self.sizes and (
+                    n == self.sizes[dim] or (dim in output.tracks and n == source[dim])
+                )
+            if not fits:
+                raise ValueError(
+                    f"mask has shape {mask.sizes}, which fits neither the source, {source}, "
+                    f"nor the result, {self.sizes}."
+                )
+
+    def box(self, box: Box) -> Box:
+        """The part of the result that this part of the blended output becomes."""
+        spans = dict(zip(self._output.dims, box, strict=True))
+        return tuple(
+            spans[dim] if dim in self._output.tracks else slice(0, n) for dim, n in self.sizes.items()
+        )
+
+    def finish(self, block: np.ndarray, box: Box, gaps: list[np.ndarray], into: np.ndarray) -> None:
+        """Write the result for `block`, which is `box` of the output, to `into`. They may be one array.
+
+        `gaps` are true where no window reaches, with an axis for each of the output's.
+        """
+        missing = [self._as_result(gap) for gap in gaps]
+        if isinstance(self._finish, str):
+            block, spoiled = self._argmax(block)
+            missing.append(spoiled)
+        elif self._finish is not None:
+            block = self._call(block)
+            if block.shape != into.shape:
+                raise ValueError(
+                    f"finish must work cell by cell, but gave shape {block.shape} where {into.shape} was due."
+                )
+        if self._mask is not None:
+            missing.append(~self._mask_at(self._mask, dict(zip(self.sizes, self.box(box), strict=True))))
+        missing = [cells for cells in missing if cells.any()]
+        if self.dtype.kind in "biu" and not np.can_cast(block.dtype, self.dtype):
+            block = self._rounded(block, missing)
+        if block is not into:
+            np.copyto(into, block, casting="unsafe")
+        for cells in missing:
+            np.copyto(into, self.fill, where=cells)
+
+    def _as_result(self, cells: np.ndarray) -> np.ndarray:
+        tracks = self._output.tracks
+        own = [dim for dim in self._output.dims if dim in tracks]
+        cells = cells[tuple(slice(None) if dim in tracks else 0 for dim in self._output.dims)]
+        cells = cells.transpose([own.index(dim) for dim in self.sizes if dim in tracks])
+        return cells[tuple(slice(None) if dim in tracks else None for dim in self.sizes)]
+
+    def _argmax(self, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        axis = self._output.dims.index(self._classes)
+        before, after = block.shape[:axis], block.shape[axis + 1 :]
+        if not after:
+            return block.argmax(axis).astype(self._class_type), (block != block).any(axis)
+        scores = np.ascontiguousarray(block, np.float32 if block.dtype == np.float16 else block.dtype)
+        scores = scores.reshape(math.prod(before), block.shape[axis], -1)
+        classes, spoiled = np.empty(scores.shape[::2], self._class_type), np.empty(scores.shape[::2], bool)
+        blend.argmax(scores, classes, spoiled)
+        return classes.reshape(before + after), spoiled.reshape(before + after)
+
+    def _rounded(self, block: np.ndarray, missing: list[np.ndarray]) -> np.ndarray:
+        """Whole numbers that fit the dtype. NaN joins `missing`."""
+        block = np.rint(block.real) if block.dtype.kind in "fc" else block.copy()
+        if block.dtype.kind == "f" and (spoiled := np.isnan(block)).any():
+            missing.append(spoiled)
+        for cells in missing:
+            np.copyto(block, 0, where=cells, casting="unsafe")
+        if self.dtype.kind != "b" and block.size:
+            limits, low, high = np.iinfo(self.dtype), block.min().item(), block.max().item()
+            if low < limits.min or high > limits.max:
+                raise OverflowError(
+                    f"The result has values from {low} to {high}, which do not fit {self.dtype}. Use a wider dtype, "
+                    f"or finish=lambda block: block.clip({limits.min}, {limits.max})."
+                )
+        return block
+
+    def _mask_at(self, mask: Mask, spans: dict[Hashable, slice]) -> np.ndarray:
+        """The mask on these cells of the result. One on the source's cells is read at their centres."""
+        output, placement = self._output, self._output.placement
+        if output.per_point:
+            points = placement.origins(
+                np.arange(*next(spans[d] for d in output.tracks).indices(len(placement)))
+            )
+            columns = [-1 if dim is None else placement.dims.index(dim) for dim in mask.dims]
+            found = Cutter(mask.source, columns, [1] * len(placement.dims)).cut(
+                points + np.array(placement.size) // 2
+            )
+            return found.reshape([-1 if dim in output.tracks else 1 for dim in self.sizes])
+        picks: list[Any] = []
+        for dim, n in zip(mask.dims, mask.source.shape, strict=True):
+            if dim is None or n == self.sizes[dim]:
+                picks.append(slice(0, 1) if dim is None else spans[dim])
+            else:
+                centres = output.tracks[dim].move.positions(spans[dim])
+                picks.append(np.clip(np.floor(centres + 0.5).astype(np.int64), 0, n - 1))
+        return mask.arranged(_read_at(mask, picks), list(self.sizes))
+
+
+def _read_at(mask: Mask, picks: list[Any]) -> np.ndarray:
+    """Read slices or ascending cells along each axis, in halves while the box around them is large."""
+    box = tuple(p if isinstance(p, slice) else slice(int(p[0]), int(p[-1]) + 1) for p in picks)
+    sparse = [axis for axis, p in enumerate(picks) if not isinstance(p, slice)]
+    if (
+        math.prod(box_shape(box)) > 2**22
+        and (axis := next((a for a in sparse if len(picks[a]) > 1), None)) is not None
+    ):
+        halves = np.array_split(picks[axis], 2)
+        return np.concatenate(
+            [_read_at(mask, [*picks[:axis], half, *picks[axis + 1 :]]) for half in halves], axis
+        )
+    values = mask.source.read(box)
+    for axis in sparse:
+        values = values.take(picks[axis] - box[axis].start, axis)
+    return values

@@ -1,0 +1,165 @@
+"""The keywords from `dims` to `name`, checked before the model is called."""
+
+import numbers
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from tilewise.engine.dims import per_windowed
+from tilewise.engine.options import one_of
+from tilewise.engine.values import fitting_value
+from tilewise.geometry.boxes import ceil_div
+from tilewise.jobs.windows.masks import Mask, take_mask
+from tilewise.jobs.windows.placement import Placement
+
+BLENDS = ("mean", "hann", "gaussian", "max", "nearest")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The keywords that may be given per output, for one output."""
+
+    dims: tuple[Hashable, ...] | None
+    scale: dict[Hashable, Fraction]
+    blend: str | None
+    finish: Any
+
+
+class Settings:
+    def __init__(
+        self,
+        placement: Placement,
+        dims: Any,
+        scale: Any,
+        anchor: Any,
+        expand: bool,
+        blend: Any,
+        finish: Any,
+        mask: Any,
+        fill: Any,
+        dtype: Any,
+        name: str,
+    ) -> None:
+        self.placement, self.expand, self.fill, self.name = placement, bool(expand), fill, name
+        self._given = {"dims": dims, "scale": scale, "blend": blend, "finish": finish}
+        self._sizes = dict(zip(placement.dims, placement.size, strict=True))
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"name must be some text, not {name!r}.")
+        if not isinstance(anchor, Mapping | None):
+            raise TypeError(
+                f'anchor={anchor!r} must name its dimension, as in anchor={{{placement.dims[0]!r}: "next"}}.'
+            )
+        self.anchor = per_windowed("anchor", anchor or {}, placement.frame, self._sizes)
+        for value in self.anchor.values():
+            one_of("anchor", value, ("first", "last", "next"))
+        for value in _values(blend):
+            one_of("blend", value, (*BLENDS, None))
+        for value in _values(finish):
+            if not (value is None or callable(value) or (isinstance(value, str) and value == "argmax")):
+                raise ValueError(f'finish={value!r} is unknown. Use "argmax" or a function.')
+        self.dtype = None if dtype is None else np.dtype(dtype).newbyteorder("=")
+        if self.dtype is not None and not is_supported(self.dtype):
+            raise TypeError(f"dtype={dtype!r} is not a boolean or a number of up to 64 bits.")
+        if not isinstance(fill, numbers.Number | np.bool_ | None):
+            raise TypeError(f"fill must be a number, not {fill!r}.")
+        if fill is not None and self.dtype is not None:
+            fitting_value("fill", fill, self.dtype)
+        factors = [_fraction(factor) for value in _values(scale) for factor in _values(value)]
+        if isinstance(scale, numbers.Real):
+            self._scale(scale)
+        self.mask = None if mask is None else self._mask(mask, factors)
+
+    def _mask(self, mask: Any, factors: list[Fraction]) -> Mask:
+        """It lies on the source's cells or on the result's, whose number is not settled yet."""
+        lengths = {dim: {n} for dim, n in self.placement.frame.sizes.items()}
+        windowed = {}
+        for dim, axis in zip(self.placement.dims, self.placement.grid.axes, strict=True):
+            scaled = {ceil_div(axis.length * f.numerator, f.denominator) for f in factors}
+            windowed[dim] = {axis.length, axis.count, *scaled}
+        return take_mask("mask", mask, self.placement.frame, windowed, lengths)
+
+    def result_name(self, key: Any) -> Hashable:
+        return self.name if key is None else f"{self.name}_{key}" if isinstance(key, int) else key
+
+    def choices(self, key: Any, keys: Sequence[Any]) -> Choices:
+        dims, scale, blend, finish = (self._own(keyword, key, keys) for keyword in self._given)
+        dims = None if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
+        return Choices(dims, self._scale(1 if scale is None else scale), blend, finish)
+
+    def _own(self, keyword: str, key: Any, keys: Sequence[Any]) -> Any:
+        value = self._given[keyword]
+        if isinstance(value, tuple | list):
+            plain = keyword == "dims" and all(isinstance(dim, str) for dim in value)
+            if plain or (keyword == "scale" and not isinstance(key, int)):
+                return value
+            if not isinstance(key, int) or len(value) <= max(keys):
+                raise ValueError(
+                    f"{keyword}={value!r} does not match the model's outputs, {list(keys)}. Use a dict."
+                )
+            return value[key]
+        if not isinstance(value, Mapping):
+            return value
+        if unknown := set(value) - {*keys, *map(self.result_name, keys)}:
+            if keyword == "scale":
+                return value
+            names = [self.result_name(key) for key in keys]
+            raise ValueError(
+                f"{keyword} names {sorted(unknown, key=str)}, but the model's outputs are {names}."
+            )
+        return value.get(key, value.get(self.result_name(key)))
+
+    def _scale(self, scale: Any) -> dict[Hashable, Fraction]:
+        placement = self.placement
+        factors = {
+            dim: _fraction(f) for dim, f in per_windowed("scale", scale, placement.frame, self._sizes).items()
+        }
+        for column, (dim, axis) in enumerate(zip(placement.dims, placement.grid.axes, strict=True)):
+            factor = factors.setdefault(dim, Fraction(1))
+            if placement.scattered is None:
+                origins = (
+                    np.array([min(axis.stride, axis.last), axis.last]) if axis.count else np.empty(0, int)
+                )
+            else:
+                origins = np.empty(0, int)  # They matter only to outputs that are stitched.
+            parts = {"size": [axis.size], "halo": [placement.halo[column]], "origin": origins.tolist()}
+            for part, values in parts.items():
+                require_whole(dim, part, np.array(values, int), factor)
+        return factors
+
+    def comparable(self) -> dict[str, Any]:
+        """What resuming compares, besides each output's own settings."""
+        return {"anchor": self.anchor, "expand": self.expand, "mask": self.mask and self.mask.fingerprint()}
+
+
+def require_whole(dim: Hashable, part: str, values: np.ndarray, factor: Fraction) -> None:
+    if (odd := values[values % factor.denominator != 0]).size:
+        raise ValueError(
+            f"With scale {factor}, the {part} {odd[0]} along {dim!r} is not a whole number of cells. Size, halo and "
+            f'every origin must be multiples of {factor.denominator}; for a shifted last window use edge="drop" or '
+            'edge="pad".'
+        )
+
+
+def is_supported(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufc" and dtype.char not in "gG"
+
+
+def _values(value: Any) -> list[Any]:
+    return list(
+        value.values()
+        if isinstance(value, Mapping)
+        else value
+        if isinstance(value, tuple | list)
+        else [value]
+    )
+
+
+def _fraction(factor: Any) -> Fraction:
+    if factor is None:
+        return Fraction(1)
+    if not isinstance(factor, numbers.Real) or not 1e-6 <= float(factor) < np.inf:
+        raise ValueError(f"scale={factor!r} must be a positive number, such as 2 or 1/16.")
+    return Fraction(float(factor)).limit_denominator(10**6)

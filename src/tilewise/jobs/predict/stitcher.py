@@ -1,0 +1,95 @@
+"""`tw.Stitcher`: stitching for people with their own loop."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewise.engine.options import Options
+from tilewise.engine.results import Result
+from tilewise.geometry.boxes import whole
+from tilewise.jobs.batches.batch import Batch
+from tilewise.jobs.predict.assembly import products_of, require_signature, signature_of
+from tilewise.jobs.predict.settings import Settings
+from tilewise.jobs.windows.api import Windows, require_windows
+from tilewise.models.runner import Outputs, as_outputs
+from tilewise.runtime.budget import require_fits
+
+
+class Stitcher:
+    """Joins a model's outputs in memory, in whatever order their batches come.
+
+    The keywords are those of `tw.predict`. Sums are in the order of adding, so floats may differ from
+    `predict`'s by rounding, and class scores are held whole until `result()`.
+    """
+
+    def __init__(
+        self,
+        windows: Windows,
+        *,
+        dims: Any = None,
+        scale: Any = 1,
+        anchor: Any = None,
+        expand: bool = False,
+        blend: Any = None,
+        finish: Any = None,
+        mask: Any = None,
+        fill: Any = None,
+        dtype: Any = None,
+        name: str = "prediction",
+    ) -> None:
+        self._placement, self._labelled = require_windows(windows)._placement, windows._input.labelled
+        self._settings = Settings(
+            self._placement, dims, scale, anchor, expand, blend, finish, mask, fill, dtype, name
+        )
+        self._added = np.zeros(len(windows), bool)
+        self._canvases: dict[Any, Any] = {}
+        self._finished: Any = None
+
+    def add(self, batch: Batch, output: Any) -> None:
+        """Take the model's `output` for `batch`, which must come from these windows' `.batches`."""
+        placement = getattr(batch, "_placement", None)
+        if placement is not self._placement and not self._placement.is_like(placement):
+            raise ValueError(
+                "add takes a Batch from the Stitcher's own windows, then the model's output for it."
+            )
+        index, outputs = batch.index, as_outputs(output)
+        if (again := index[self._added[index]]).size or len(np.unique(index)) < len(index):
+            raise ValueError(
+                f"Window {(again if again.size else index)[0]} was added twice. Add each window once."
+            )
+        if not self._canvases:
+            self._begin(outputs, len(index))
+        require_signature(outputs, len(index), self._signature)
+        origins = self._placement.origins(index)
+        for key, canvas in self._canvases.items():
+            canvas.add(index, origins, outputs[key])
+        self._added[index] = True
+
+    def _begin(self, outputs: Outputs, n: int) -> None:
+        self._signature = signature_of(outputs, n)
+        products = products_of(self._settings, self._signature, outputs)
+        for product in products:
+            product.output.check_spacing(False, stacklevel=3)
+        size = sum(np.prod(p.output.shape, dtype=object) * p.blend.canvas_dtype.itemsize for p in products)
+        require_fits(size, "The result", 'Use tw.predict with out="result.zarr" to stream it to storage.')
+        arrays = {product.name: product.array() for product in products}
+        self._result = Result(
+            arrays, Options.of({}), "predict", {}, (), labelled=self._labelled, several=None not in outputs
+        )
+        self._canvases = {
+            p.output.key: p.canvas(self._result.sinks[p.name], whole(p.output.shape), False) for p in products
+        }
+
+    def result(self) -> Any:
+        """What `tw.predict` would return. Every window must have been added."""
+        if not self._canvases or not self._added.all():
+            missing = np.flatnonzero(~self._added)
+            raise ValueError(
+                f"{len(missing)} of {len(self._added)} windows have not been added, such as {missing[:5].tolist()}. "
+                "Add every batch; drop_last and ranks leave some out."
+            )
+        if self._finished is None:
+            for canvas in self._canvases.values():
+                canvas.close()
+            self._finished = self._result.in_memory()
+        return self._finished

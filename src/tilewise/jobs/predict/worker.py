@@ -1,0 +1,224 @@
+"""Running one task of a prediction: reading, the model and writing, side by side."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import product as combinations
+from typing import Any
+
+import numpy as np
+
+from tilewise.geometry.boxes import Box, Tiling, box_size
+from tilewise.jobs.batches.batch import Batch
+from tilewise.jobs.predict.assembly import Product, Signature, require_signature
+from tilewise.jobs.predict.tasks import Task
+from tilewise.jobs.windows.placement import Placement
+from tilewise.jobs.windows.reader import WindowReader
+from tilewise.models.runner import Outputs, Runner
+from tilewise.runtime.forks import PerProcess
+from tilewise.runtime.prefetch import Background, look_ahead, one_ahead
+from tilewise.runtime.receipts import advance
+from tilewise.storage.sources.base import Sink
+
+_SLAB = 2**14
+
+
+@contextmanager
+def blaming(what: str, placement: Placement, index: np.ndarray) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"Raised by {what}, for {placement.name_windows(index)}.")
+        raise
+
+
+@dataclass
+class Model:
+    """The user's `prepare` and model."""
+
+    runner: Runner
+    prepare: Callable[[Batch], Any] | None
+
+    def start(self, batch: Batch) -> Callable[[], Outputs]:
+        index = batch.index
+        with blaming("prepare", batch._placement, index):
+            inputs = batch.data if self.prepare is None else self.prepare(batch)
+        with blaming("the model", batch._placement, index):
+            return self.runner.start(inputs)
+
+
+class _Unfinished:
+    """Which of the shards in a task's box of one product are still to be written."""
+
+    def __init__(self, product: Product, sink: Sink, box: Box) -> None:
+        self._tracks, self._sizes = product.output.tracks, product.finisher.sizes
+        spans = dict(zip(product.output.dims, box, strict=True))
+        shard = dict(zip(self._sizes, sink.shard, strict=True))
+        self._starts = np.array([spans[dim].start for dim in self._tracks])
+        self._units = np.array([shard[dim] for dim in self._tracks])
+        stored = sink.stored(product.finisher.box(box))
+        if stored is None or not stored.any():
+            self._units, todo = (
+                np.array([spans[d].stop for d in self._tracks]) - self._starts,
+                np.ones([1] * len(self._tracks), bool),
+            )
+        else:
+            dims = list(self._sizes)
+            todo = ~stored.transpose(
+                [dims.index(d) for d in (*self._tracks, *(d for d in dims if d not in self._tracks))]
+            )
+            todo = np.asarray(todo.reshape(*todo.shape[: len(self._tracks)], -1).any(axis=-1))
+        self._sums = np.pad(todo, [(1, 0)] * todo.ndim).astype(np.int64)
+        for axis, dim in enumerate(self._tracks):
+            np.cumsum(self._sums, axis, out=self._sums)
+            used = np.flatnonzero(todo.any(axis=tuple(a for a in range(todo.ndim) if a != axis)))
+            first, last = (used[0], used[-1] + 1) if used.size else (0, 0)
+            start, unit = spans[dim].start, int(self._units[axis])
+            spans[dim] = slice(start + int(first) * unit, min(start + int(last) * unit, spans[dim].stop))
+        #: The box around them.
+        self.box: Box = tuple(spans.values())
+
+    def touched_by(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
+        starts = np.array([track.origins(index, origins) for track in self._tracks.values()]).T - self._starts
+        stops = starts + [track.cells.size for track in self._tracks.values()]
+        ends = np.clip([starts // self._units, -(-stops // self._units)], 0, np.array(self._sums.shape) - 1)
+        axes = range(len(self._tracks))
+        corners = combinations((0, 1), repeat=len(axes))
+        return np.greater(
+            sum((-1) ** sum(c) * self._sums[tuple(ends[1 - c[a], :, a] for a in axes)] for c in corners), 0
+        )
+
+
+@dataclass
+class Worker:
+    """The function that runs a prediction's tasks.
+
+    Attributes:
+        first: The outputs for the first windows, which planning has already computed.
+        threaded: Whether batches are cut on a thread of their own.
+        far: Whether tasks run in other processes, maybe several at once on one copy of this.
+    """
+
+    model: Model
+    placement: Placement
+    reader: WindowReader
+    products: Sequence[Product]
+    sinks: Mapping[Hashable, Sink]
+    signature: Signature
+    first: Outputs | None
+    batch_size: int
+    threaded: bool
+    far: bool
+    _turn: PerProcess[Any] = field(default_factory=lambda: PerProcess(threading.Lock))
+
+    def __call__(self, task: Task) -> None:
+        todo = {
+            p.name: _Unfinished(p, self.sinks[p.name], task[p.name]) for p in self.products if p.name in task
+        }
+        products = [p for p in self.products if p.name in todo and box_size(todo[p.name].box)]
+        with Background("write") as writer, Background("cut" if self.threaded else None) as cutter:
+            canvases = [p.canvas(self.sinks[p.name], todo[p.name].box, True, writer) for p in products]
+            for index, outputs in self._outputs(self._windows(products, task, todo), cutter):
+                origins = self.placement.origins(index)
+                for product, canvas in zip(products, canvases, strict=True):
+                    canvas.add(index, origins, outputs[product.output.key])
+                advance(len(index))
+            for canvas in canvases:
+                canvas.close()
+
+    def _candidates(self, products: Sequence[Product], task: Task) -> Iterator[np.ndarray]:
+        """In order, the windows around the task's boxes."""
+        placement = self.placement
+        needs = np.array(
+            [
+                [
+                    track.needs(placement, span.start, span.stop)
+                    for dim, track in p.output.tracks.items()
+                    for span in [task[p.name][p.output.dims.index(dim)]]
+                ]
+                for p in products
+            ]
+        )
+        start, stop = needs[..., 0].min(axis=0), needs[..., 1].max(axis=0)
+        if products[0].output.per_point:
+            yield from (np.arange(at, min(at + _SLAB, stop[0])) for at in range(start[0], stop[0], _SLAB))
+        elif placement.scattered is not None:
+            yield np.flatnonzero(((placement.scattered >= start) & (placement.scattered < stop)).all(axis=1))
+        else:
+            spans = zip(placement.grid.axes, start, stop, strict=True)
+            block = tuple(slice(int(axis.before(a)), int(axis.before(b))) for axis, a, b in spans)
+            for (some,) in Tiling((box_size(block),), (_SLAB,)):
+                yield placement.numbers(block, some.start, some.stop)
+
+    def _windows(
+        self, products: Sequence[Product], task: Task, todo: Mapping[Hashable, _Unfinished]
+    ) -> Iterator[np.ndarray]:
+        """In order, the windows that touch an unfinished shard."""
+        if len({p.output.per_point for p in products}) > 1:
+            candidates: Iterator[np.ndarray] = iter([np.arange(len(self.placement))])
+        else:
+            candidates = self._candidates(products, task) if products else iter(())
+        for index in candidates:
+            origins = self.placement.origins(index)
+            wanted = np.any([todo[p.name].touched_by(index, origins) for p in products], axis=0)
+            advance(len(index) - int(wanted.sum()))
+            yield index[wanted]
+
+    def _outputs(
+        self, windows: Iterator[np.ndarray], cutter: Background
+    ) -> Iterator[tuple[np.ndarray, Outputs]]:
+        known = len(next(iter(self.first.values()))) if self.first else 0
+        fresh = np.empty(0, np.int64)
+        for index in windows:
+            old, fresh = np.split(index, [np.searchsorted(index, known)])
+            if self.first and len(old):
+                yield (
+                    old,
+                    self.first
+                    if len(old) == known
+                    else {key: values[old] for key, values in self.first.items()},
+                )
+            if len(fresh):
+                break
+        reader = self.reader.with_own_cache() if self.far else self.reader
+        started = map(reader.start, _in_batches(fresh, windows, self.batch_size))
+        yield from self._through_model(one_ahead(look_ahead(started, reader.ahead), cutter))
+
+    def _through_model(self, batches: Iterator[Batch]) -> Iterator[tuple[np.ndarray, Outputs]]:
+        running: deque[tuple[np.ndarray, Callable[[], Outputs]]] = deque()
+
+        def oldest() -> tuple[np.ndarray, Outputs]:
+            index, wait = running.popleft()
+            with blaming("the model", self.placement, index):
+                require_signature(outputs := wait(), len(index), self.signature)
+            return index, outputs
+
+        for batch in batches:
+            running.append((batch.index, self._start(batch)))
+            if len(running) > self.model.runner.ahead:
+                yield oldest()
+        while running:
+            yield oldest()
+
+    def _start(self, batch: Batch) -> Callable[[], Outputs]:
+        if not self.far:
+            return self.model.start(batch)
+        # A worker's threads share the model, which may reuse its output buffer for the next of them.
+        with self._turn.get(), self.model.runner.ready():
+            outputs = {key: values.copy() for key, values in self.model.start(batch)().items()}
+        return lambda: outputs
+
+
+def _in_batches(first: np.ndarray, rest: Iterator[np.ndarray], n: int) -> Iterator[np.ndarray | range]:
+    held: np.ndarray | None = first
+    while held is not None:
+        more = next(rest, None)
+        full = len(held) if more is None else len(held) - len(held) % n
+        for at in range(0, full, n):
+            index = held[at : min(at + n, full)]
+            yield (
+                range(int(index[0]), int(index[-1]) + 1) if index[-1] - index[0] + 1 == len(index) else index
+            )
+        held = None if more is None else np.concatenate([held[full:], more])

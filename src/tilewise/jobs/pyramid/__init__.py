@@ -1,0 +1,1 @@
+"""`tw.pyramid`: new pyramids, added levels and attached labels."""

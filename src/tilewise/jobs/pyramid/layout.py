@@ -1,0 +1,78 @@
+"""Chunks and shards of a pyramid's levels, and their rows in a plan."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewise.coords.frame import Frame
+from tilewise.engine.dims import extents
+from tilewise.engine.options import Options
+from tilewise.geometry.boxes import Box, Shape, box_shape, grow
+from tilewise.storage.formats.pyramids import webknossos
+from tilewise.storage.formats.pyramids.levels import Multiscale
+from tilewise.storage.formats.zarr.layout import choose_layout
+from tilewise.storage.outputs.levels import describe_level
+
+#: Cells in a default chunk: 512² or 64³, which a viewer can fetch one by one. webknossos reads 32³.
+_CHUNK_CELLS, _WEBKNOSSOS_CHUNK = 2**18, 32
+
+
+class Layouts:
+    """For the levels from one of `shape` on. `chunk` is the default, if the pyramid has one already."""
+
+    def __init__(
+        self,
+        pyramid: Multiscale,
+        shape: Shape,
+        dtype: np.dtype,
+        options: Options,
+        dims: Mapping[str, Hashable],
+        chunk: Shape | None = None,
+    ) -> None:
+        self._pyramid, self._dtype, self._compression = pyramid, dtype, options.compression
+        spatial = pyramid.spatial
+        self._order = [spatial, *([a] for a in reversed(range(len(shape))) if a not in spatial)]
+        frame = Frame(
+            dict(zip(pyramid.names, shape, strict=True)), {}, tuple(pyramid.names[a] for a in spatial)
+        )
+        letters = {dim: letter for letter, dim in dims.items()}
+
+        def by_axis(name: str, value: Any) -> dict[int, int]:
+            if isinstance(value, Mapping):
+                value = {letters.get(key, key): n for key, n in value.items()}
+            return {frame.dims.index(dim): n for dim, n in extents(name, value, frame).items()}
+
+        shards = None if pyramid.zarr_format == 2 else options.shards
+        self._shards = shards if shards is None or isinstance(shards, str) else by_axis("shards", shards)
+        if options.chunks is not None and not (isinstance(options.chunks, str) and options.chunks == "auto"):
+            asked = by_axis("chunks", options.chunks)
+            self.chunk = tuple(asked.get(a, n if a in spatial else 1) for a, n in enumerate(shape))
+        else:
+            if chunk is None and pyramid.layout == webknossos.LAYOUT:
+                chunk = tuple(_WEBKNOSSOS_CHUNK if a in spatial and n > 1 else n for a, n in enumerate(shape))
+            chunk = chunk or grow((1,) * len(shape), [_power_of_two(n) for n in shape], _CHUNK_CELLS, spatial)
+            within = self._shards if isinstance(self._shards, dict) else {}
+            self.chunk = tuple(_divisor(within.get(a, c), c) for a, c in enumerate(chunk))
+
+    def describe(self, shape: Shape, shard_bytes: int) -> dict[str, Any]:
+        """The keywords of `zarr.create_array` for a level."""
+        chunks = dict(enumerate(self.chunk))
+        layout = choose_layout(shape, self._dtype.itemsize, shard_bytes, chunks, self._shards, self._order)
+        return describe_level(self._pyramid, shape, self._dtype, layout, self._compression)
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def _divisor(n: int, most: int) -> int:
+    """The greatest divisor of `n` up to `most`, unless that is tiny."""
+    return next((d for d in range(min(n, most), most // 8, -1) if n % d == 0), n)
+
+
+def level_rows(first: int, cells: Sequence[Box], sinks: Sequence[Any]) -> dict[str, object]:
+    return {
+        f"level {first + number}": f"{box_shape(box)} {sink.dtype} in shards of {sink.shard}"
+        for number, (box, sink) in enumerate(zip(cells, sinks, strict=True))
+    }

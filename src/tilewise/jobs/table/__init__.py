@@ -1,0 +1,1 @@
+"""`tw.Table` and `tw.Field`: how rows are stored, and reading them."""

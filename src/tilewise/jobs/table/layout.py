@@ -1,0 +1,130 @@
+"""Which arrays hold a table's fields, and how long their chunks and shards are."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tilewise.geometry.boxes import ceil_div
+from tilewise.jobs.table.schema import ERRORS, Field, Fields, flatten, ragged_axes, stored_dtype
+from tilewise.runtime.budget import whole_number
+from tilewise.storage.columns.write import ArraySpec
+
+#: The root attribute that describes a table, and the version of the layout in docs/table-format.md.
+ATTRIBUTE = "tilewise_table"
+VERSION = 1
+
+ERROR_SAMPLES, ERROR_MESSAGES = f"{ERRORS}/sample", f"{ERRORS}/message"
+ERROR_SPECS = {
+    ERROR_SAMPLES: ArraySpec("int64", (), 4096, 4096),
+    ERROR_MESSAGES: ArraySpec("T", (), 4096, 4096),
+}
+
+_CHUNK_BYTES = 2**18
+# A shuffle reads a chunk of every column for a few rows, so narrow columns must not have very long ones.
+_LONGEST_CHUNK = 4096
+_WIDE_ROW = 256
+# Text has no fixed size. Its chunks are sized by the first row, with room for later rows to be longer.
+_TEXT_MARGIN = 4
+_LEAST_TEXT = 64
+_LEAST_TASKS = 16
+
+
+def row_bytes(field: Field) -> int:
+    """The size of one entry of the array that holds a field's values."""
+    entry: Any = field.shape[ragged_axes(field) :]
+    return int(math.prod(entry)) * stored_dtype(field).itemsize
+
+
+def is_wide(field: Field) -> bool:
+    """Wide fields hold most bytes. Their shards cover the same rows, so one worker can write them all."""
+    return not ragged_axes(field) and stored_dtype(field).kind != "T" and row_bytes(field) >= _WIDE_ROW
+
+
+def _fitting(size: int, each: int) -> int:
+    """The largest power of two of entries that fit `size`, or one."""
+    return 1 << max(0, (size // max(each, 1)).bit_length() - 1)
+
+
+def parse_lengths(name: str, value: Any) -> int | dict[str, int] | None:
+    """`chunks` or `shards`: rows for every column, or by column."""
+    if value is None or (name == "shards" and isinstance(value, str)):
+        return None
+    if isinstance(value, Mapping):
+        return (
+            {path: whole_number(f"{name}[{path!r}]", n) for path, n in flatten(value).items()}
+            if value
+            else {}
+        )
+    if isinstance(value, tuple | list):
+        raise TypeError(
+            f'For a table, {name} counts rows: one number, or one per column as in {{"image": 64}}.'
+        )
+    return whole_number(name, value)
+
+
+class Layout:
+    """The user's wishes for chunks and shards, and what follows from them.
+
+    Args:
+        shard_bytes: About how large the shards of the wide fields are, all together.
+        rows: The table's length, if workers will write it. Shards then stay short enough to share out.
+    """
+
+    def __init__(self, fields: Fields, chunks: Any, shards: Any, shard_bytes: int, rows: int | None) -> None:
+        self._fields, self._shard_bytes = fields, shard_bytes
+        self._chunks, self._shards = self._by_path("chunks", chunks), self._by_path("shards", shards)
+        self._chunks |= {path: field.chunk for path, field in fields.items() if field.chunk}
+        self._wide_rows = _fitting(shard_bytes, sum(row_bytes(f) for f in fields.values() if is_wide(f)))
+        self._task_rows = None if rows is None else _fitting(rows, _LEAST_TASKS)
+
+    def _by_path(self, name: str, lengths: Any) -> dict[str, int]:
+        if not isinstance(lengths, dict):
+            return {} if lengths is None else dict.fromkeys(self._fields, lengths)
+        if unknown := [path for path in lengths if path not in self._fields]:
+            raise ValueError(f"{name} names {unknown}, but the columns are {list(self._fields)}.")
+        return dict(lengths)
+
+    def specs(self, first: Mapping[str, np.ndarray]) -> dict[str, ArraySpec]:
+        """Every array's spec. `first` has the table's first entries, as far as they are known."""
+        specs = {}
+        light = 2 * self._shard_bytes // max(32, len(self._fields))
+        ragged = max(
+            light, self._shard_bytes // max(1, sum(bool(ragged_axes(f)) for f in self._fields.values()))
+        )
+        for path, field in self._fields.items():
+            axes, text = ragged_axes(field), field.dtype is str
+            dtype = "T" if text else stored_dtype(field).name
+            entry: Any = field.shape[axes:]
+            each = row_bytes(field)
+            if text:
+                example = first.get(f"{path}/values" if axes else path, np.empty(0))[:1].ravel().tolist()
+                each = _TEXT_MARGIN * max(_LEAST_TEXT, each, sum(map(len, example)))
+            if not axes:
+                shard = _fitting(2 * light if text else light, each)
+                if is_wide(field):
+                    shard = min(self._wide_rows, self._task_rows or self._wide_rows)
+                specs[path] = self._by_row(path, dtype, entry, each, shard)
+                continue
+            chunk = _fitting(min(_CHUNK_BYTES, ragged), each)
+            specs[f"{path}/values"] = ArraySpec(dtype, entry, chunk, max(chunk, _fitting(ragged, each)))
+            specs[f"{path}/offsets"] = self._by_row(path, "int64", (), 8, _fitting(light, 8))
+            if axes > 1:
+                specs[f"{path}/shapes"] = self._by_row(
+                    path, "int64", (axes,), 8 * axes, _fitting(light, 8 * axes)
+                )
+        return specs
+
+    def _by_row(self, path: str, dtype: str, entry: tuple[int, ...], each: int, shard: int) -> ArraySpec:
+        shard = self._shards.get(path, shard)
+        longest = min(_fitting(_CHUNK_BYTES, each), _LONGEST_CHUNK, shard)
+        chunk = self._chunks.get(path) or next(n for n in range(longest, 0, -1) if shard % n == 0)
+        return ArraySpec(dtype, entry, chunk, ceil_div(shard, chunk) * chunk)
+
+
+def written_by_workers(fields: Fields, specs: Mapping[str, ArraySpec]) -> dict[str, ArraySpec]:
+    """The widest field's array, and those of other wide fields whose shards end where its shards do."""
+    wide = {path: specs[path] for path, field in fields.items() if is_wide(field)}
+    rows = max(wide.values(), key=lambda spec: spec.entry_bytes).shard if wide else 0
+    return {path: spec for path, spec in wide.items() if rows % spec.shard == 0}

@@ -1,0 +1,156 @@
+"""Reading a table's rows within a memory budget."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewise.geometry.boxes import ceil_div
+from tilewise.geometry.permutation import Permutation
+from tilewise.geometry.shuffle import BlockShuffle
+from tilewise.jobs.batches.batch import Batch, as_array
+from tilewise.jobs.batches.passes import Order
+from tilewise.jobs.table.schema import Field, Fields, nest, ragged_axes
+from tilewise.runtime.budget import require_fits, settle_budget
+from tilewise.runtime.forks import PerProcess
+from tilewise.storage.columns.read import ColumnReader, Started
+from tilewise.storage.sources.base import Source
+
+_MOST_AHEAD = 2**25
+# A cell of the shuffle is a run of rows. Longer ones waste less of the narrow columns' chunks.
+_CELL_BYTES = 2**21
+_LEAST_CELLS = 256
+_KEPT_IN_ORDER = 2
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One array of a table. `text` is the size of its strings, which its dtype does not tell."""
+
+    source: Source
+    text: int = 0
+
+    @property
+    def chunk(self) -> int:
+        assert self.source.chunks is not None
+        return self.source.chunks[0]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.source.shape) * self.source.dtype.itemsize + self.text
+
+    @property
+    def chunk_bytes(self) -> int:
+        length = max(self.source.shape[0], 1)
+        return self.nbytes * min(self.chunk, length) // length
+
+    def chunks_for(self, runs: int, run: int, rows: int) -> int:
+        """How many chunks hold `runs` aligned runs of `run` rows each, if rows are of average size."""
+        length = self.source.shape[0]
+        entries = ceil_div(run * length, max(rows, 1))
+        aligned = length == rows and (run % self.chunk == 0 or self.chunk % run == 0)
+        return min(runs * (ceil_div(entries, self.chunk) + (not aligned)), ceil_div(length, self.chunk))
+
+
+def array_names(path: str, field: Field) -> list[str]:
+    axes = ragged_axes(field)
+    return (
+        [f"{path}/{name}" for name in ("values", "offsets", "shapes")[: 2 + (axes > 1)]] if axes else [path]
+    )
+
+
+class Picker:
+    """Reads some fields of any rows, keeping `kept[name]` chunks of each array. It pickles without them."""
+
+    def __init__(self, fields: Fields, arrays: dict[str, Stored], kept: dict[str, int] | None = None) -> None:
+        self._fields = fields
+        self._readers = {
+            name: PerProcess(_Opener(stored.source, _KEPT_IN_ORDER if kept is None else kept[name]))
+            for name, stored in arrays.items()
+        }
+
+    def start(self, index: np.ndarray, paths: Iterable[str] | None = None) -> Started:
+        """Its result has a column for each path: an array, or a list for a ragged or bytes field."""
+        parts = {path: self._start(path, index) for path in (self._fields if paths is None else paths)}
+        cost = sum(part.cost for part in parts.values())
+        return Started(cost, lambda: {path: part.finish() for path, part in parts.items()})
+
+    def _start(self, path: str, index: np.ndarray) -> Started:
+        field = self._fields[path]
+        first, *others = (self._readers[name].get() for name in array_names(path, field))
+        if not others:
+            return first.take(index)
+        shapes = others[1].take(index) if len(others) > 1 else None
+        starts, stops = others[0].take(np.concatenate([index, index + 1])).finish().reshape(2, -1)
+        if ((starts < 0) | (starts > stops) | (stops > first.length)).any():
+            raise OSError(f"The table is damaged: the offsets of {path!r} do not fit its values.")
+        runs = first.runs(starts, stops)
+
+        def finish() -> list[Any]:
+            values = runs.finish()
+            if field.dtype is bytes:
+                return [value.tobytes() for value in values]
+            if shapes is None:
+                return list(values)
+            return [
+                v.reshape(*shape, *v.shape[1:])
+                for v, shape in zip(values, shapes.finish().tolist(), strict=True)
+            ]
+
+        return Started(runs.cost, finish)
+
+
+@dataclass(frozen=True)
+class _Opener:
+    source: Source
+    kept: int
+
+    def __call__(self) -> ColumnReader:
+        return ColumnReader(self.source, self.kept)
+
+
+class TableReader:
+    """Batches of up to `n` rows. Shuffles mix all rows if they fit the budget, else as many runs as do."""
+
+    def __init__(
+        self, fields: Fields, arrays: dict[str, Stored], rows: int, n: int, memory: int | None
+    ) -> None:
+        self._arrays, self._rows = arrays, rows
+        total = sum(stored.nbytes for stored in arrays.values())
+        row = ceil_div(total, max(rows, 1))
+        require_fits(n * row, f"A batch of {n} rows", "Ask for fewer rows in a batch.")
+        self._run = self._shortest_run(row)
+        # A third of the room is left for reading ahead, and for chunks that a batch still needs after their turn.
+        budget = settle_budget(memory, n * row + min(total, self._held(1) * 3 // 2 + 1))
+        self._mixed: int | None = None
+        self.ahead = _MOST_AHEAD
+        if total > budget:
+            room = (budget - n * row) * 2 // 3
+            while 2 * self._run * row <= min(_CELL_BYTES, room // _LEAST_CELLS):
+                self._run *= 2
+            self._mixed = max(1, bisect_right(range(1, ceil_div(rows, self._run) + 1), room, key=self._held))
+            self.ahead = min(room // 8, _MOST_AHEAD)
+        kept = {
+            name: stored.chunks_for(self._mixed or rows, self._run, rows) for name, stored in arrays.items()
+        }
+        self._scattered, self._in_order = Picker(fields, arrays, kept), Picker(fields, arrays)
+
+    def _shortest_run(self, row: int) -> int:
+        """The rows in one chunk of the largest array."""
+        largest = max(self._arrays.values(), key=lambda stored: stored.nbytes, default=None)
+        return max(1, largest.chunk * self._rows // max(largest.source.shape[0], 1)) if largest and row else 1
+
+    def _held(self, runs: int) -> int:
+        return sum(s.chunks_for(runs, self._run, self._rows) * s.chunk_bytes for s in self._arrays.values())
+
+    def shuffle(self, key: int) -> Order:
+        if self._mixed is None:
+            return Permutation(self._rows, key)
+        return BlockShuffle([np.append(np.arange(0, self._rows, self._run), self._rows)], self._mixed, key)
+
+    def start(self, index: np.ndarray | range) -> Started:
+        started = (self._in_order if isinstance(index, range) else self._scattered).start(as_array(index))
+        return Started(started.cost, lambda: Batch(nest(started.finish()), index))

@@ -1,0 +1,1 @@
+"""`tw.transform`: from samples to the rows of a table."""

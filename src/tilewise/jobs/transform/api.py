@@ -1,0 +1,271 @@
+"""Mapping a function over samples, into a table."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
+
+from tilewise.engine.options import Options, SharedButOut, one_of
+from tilewise.engine.stages import Job, Plan, job
+from tilewise.geometry.boxes import ceil_div
+from tilewise.jobs.table.api import Table
+from tilewise.jobs.table.layout import ERROR_SAMPLES, Layout, parse_lengths, row_bytes, written_by_workers
+from tilewise.jobs.table.schema import Fields, from_json, parse_schema, ragged_axes, to_json
+from tilewise.jobs.transform.feed import Feed
+from tilewise.jobs.transform.samples import TypedSamples, check_samples, field_hints, is_a
+from tilewise.jobs.transform.tasks import Mapper, Outcome, Task
+from tilewise.jobs.transform.writer import Encoding, TableWriter
+from tilewise.runtime.budget import DEFAULT_MEMORY, format_size, require_fits, settle_budget, whole_number
+from tilewise.runtime.progress import progress_bar
+from tilewise.storage.columns.write import CHECKPOINT, WRITES_IN_FLIGHT, ArraySpec, Checkpoint
+from tilewise.storage.formats.zarr.layout import write_overhead
+
+_SHARD_SIZES = [2**power for power in range(23, 15, -1)]
+_TASK_BYTES = 2**21
+_TEXT_BYTES = 256
+
+
+@job
+def transform(
+    fn: Callable[[Any], Any] | None,
+    samples: Iterable[Any],
+    out: Any,
+    *,
+    schema: Mapping[str, Any] | None = None,
+    batched: bool = False,
+    batch_size: int | None = None,
+    on_error: str = "raise",
+    one_to_one: bool = False,
+    **shared: Unpack[SharedButOut],
+) -> Any:
+    """Map `fn` over `samples`, and store the rows that it gives as a table, in the samples' order.
+
+    Args:
+        fn: Takes a sample and returns a nested dict of numbers, arrays, tensors, images, strings or bytes.
+            None drops the sample, and a generator gives several rows. Several workers call it at once.
+            With `fn=None`, the samples are the rows.
+        samples: A sequence or any iterable, such as a list of paths, a PyTorch or Hugging Face dataset,
+            `Windows`, a `Table` or what `from_tfds` returns.
+        out: A path or `s3://` URL for the table, which is a Zarr group.
+        schema: A nested dict of `Field`. By default the first row decides it.
+        batched: `fn` takes a list of samples and returns a nested dict of columns.
+        batch_size: Samples in each such list. Default: 64.
+        on_error: "raise", or "skip" to leave failed samples out and list them in `Table.errors`.
+        one_to_one: A promise, which is checked, of exactly one row per sample. Workers then store
+            fixed-shape arrays themselves, instead of sending them to the driver.
+        **shared: The keywords of every job. `chunks` and `shards` count rows, for all columns or by column.
+
+    Returns:
+        The `Table`.
+
+    Raises:
+        ValueError: If a row's fields, shapes or values do not fit the schema. The message names the
+            sample and the field.
+    """
+    if fn is not None and not callable(fn):
+        raise TypeError(
+            f"fn must be a function or None, not {type(fn).__name__}. The order is fn, samples, out."
+        )
+    if out is None or str(out).lower().endswith((".tif", ".tiff", ".nc")):
+        raise ValueError(f'A table is a Zarr store, so out must be a path such as "train.zarr", not {out!r}.')
+    if batched and fn is None:
+        raise ValueError("batched=True describes fn, which is None. Leave it out.")
+    if batch_size is not None and not batched:
+        raise ValueError(
+            "batch_size is the length of the lists that fn takes with batched=True. Pass that too."
+        )
+    step = whole_number("batch_size", 64 if batch_size is None else batch_size) if batched else None
+    skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
+    samples = check_samples(samples)
+    options = Options.of({**shared, "out": out})
+
+    fields = None if schema is None else parse_schema(schema)
+    if fn is None and fields is None and isinstance(samples, TypedSamples):
+        fields = samples._fields
+    hints = field_hints(samples) if fn is None else {}
+    one_each = bool(one_to_one) or (fn is None and not skip)
+    if fn is None and is_a(samples, "tilewise.jobs.windows.api", "Windows"):
+        fn = _named
+    run = _Run(Mapper(fn, None, fields, fields is not None, hints, step, skip, one_each), samples, options)
+    if one_to_one and (skip or not run.feed.indexable):
+        raise ValueError(
+            "one_to_one=True needs each row's place to be known beforehand, which it is not "
+            + ('with on_error="skip".' if skip else "for samples without len() and indexing.")
+        )
+    return Job(run.plan(), run)
+
+
+def _named(window: Any) -> Any:
+    return window if isinstance(window, Mapping) else {"data": window}
+
+
+@dataclass(frozen=True)
+class _Sizing:
+    """How a run fits its budget. `by_workers` has the arrays that workers write."""
+
+    layout: Layout
+    by_workers: dict[str, ArraySpec]
+    task_bytes: int
+    slots: int
+    memory: int
+
+    @property
+    def task_rows(self) -> int | None:
+        return max((spec.shard for spec in self.by_workers.values()), default=None)
+
+
+class _Run:
+    def __init__(self, mapper: Mapper, samples: Any, options: Options) -> None:
+        self._options = options
+        self._chunks, self._shards = (
+            parse_lengths("chunks", options.chunks),
+            parse_lengths("shards", options.shards),
+        )
+        self.feed = Feed(samples, mapper.batch_size or 1, 0)
+        settings = {
+            "samples": self.feed.count if self.feed.indexable else None,
+            "schema": mapper.fields and to_json(mapper.fields),
+            "batch_size": mapper.batch_size,
+        }
+        self._output = options.zarr_output("transform", settings, (mapper.fn, samples))
+        self._earlier = Checkpoint.load(self._output.building) if self._output.resuming else None
+        self._mapper = replace(mapper, samples=samples if self.feed.indexable else None)
+        if self._earlier is not None:
+            self._mapper = replace(self._mapper, fields=from_json(self._earlier.state["fields"]))
+            self.feed.position = self._earlier.state["samples"]
+        self._start = self.feed.position
+        #: What the driver has computed to learn the fields.
+        self._first: list[Outcome] = []
+
+    def plan(self) -> Plan:
+        title, count = f"transform into {self._options.out}", self.feed.count
+        if self._output.finished:
+            return Plan(title, 0, 0, 0, 0, {"state": "finished already"})
+        if self._mapper.fields is None and self.feed.indexable and count:
+            self._look_once(Task(0, min(count, self._mapper.batch_size or 1)))
+        details: dict[str, object] = {"samples": "unknown" if count is None else f"{count:,}"}
+        if self._start:
+            details["done already"] = f"{self._start:,}"
+        fields = self._mapper.fields
+        if fields is None:
+            return Plan(title, None, None, None, None, details)
+        sizing, tasks, written = self._fit(fields), None, None
+        details["columns"] = ", ".join(fields)
+        if not any(ragged_axes(f) or f.dtype is str for f in fields.values()):
+            each = sum(map(row_bytes, fields.values()))
+            details["each row"] = format_size(each)
+            written = each * (count - self._start) if self._mapper.one_to_one and count is not None else None
+        details["written by workers"] = (
+            ", ".join(sizing.by_workers) or "nothing: rows pass through the driver"
+        )
+        if sizing.task_rows and count is not None:
+            tasks = ceil_div(count - self._start, sizing.task_rows)
+        return Plan(title, tasks, None, written, sizing.memory, details)
+
+    def _look_once(self, task: Task) -> None:
+        try:
+            self._keep(replace(self._mapper, skip=False)(task))
+            self.feed.position = task.stop
+        except Exception:
+            if not self._mapper.skip:  # Otherwise the run records it.
+                raise
+
+    def _keep(self, outcome: Outcome) -> None:
+        self.feed.learn(outcome)
+        if outcome.rows or ERROR_SAMPLES in outcome.arrays:
+            self._first.append(outcome)
+        self._mapper = replace(self._mapper, fields=outcome.fields)
+
+    def _fit(self, fields: Fields) -> _Sizing:
+        """The largest shards with which one task fits the budget, then as many tasks at once as do."""
+        asked, executor = self._options.memory, self._options.executor
+        known = self._mapper.one_to_one and self.feed.indexable
+        row = sum(row_bytes(field) for field in fields.values())
+        for shard_bytes in _SHARD_SIZES:
+            layout = Layout(
+                fields, self._chunks, self._shards, shard_bytes, self.feed.count if known else None
+            )
+            specs = self._earlier.specs if self._earlier else layout.specs({})
+            by_workers = written_by_workers(fields, specs) if known and self._aligned(fields, specs) else {}
+            own = [_shard_bytes(spec) for name, spec in specs.items() if name not in by_workers]
+            driver = (1 + WRITES_IN_FLIGHT) * sum(own) + WRITES_IN_FLIGHT * write_overhead(
+                max(own, default=0)
+            )
+            task_bytes = min(_TASK_BYTES, shard_bytes)
+            # A worker's task, the one waiting behind it, and a copy of each in transit.
+            each = 4 * max(task_bytes, row * (self._mapper.batch_size or 1))
+            if by_workers:
+                rows = max(spec.shard for spec in by_workers.values())
+                each += rows * row + write_overhead(max(map(_shard_bytes, by_workers.values())))
+            if driver + each <= (asked or DEFAULT_MEMORY):
+                break
+        budget = settle_budget(asked, driver + each)
+        require_fits(driver + each, "Buffering one shard of each column", "Use shorter chunks and shards.")
+        here = min(executor.per_machine, (budget - driver) // each)
+        slots = max(1, executor.workers * here // executor.per_machine)
+        return _Sizing(layout, by_workers, task_bytes, slots, driver + here * each)
+
+    def _aligned(self, fields: Fields, specs: Mapping[str, ArraySpec]) -> bool:
+        """Whether workers can go on from the earlier run, which may have had other keywords."""
+        if self._earlier is None:
+            return True
+        whole = all(self._start % spec.shard == 0 for spec in written_by_workers(fields, specs).values())
+        return whole and self._earlier.state["rows"] == self._start
+
+    def __call__(self) -> Table:
+        out = self._options.out
+        assert out is not None
+        if not self._output.finished:
+            with progress_bar(self._options.progress, "transform", self.feed.count, "samples") as bar:
+                self._find_fields()
+                self._write(bar)
+            out.delete(CHECKPOINT)
+        table = Table(out)
+        if table._error_count > len(table):
+            number, message = next(iter(table.errors.items()))
+            warnings.warn(
+                f"{table._error_count:,} samples failed, and only {len(table):,} rows were stored. See "
+                f"table.errors, which begins with sample {number}: {message}",
+                stacklevel=3,
+            )
+        return table
+
+    def _find_fields(self) -> None:
+        if not self.feed.indexable:  # Refuse a function that does not pickle before the stream has moved.
+            self._options.executor.prepare(self._mapper)
+        tasks = self.feed.tasks(self._mapper.batch_size or 1)
+        while self._mapper.fields is None and (task := next(tasks, None)) is not None:
+            self._keep(self._mapper(task))
+
+    def _write(self, bar: Any) -> None:
+        options, feed, fields = self._options, self.feed, self._mapper.fields or {}
+        sizing = self._fit(fields) if fields else _Sizing(Layout({}, None, None, 1, None), {}, 1, 1, 0)
+        encoding = Encoding(
+            self._output.building, options.zarr_format, options.compression, options.shards is not None
+        )
+        sinks = {name: encoding.sink(name, spec, feed.count or 0) for name, spec in sizing.by_workers.items()}
+        if sinks:  # The first task must cover its shards whole, so it does the driver's samples again.
+            feed.position, self._first = self._start, []
+        feed.task_bytes = sizing.task_bytes
+        row = sum(map(row_bytes, fields.values()))
+        mapper = options.executor.prepare(replace(self._mapper, sinks=sinks, row_bytes=row))
+        bar.update(feed.position)
+        with (
+            self._output.writing(),
+            closing(TableWriter(encoding, fields, sizing.layout, self._earlier)) as writer,
+        ):
+            for outcome in self._first:
+                writer.add(outcome)
+            tasks = feed.tasks(sizing.task_rows)
+            with closing(
+                options.executor.map(mapper, tasks, slots=sizing.slots, report=bar.update)
+            ) as outcomes:
+                for outcome in outcomes:
+                    feed.learn(outcome)
+                    writer.add(outcome)
+            writer.finish(self._output.template)
+
+
+def _shard_bytes(spec: ArraySpec) -> int:
+    return spec.shard * (max(spec.entry_bytes, _TEXT_BYTES) if spec.dtype == "T" else spec.entry_bytes)

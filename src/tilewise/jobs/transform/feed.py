@@ -1,0 +1,76 @@
+"""Cutting samples into tasks, as they are needed."""
+
+from collections.abc import Iterator, Sized
+from itertools import islice
+from typing import Any
+
+from tilewise.jobs.transform.samples import indexable, snapshot
+from tilewise.jobs.transform.tasks import Outcome, Task
+
+# Long enough to hide the cost of sending a task, and short enough for the workers to end together.
+_SECONDS = 0.1
+_MOST_SAMPLES = 4096
+_GROWTH = 4
+
+
+class Feed:
+    """Tasks from `position` on. Their length follows the time and the bytes that samples have taken so far.
+
+    Args:
+        step: Every task but the last has a multiple of this many samples.
+
+    Attributes:
+        task_bytes: About the most that a task's samples, or its rows, may take.
+    """
+
+    def __init__(self, samples: Any, step: int, position: int) -> None:
+        self.position, self.task_bytes = position, 2**20
+        self.indexable = indexable(samples)
+        self.count = len(samples) if isinstance(samples, Sized) else None
+        self._samples, self._step = samples, step
+        self._stream: Iterator[Any] | None = None
+        self._length, self._row_bytes = step, 1.0
+
+    def learn(self, outcome: Outcome) -> None:
+        samples, size = outcome.stop - outcome.start, outcome.nbytes
+        if outcome.rows:
+            # Reckon on a row from every sample: a filter may stop dropping them at any time.
+            self._row_bytes = max(size / min(outcome.rows, samples), self._row_bytes / 2)
+        quick = _SECONDS * samples / max(outcome.seconds, 1e-6)
+        length = min(quick, self.task_bytes / max(self._row_bytes, 1), _GROWTH * samples, _MOST_SAMPLES)
+        self._length = max(1, int(length) // self._step) * self._step
+
+    def tasks(self, length: int | None = None) -> Iterator[Task]:
+        while (task := self._next(length or self._length)) is not None:
+            self.position = task.stop
+            yield task
+
+    def _next(self, length: int) -> Task | None:
+        start = self.position
+        if self.indexable:
+            assert self.count is not None
+            return Task(start, min(start + length, self.count)) if start < self.count else None
+        stream, size = self._stream or self._open(), 0
+        samples: list[Any] = []
+        try:
+            for sample in islice(stream, length):
+                copy, its_size = snapshot(sample)
+                samples.append(copy)
+                size += its_size
+                if size >= self.task_bytes and len(samples) % self._step == 0:
+                    break
+        except Exception as error:
+            error.add_note(f"tw.transform was taking sample {start + len(samples)} from the iterable.")
+            raise
+        return Task(start, start + len(samples), samples) if samples else None
+
+    def _open(self) -> Iterator[Any]:
+        # A generator stays at its end, which not every iterator does.
+        self._stream = (sample for sample in self._samples)
+        passed = sum(1 for _ in islice(self._stream, self.position))
+        if passed < self.position:
+            raise ValueError(
+                f"Cannot resume: the earlier run had done {self.position} samples, but now there are only "
+                f"{passed}. Pass the same samples again, from the start."
+            )
+        return self._stream

@@ -1,0 +1,182 @@
+"""What a worker does for `transform`: a run of samples in, checked rows out."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tilewise.jobs.table.layout import ERROR_MESSAGES, ERROR_SAMPLES
+from tilewise.jobs.table.schema import Fields
+from tilewise.jobs.transform.rows import Arrays, RowError, Rows
+from tilewise.jobs.transform.samples import fetch
+from tilewise.runtime.receipts import advance
+from tilewise.storage.columns.write import write_entries
+from tilewise.storage.sources.base import Sink
+
+_LONGEST_MESSAGE = 1000
+_FETCHED_BYTES = 2**22
+_MOST_FETCHED = 1024
+
+
+@dataclass(frozen=True)
+class Task:
+    """Samples `start:stop`. Those of a stream come along; others the worker fetches."""
+
+    start: int
+    stop: int
+    samples: list[Any] | None = None
+
+
+@dataclass
+class Outcome:
+    """`stored` counts the entries that the worker wrote itself, and `arrays` has all the others."""
+
+    start: int
+    stop: int
+    rows: int
+    fields: Fields | None
+    arrays: Arrays
+    seconds: float
+    stored: dict[str, int] = field(default_factory=dict)
+
+    @cached_property
+    def characters(self) -> dict[str, int]:
+        """How much text each array of strings has."""
+        return {n: int(np.strings.str_len(a).sum()) for n, a in self.arrays.items() if a.dtype.kind == "T"}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values()) + sum(self.characters.values())
+
+
+@dataclass(frozen=True)
+class Mapper:
+    """Runs tasks. It is sent to each worker once.
+
+    Args:
+        samples: None for a stream.
+        batch_size: None unless `fn` takes batches.
+        sinks: The arrays that workers write, whose shards the tasks then cover whole.
+    """
+
+    fn: Callable[[Any], Any] | None
+    samples: Any
+    fields: Fields | None
+    declared: bool
+    hints: Fields
+    batch_size: int | None
+    skip: bool
+    one_to_one: bool
+    row_bytes: int = 0
+    sinks: Mapping[str, Sink] = field(default_factory=dict)
+
+    def __call__(self, task: Task) -> Outcome:
+        began = time.perf_counter()
+        rows = Rows(self.fields, self.declared, task.stop - task.start, self.hints)
+        errors: dict[int, str] = {}
+        step = self.batch_size or min(_MOST_FETCHED, max(1, _FETCHED_BYTES // max(1, self.row_bytes)))
+        for start in range(task.start, task.stop, step):
+            numbers, samples = self._fetch(task, start, min(start + step, task.stop), errors)
+            if self.batch_size is None:
+                self._add_each(rows, numbers, samples, errors)
+            elif samples:
+                self._add_batch(rows, numbers, samples, errors)
+                advance(len(samples))
+        arrays = rows.finish()
+        for name, sink in self.sinks.items():
+            write_entries(sink, task.start, arrays.pop(name))
+        if errors:
+            arrays[ERROR_SAMPLES] = np.array(sorted(errors), np.int64)
+            arrays[ERROR_MESSAGES] = np.array([errors[number] for number in sorted(errors)], "T")
+        stored = dict.fromkeys(self.sinks, rows.count)
+        fields = rows.fields if self.fields is None else None
+        return Outcome(task.start, task.stop, rows.count, fields, arrays, time.perf_counter() - began, stored)
+
+    def _fetch(
+        self, task: Task, start: int, stop: int, errors: dict[int, str]
+    ) -> tuple[Sequence[int], Sequence[Any]]:
+        if task.samples is not None:
+            return range(start, stop), task.samples[start - task.start : stop - task.start]
+        try:
+            if found := fetch(self.samples, start, stop):
+                return range(start, stop), found
+        except Exception:
+            pass  # Fetching one by one shows which sample is at fault.
+        numbers, samples = [], []
+        for number in range(start, stop):
+            try:
+                samples.append(self.samples[number])
+                numbers.append(number)
+            except Exception as error:
+                advance(1)
+                self._failed(error, number, f"sample {number}, which could not be read", errors)
+        return numbers, samples
+
+    def _add_each(
+        self, rows: Rows, numbers: Sequence[int], samples: Sequence[Any], errors: dict[int, str]
+    ) -> None:
+        fn = self.fn
+        for number, sample in zip(numbers, samples, strict=True):
+            advance(1)
+            before = rows.count
+            try:
+                result = sample if fn is None else fn(sample)
+                if type(result) is dict:
+                    rows.add(result)
+                    continue
+                several = fn is not None and isinstance(result, Iterator | list)
+                for row in result if several else (result,):
+                    if row is not None or fn is None:
+                        rows.add(row)
+                self._require_count(rows.count - before, 1)
+            except Exception as error:
+                rows.truncate(before)
+                self._failed(error, number, _describe(number, sample), errors)
+
+    def _add_batch(
+        self, rows: Rows, numbers: Sequence[int], samples: Sequence[Any], errors: dict[int, str]
+    ) -> None:
+        assert self.fn is not None
+        before = rows.count
+        try:
+            result = self.fn(list(samples))
+            for columns in result if isinstance(result, Iterator) else (result,):
+                if columns is not None:
+                    rows.add_columns(columns)
+            self._require_count(rows.count - before, len(samples))
+        except Exception as error:
+            rows.truncate(before)
+            if len(samples) == 1:
+                self._failed(error, numbers[0], _describe(numbers[0], samples[0]), errors)
+            elif not self.skip:
+                self._failed(error, numbers[0], f"the batch of samples {numbers[0]} to {numbers[-1]}", errors)
+            else:  # One bad sample must not cost the others their rows.
+                for number, sample in zip(numbers, samples, strict=True):
+                    self._add_batch(rows, [number], [sample], errors)
+
+    def _require_count(self, rows: int, samples: int) -> None:
+        if self.one_to_one and rows != samples:
+            raise RowError(
+                ValueError(),
+                f"it gave {rows} rows, not {samples}. Pass one_to_one=False to drop or multiply samples.",
+            )
+
+    def _failed(self, error: Exception, number: int, what: str, errors: dict[int, str]) -> None:
+        kind = error.kind if isinstance(error, RowError) else type(error)
+        if self.skip and not isinstance(error, MemoryError):
+            message = f"{kind.__name__}: {error}"[:_LONGEST_MESSAGE]
+            errors[number] = message.encode(errors="backslashreplace").decode()
+        elif isinstance(error, RowError):
+            raise kind(f"In {what}, {error}") from None
+        else:
+            error.add_note(f"tw.transform was at {what}.")
+            raise error
+
+
+def _describe(number: int, sample: Any) -> str:
+    named = isinstance(sample, os.PathLike) or (isinstance(sample, str) and len(sample) < 200)
+    return f"sample {number} ({os.fspath(sample)!r})" if named else f"sample {number}"

@@ -1,0 +1,1 @@
+"""`tw.windows`: where windows lie, and reading them."""

@@ -1,0 +1,181 @@
+"""Cutting windows out of one source."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewise.geometry.boxes import Shape, whole
+from tilewise.geometry.grid import Grid
+from tilewise.kernels import gather
+from tilewise.runtime.budget import DEFAULT_MEMORY
+from tilewise.runtime.forks import PerProcess
+from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.cache import Block, BlockCache, block_shape
+
+PAD_MODES = {"reflect": gather.REFLECT, "edge": gather.EDGE, "wrap": gather.WRAP}
+
+# The stencil kernel is compiled for each window shape, which pays only for many small windows.
+_STENCIL_LINES, _STENCIL_WIDTH, _STENCIL_WINDOWS = 27, 128, 512
+
+
+@dataclass(slots=True)
+class Started:
+    """Work whose reads are under way: `cost` bytes of them."""
+
+    finish: Callable[[], Any]
+    cost: int = 0
+
+
+class Cutter:
+    """Cuts windows out of `source`, through a cache of `memory` bytes if that is lazy.
+
+    Args:
+        columns: For each axis of the source, its column in the `starts` given later; -1 takes the whole axis.
+        spans: For each column, the window's length.
+        pads: For each column, a name in `PAD_MODES` or a number.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        columns: Sequence[int],
+        spans: Sequence[int],
+        pads: Sequence[Any] | None = None,
+        memory: int = DEFAULT_MEMORY,
+    ) -> None:
+        self._arguments = source, columns, spans, pads, memory
+        self.shape: Shape = tuple(
+            n if c < 0 else spans[c] for c, n in zip(columns, source.shape, strict=True)
+        )
+        self.dtype, self._columns = source.dtype, list(columns)
+        self._array, self._objects = source.array, None
+        if source.dtype.hasobject or source.dtype.kind == "T":
+            # References cannot be copied as bytes, so their positions are cut instead.
+            self._objects = source.read(whole(source.shape)).ravel()
+            self._array = np.arange(self._objects.size).reshape(source.shape)
+        if self._array is None:
+            self.block = block_shape(source, [axis for axis, c in enumerate(columns) if c < 0])
+            self._cache = PerProcess(partial(BlockCache, source, self.block, memory))
+        else:
+            self.block = source.shape
+        self._raw = source.dtype if self._array is None else self._array.dtype
+        pad = ["edge" if c < 0 or pads is None else pads[c] for c in columns]
+        modes = [PAD_MODES[p] if isinstance(p, str) else gather.CONSTANT for p in pad]
+        self._layout = np.array([columns, self.shape, source.shape, self.block, modes], np.int64).T.copy()
+        # Rows for the blocks that are always at hand: the constants, last axis first, then the array in memory.
+        self._constants = np.zeros(len(pad), self._raw)
+        for axis, value in enumerate(pad):
+            if not isinstance(value, str):
+                self._constants[axis] = value
+        first, size = self._constants.ctypes.data, self._raw.itemsize
+        self._rows = [(first + axis * size, *[0] * len(pad)) for axis in reversed(range(len(pad)))]
+        if self._array is not None:
+            self._table = np.array([*self._rows, (self._array.ctypes.data, *self._array.strides)], np.int64)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cutter, self._arguments
+
+    def resize(self, memory: int) -> None:
+        """Give the cache another budget, keeping what it holds."""
+        self._arguments = (*self._arguments[:-1], memory)
+        if self._array is None:
+            self._cache.get().resize(memory)
+
+    def cut(self, starts: np.ndarray) -> np.ndarray:
+        """The windows whose first cells are the `(n, k)` int64 `starts`: a new C-contiguous array."""
+        return self.start(starts).finish()
+
+    def start(self, starts: np.ndarray) -> Started:
+        """Start the reads for `cut(starts)`, and leave the rest to `finish()`."""
+        if not self.shape:
+            source = self._arguments[0]
+            return Started(lambda: np.repeat(source.read(())[None], len(starts)))
+        if not math.prod(self.shape):
+            return Started(lambda: np.empty((len(starts), *self.shape), self.dtype))
+        if self._array is not None:
+            return Started(partial(self._from_memory, starts))
+        pieces = gather.split(starts, self._layout)
+        numbers, slots = np.unique(pieces[:, 1], return_inverse=True)
+        cache, wanted = self._cache.get(), numbers.tolist()
+        constants = [self._rows[number] for number in wanted if number < 0]
+        wanted = wanted[len(constants) :]
+        if len(wanted) > cache.capacity:
+            out = self._in_turns(len(starts), pieces)  # Now, before a later batch pushes its blocks out.
+            return Started(lambda: out, len(wanted) * cache.block_bytes)
+        blocks, cost = cache.request(wanted)
+        return Started(partial(self._from_blocks, len(starts), pieces, slots, constants, blocks), cost)
+
+    def _copy(self, pieces: np.ndarray, slots: np.ndarray, table: Any, out: np.ndarray) -> None:
+        target = np.array([out.ctypes.data, *out.strides])
+        gather.copy_pieces(pieces, slots, np.asarray(table, np.int64), target, out.itemsize)
+
+    def _from_memory(self, starts: np.ndarray) -> np.ndarray:
+        pieces = gather.split(starts, self._layout)
+        out = np.empty((len(starts), *self.shape), self._raw)
+        self._copy(pieces, pieces[:, 1] + len(self.shape), self._table, out)
+        return self._decoded(out)
+
+    def _decoded(self, out: np.ndarray) -> np.ndarray:
+        if self._objects is not None:
+            return self._objects[out]
+        return out if out.dtype.isnative else out.astype(self.dtype)
+
+    def _from_blocks(
+        self, n: int, pieces: np.ndarray, slots: np.ndarray, constants: list[Any], blocks: list[Block]
+    ) -> np.ndarray:
+        table = constants + [block.row() for block in blocks]
+        out = np.empty((n, *self.shape), self.dtype)
+        self._copy(pieces, slots, table, out)
+        return out
+
+    def _in_turns(self, n: int, pieces: np.ndarray) -> np.ndarray:
+        """For a batch that touches more blocks than the cache holds. Those that it needs last stay there."""
+        out, cache = np.empty((n, *self.shape), self.dtype), self._cache.get()
+        numbers, firsts, slots = np.unique(pieces[:, 1], return_index=True, return_inverse=True)
+        by_use = np.lexsort((firsts, numbers >= 0))
+        numbers, slots = numbers[by_use], np.argsort(by_use)[slots]
+        by_slot = np.argsort(slots, kind="stable")
+        pieces, slots = pieces[by_slot], slots[by_slot]
+        for first in range(0, len(numbers), cache.capacity):
+            wanted = numbers[first : first + cache.capacity].tolist()
+            some = slice(*np.searchsorted(slots, [first, first + cache.capacity]))
+            blocks, _ = cache.request([number for number in wanted if number >= 0])
+            constants = [self._rows[number] for number in wanted if number < 0]
+            self._copy(pieces[some], slots[some] - first, constants + [block.row() for block in blocks], out)
+            del blocks
+        return out
+
+    def cut_run(self, grid: Grid, first: int, count: int) -> np.ndarray:
+        """Windows `first` to `first + count` of `grid`, whose axes are the columns."""
+        if not self.suits_stencil(grid, count):
+            return self.cut(grid.origins(np.arange(first, first + count)))
+        assert self._array is not None and 0 <= first <= len(grid) - count
+        strides = np.zeros(len(grid.axes), np.int64)
+        offsets = [0]
+        for axis, (column, stride) in enumerate(zip(self._columns, self._array.strides, strict=True)):
+            if column >= 0:
+                strides[column] = stride
+            if axis < len(self.shape) - 1:
+                offsets = [offset + i * stride for offset in offsets for i in range(self.shape[axis])]
+        out = np.empty((count, *self.shape), self._raw)
+        copy = gather.stencil(len(offsets), self.shape[-1] * out.itemsize)
+        copy(self._array.ctypes.data, tuple(offsets), strides, grid.steps, first, count, out.ctypes.data)
+        return self._decoded(out)
+
+    def suits_stencil(self, grid: Grid, count: int) -> bool:
+        """Whether these are many small windows that lie inside an array in memory."""
+        return (
+            count >= _STENCIL_WINDOWS
+            and self._array is not None
+            and self._array.strides[-1:] == (self._raw.itemsize,)
+            and 0 < math.prod(self.shape[:-1]) <= _STENCIL_LINES
+            and 0 < self.shape[-1] * self._raw.itemsize <= _STENCIL_WIDTH
+            and all(
+                c < 0 or (grid.axes[c].size == span and grid.axes[c].last + span <= n)
+                for c, span, n in zip(self._columns, self.shape, self._array.shape, strict=True)
+            )
+        )

@@ -1,0 +1,86 @@
+"""`Windows.plot`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from tilewise.engine.inputs import Input
+from tilewise.geometry.boxes import whole
+from tilewise.jobs.windows.placement import Placement
+from tilewise.jobs.windows.thumbnail import north_is_last, plane_of, thumbnail
+from tilewise.runtime.extras import require
+
+#: Windows along one side of the picture. More could not be told apart.
+_MOST = 64
+_KEPT, _HALO, _SKIPPED = "#ffc20a", "#00b7eb", "#e03030"
+
+
+def plot_windows(data: Input, placement: Placement, ax: Any) -> Any:
+    ax = ax or require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
+    from matplotlib.collections import PolyCollection
+    from matplotlib.patches import Patch
+
+    variable = max(data.variables.values(), key=lambda variable: len(variable.dims))
+    frame = data.frame.only(variable.dims)
+    if len(frame.dims) == 1:
+        plane: tuple[Hashable, Hashable] = (None, frame.dims[0])
+        ax.plot(variable.source.read(whole(frame.shape)), color="black", linewidth=0.8)
+        bottom, top = ax.get_ylim()
+    else:
+        plane = _plane(placement, plane_of(frame))
+        bottom, top, right = -0.5, frame.sizes[plane[0]] - 0.5, frame.sizes[plane[1]] - 0.5
+        ax.imshow(thumbnail(variable, frame, plane, 1024), extent=(-0.5, right, top, bottom))
+        ax.set_ylabel(str(plane[0]), parse_math=False)
+
+    def outlines(origins: np.ndarray, grown: bool) -> np.ndarray:
+        ends = []
+        for dim, span in zip(plane, [(bottom, top), (-0.5, frame.sizes[plane[1]] - 0.5)], strict=True):
+            if dim in placement.dims:
+                column = placement.dims.index(dim)
+                halo = placement.halo[column] * grown
+                ends.append(origins[:, column, None] - 0.5 + [-halo, placement.size[column] + halo])
+            else:
+                ends.append(np.tile(span, (len(origins), 1)))
+        return np.stack([ends[1][:, [0, 1, 1, 0]], ends[0][:, [0, 0, 1, 1]]], axis=-1)
+
+    kept, skipped, partly = _shown(placement, plane)
+    layers: dict[str, tuple[np.ndarray, dict[str, Any]]] = {
+        "skipped": (outlines(skipped, False), {"facecolor": "none", "edgecolor": _SKIPPED, "hatch": "//"}),
+        "halo": (outlines(kept, True), {"facecolor": "none", "edgecolor": _HALO, "linestyle": "--"}),
+        "window": (outlines(kept, False), {"facecolor": _KEPT + "30", "edgecolor": _KEPT}),
+    }
+    handles = []
+    for name, (corners, style) in layers.items():
+        if len(corners) and (name != "halo" or any(placement.halo)):
+            ax.add_collection(PolyCollection(corners, label=name, linewidth=0.8, **style))
+            handles.append(Patch(label=name, **style))
+    ax.set_autoscale_on(True)
+    ax.use_sticky_edges = False
+    ax.margins(0.01)
+    if plane[0] is not None and north_is_last(frame, plane[0]):
+        ax.invert_yaxis()
+    ax.set_xlabel(str(plane[1]), parse_math=False)
+    size = " × ".join(map(str, placement.size))
+    ax.set_title(f"{len(placement):,} windows of {size}" + ", of which the first are drawn" * partly)
+    ax.legend(handles=handles[::-1], loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return ax
+
+
+def _plane(placement: Placement, usual: tuple[Hashable, Hashable]) -> tuple[Hashable, Hashable]:
+    """The usual plane, unless no window cuts it."""
+    return usual if set(usual) & set(placement.dims) else (usual[0], placement.dims[-1])
+
+
+def _shown(placement: Placement, plane: tuple[Hashable, Hashable]) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The origins of the kept and the skipped windows in the middle slice, and whether more lie there."""
+    if placement.scattered is not None:
+        return placement.scattered[: _MOST**2], placement.scattered[:0], len(placement) > _MOST**2
+    grid, block = placement.grid, []
+    for dim, axis in zip(placement.dims, grid.axes, strict=True):
+        first = 0 if dim in plane else min(axis.length // 2 // axis.stride, max(axis.count - 1, 0))
+        block.append(np.arange(first, min(first + (_MOST if dim in plane else 1), axis.count)))
+    numbers = np.ravel_multi_index(np.ix_(*block), [max(n, 1) for n in grid.counts]).ravel()
+    kept = np.ones(len(numbers), bool) if placement.kept is None else np.isin(numbers, placement.kept)
+    partly = any(n > _MOST for dim, n in zip(placement.dims, grid.counts, strict=True) if dim in plane)
+    return grid.origins(numbers[kept]), grid.origins(numbers[~kept]), partly

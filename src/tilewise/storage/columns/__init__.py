@@ -1,0 +1,1 @@
+"""A table's arrays, which grow and are read along their first axis."""

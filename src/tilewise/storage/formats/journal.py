@@ -1,0 +1,88 @@
+"""The record of how an output was made, and the notice that stands in for an unfinished store's root.
+
+Holding back the root metadata would hide nothing, since `zarr.open` creates it. A root that is not JSON
+stops every reader. The notice's first line is for people, and the rest is the record.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tilewise.storage.stores.location import Location
+
+FORMAT = 1
+#: The attribute of a finished output that holds its record, as JSON text.
+ATTRIBUTE = "tilewise"
+ROOTS = {3: "zarr.json", 2: ".zgroup"}
+
+_NOTICE = b'This tilewise output is unfinished. Run the same job with if_exists="resume" to finish it.\n'
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, np.generic | np.ndarray):
+        return _plain(value.tolist())
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    finite = isinstance(value, float) and np.isfinite(value)
+    return value if finite or isinstance(value, str | int | None) else str(value)
+
+
+def new_record(settings: Mapping[str, Any], shard_bytes: int) -> dict[str, Any]:
+    return {"format": FORMAT, "settings": _plain(settings), "shard_bytes": shard_bytes}
+
+
+def notice(record: Mapping[str, Any]) -> bytes:
+    return _NOTICE + json.dumps(record).encode()
+
+
+def parse_record(text: str | bytes | None, where: object) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    try:
+        record = json.loads(text)
+        version = int(record["format"])
+    except (ValueError, TypeError, KeyError):
+        raise OSError(f"{where} is damaged: tilewise's record of it cannot be read.") from None
+    if version > FORMAT:
+        raise ValueError(
+            f"{where} has format {version}, and this tilewise knows up to {FORMAT}. Upgrade tilewise."
+        )
+    return dict(record)
+
+
+def inspect(location: Location) -> tuple[str, dict[str, Any] | None]:
+    """ "unfinished", "finished" (any Zarr store, ours or not) or "absent", and our record if there is one."""
+    for key in (*ROOTS.values(), ".zarray"):
+        if (root := location.get(key)) is None:
+            continue
+        if root.startswith(_NOTICE[:35]):
+            return "unfinished", parse_record(root.partition(b"\n")[2], location)
+        attrs = (
+            location.get_json(key).get("attributes") if key == "zarr.json" else location.get_json(".zattrs")
+        )
+        return "finished", parse_record((attrs or {}).get(ATTRIBUTE), location)
+    return "absent", None
+
+
+def refuse_unfinished(location: Location) -> None:
+    raise OSError(
+        f'{location} is unfinished: its job is running or was stopped. Run the same job with if_exists="resume" '
+        "to finish it."
+    )
+
+
+def require_same(record: Mapping[str, Any] | None, wanted: Mapping[str, Any], where: object) -> None:
+    """Refuse to resume an output that was made differently."""
+    fix = 'Use the same arguments, another out, or if_exists="replace".'
+    if record is None:
+        raise FileExistsError(f"Cannot resume {where}: tilewise did not write it. Choose another out.")
+    old, new = record["settings"], wanted["settings"]
+    if changed := [name for name in {**old, **new} if old.get(name) != new.get(name)]:
+        differences = "; ".join(
+            f"{name} was {old.get(name)!r}, and is now {new.get(name)!r}" for name in changed
+        )
+        raise ValueError(f"Cannot resume {where}: {differences}. {fix}")

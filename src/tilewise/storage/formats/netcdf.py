@@ -1,0 +1,95 @@
+"""NetCDF 3 and 4."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tilewise.geometry.boxes import Tiling
+from tilewise.runtime.extras import require
+from tilewise.storage.formats import journal
+from tilewise.storage.formats.zarr.groups import ResultArray, coordinates
+from tilewise.storage.sources.zarr import ZarrArray
+
+NAME = "NetCDF"
+#: Bytes that the library itself holds while writing.
+MEMORY = 2**24
+
+
+def recognises(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(8).startswith((b"CDF\x01", b"CDF\x02", b"CDF\x05", b"\x89HDF\r\n\x1a\n"))
+
+
+def read(path: Path) -> xr.Dataset:
+    netcdf4 = require("netCDF4", "netcdf")
+    with netcdf4.Dataset(path) as file:
+        # The library reads what is missing from a classic file as zeros.
+        if file.data_model.startswith("NETCDF3") and path.stat().st_size < (least := _classic_size(file)):
+            raise OSError(f"it is truncated: {path.stat().st_size} bytes of at least {least}")
+    return xr.open_dataset(path, engine="netcdf4", decode_coords="all", cache=False)
+
+
+def _classic_size(file: Any) -> int:
+    """The header and the cells of a classic file, without any spare room after the header."""
+
+    def padded(value: Any) -> int:
+        size = len(value.encode("ascii", "replace")) if isinstance(value, str) else np.asarray(value).nbytes
+        return 4 + size + -size % 4
+
+    def attributes(owner: Any) -> int:
+        return 8 + sum(padded(name) + 4 + padded(owner.getncattr(name)) for name in owner.ncattrs())
+
+    size = 24 + sum(padded(name) + 4 for name in file.dimensions) + attributes(file)
+    for name, v in file.variables.items():
+        size += padded(name) + 16 + 4 * v.ndim + attributes(v) + math.prod(v.shape) * v.dtype.itemsize
+    return size
+
+
+def read_record(path: Path) -> str | None:
+    with require("netCDF4", "netcdf").Dataset(path) as file:
+        return getattr(file, journal.ATTRIBUTE, None)
+
+
+def check(arrays: Mapping[Any, ResultArray]) -> None:
+    require("netCDF4", "netcdf")
+    for array in arrays.values():
+        if array.dtype.kind not in "biuf" or array.dtype == np.float16:
+            raise ValueError(f"NetCDF cannot hold {array.dtype}. Use float32, or write Zarr.")
+
+
+def write(
+    path: Path,
+    arrays: Mapping[Any, ResultArray],
+    sources: Mapping[Any, ZarrArray],
+    attrs: Mapping[Any, Any],
+    record: str,
+) -> None:
+    coordinates(arrays, {**attrs, journal.ATTRIBUTE: record}).to_netcdf(path, engine="netcdf4")
+    with require("netCDF4", "netcdf").Dataset(path, "a") as file:
+        for name, array in arrays.items():
+            source, stored = sources[name], array.stored_attrs()
+            for dim, n in array.frame.sizes.items():
+                if dim not in file.dimensions:
+                    file.createDimension(dim, n)
+            if array.dtype == bool:  # xarray's way of storing booleans.
+                stored["dtype"] = "bool"
+            chunks = [max(1, min(c, n)) for c, n in zip(source.chunks or (), source.shape, strict=True)]
+            variable = file.createVariable(
+                name,
+                np.int8 if array.dtype == bool else array.dtype,
+                array.frame.dims,
+                compression="zlib",
+                complevel=1,
+                fletcher32=bool(chunks),
+                chunksizes=chunks or None,
+                fill_value=stored.pop("_FillValue", False),
+            )
+            variable.setncatts(stored)
+            variable.set_auto_maskandscale(False)
+            variable.set_var_chunk_cache(2**20)
+            for box in Tiling(source.shape, source.shard):
+                variable[box or ...] = source.read(box).view(variable.dtype)

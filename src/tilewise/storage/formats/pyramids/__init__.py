@@ -1,0 +1,1 @@
+"""Pyramids in Zarr: OME-Zarr images and webknossos layers."""

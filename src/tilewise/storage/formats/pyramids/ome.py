@@ -1,0 +1,169 @@
+"""OME-Zarr metadata: 0.5 in Zarr v3, and 0.4 in Zarr v2. Older versions can be read."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewise.storage.formats import journal
+from tilewise.storage.formats.pyramids import extras
+from tilewise.storage.formats.pyramids.levels import KINDS, Axis, Level, Multiscale
+from tilewise.storage.formats.zarr import documents
+from tilewise.storage.outputs.guards import locked
+from tilewise.storage.stores.location import Location
+
+LAYOUT = "ome-zarr"
+
+
+def _body(attributes: Mapping[str, Any]) -> Any:
+    return attributes.get("ome", attributes)
+
+
+def _wrapped(body: dict[str, Any], zarr_format: int) -> dict[str, Any]:
+    return {"ome": {"version": "0.5", **body}} if zarr_format == 3 else body
+
+
+def read(location: Location) -> Multiscale | None:
+    """The image at `location`, or None if there is none."""
+    if (group := documents.group_attributes(location)) is None:
+        return None
+    zarr_format, attributes = group
+    body = _body(attributes)
+    if not isinstance(body, dict):
+        return None
+    if "bioformats2raw.layout" in body and "multiscales" not in body:
+        if documents.group_attributes(location / "1") is not None:
+            raise ValueError(f"{location} holds several images. Open one of them, such as {location / '0'}.")
+        return read(location / "0")
+    entries = body.get("multiscales")
+    # Other conventions have a "multiscales" attribute too.
+    if not (
+        isinstance(entries, list) and entries and ("version" in body or {"axes", "version"} & set(entries[0]))
+    ):
+        return None
+    entry = entries[0]
+    if "coordinateSystems" in entry:
+        raise ValueError(f"{location} is OME-Zarr {body.get('version')}. tilewise reads versions up to 0.5.")
+    try:
+        axes = tuple(map(_axis, entry.get("axes", "tczyx")))
+        levels = tuple(_level(location, dataset, entry, len(axes)) for dataset in entry["datasets"])
+        if not levels:
+            raise ValueError("it lists no datasets")
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{location} has OME-Zarr metadata that cannot be read: {error!r}.") from None
+    record = journal.parse_record(attributes.get(journal.ATTRIBUTE), location) or {"settings": {}}
+    made, parent = record["settings"], documents.parent_of(location)
+    labels = "image-label" in body or (
+        parent is not None and parent.name == "labels" and location.name in label_names(parent.parent)
+    )
+    own = extras.read(attributes, location)
+    return Multiscale(
+        LAYOUT, location, zarr_format, axes, levels, labels, made.get("method"), own, made.get("levels", 0)
+    )
+
+
+def _axis(axis: str | Mapping[str, Any]) -> Axis:
+    if isinstance(axis, str):
+        return Axis(axis, KINDS.get(axis))
+    return Axis(axis["name"], axis.get("type") or KINDS.get(axis["name"].lower()), axis.get("unit"))
+
+
+def _level(image: Location, dataset: Mapping[str, Any], entry: Mapping[str, Any], ndim: int) -> Level:
+    scale, translation = _composed([dataset, entry], ndim)
+    if "coordinateTransformations" not in dataset:  # Before 0.4, each level halved y and x.
+        scale[-2:] *= 2 ** entry["datasets"].index(dataset)
+    if not (np.isfinite([scale, translation]).all() and scale.all()):
+        raise ValueError(f"the scale is {scale.tolist()} and the translation {translation.tolist()}")
+    if ".." in dataset["path"].split("/"):
+        raise ValueError(f"the path {dataset['path']!r} leaves the image")
+    return Level(image / dataset["path"], tuple(scale.tolist()), tuple(translation.tolist()))
+
+
+def _composed(holders: Sequence[Mapping[str, Any]], ndim: int) -> tuple[np.ndarray, np.ndarray]:
+    scale, translation = np.ones(ndim), np.zeros(ndim)
+    for holder in holders:
+        for transform in holder.get("coordinateTransformations") or ():
+            if transform["type"] == "scale":
+                scale, translation = scale * transform["scale"], translation * transform["scale"]
+            elif transform["type"] == "translation":
+                translation = translation + transform["translation"]
+    return scale, translation
+
+
+def _dataset(level: Level, image: Location, entry: Mapping[str, Any]) -> dict[str, Any]:
+    """A level's own transforms, which come before any that `entry` has for all levels."""
+    outer, shift = _composed([entry], len(level.scale))
+    return {
+        "path": level.location.url.removeprefix(f"{image.url}/"),
+        "coordinateTransformations": [
+            {"type": "scale", "scale": (level.scale / outer).tolist()},
+            {"type": "translation", "translation": ((level.translation - shift) / outer).tolist()},
+        ],
+    }
+
+
+def attributes(image: Multiscale, name: str, attached: bool = False) -> dict[str, Any]:
+    """The group attributes of a new image. `attached` labels lie in the `labels` group of their image."""
+    axes = [{"name": a.name, "type": a.kind} | ({"unit": a.unit} if a.unit else {}) for a in image.axes]
+    entry = {
+        **({"version": "0.4"} if image.zarr_format == 2 else {}),
+        "name": name,
+        "axes": [{key: value for key, value in axis.items() if value} for axis in axes],
+        "datasets": [_dataset(level, image.location, {}) for level in image.levels],
+        "type": image.method,
+        "metadata": {"method": "tilewise.pyramid", "kwargs": {"method": image.method}},
+    }
+    body: dict[str, Any] = {"multiscales": [entry]}
+    if image.labels:
+        body["image-label"] = {"version": "0.4" if image.zarr_format == 2 else "0.5"}
+        body["image-label"] |= {"source": {"image": "../../"}} if attached else {}
+    return _wrapped(body, image.zarr_format)
+
+
+def with_levels(image: Multiscale, levels: Sequence[Level]) -> dict[str, Any]:
+    """The image's documents, with `levels` listed too."""
+    group = documents.group_attributes(image.location)
+    assert group is not None
+    changed = copy.deepcopy(group[1])
+    entry = _body(changed)["multiscales"][0]
+    entry["datasets"] += [_dataset(level, image.location, entry) for level in levels]
+    return documents.group_documents(image.location, image.zarr_format, changed)
+
+
+def next_location(image: Location, levels: Sequence[Level]) -> Location:
+    """Count on from the last level's path, so that "s1" is followed by "s2"."""
+    last = levels[-1].location.url.removeprefix(f"{image.url}/").partition("/")[0]
+    stem = last.rstrip("0123456789")
+    taken = {level.location.url.removeprefix(f"{image.url}/").partition("/")[0] for level in levels}
+    stem, number = (stem, int(last[len(stem) :]) + 1) if stem != last else ("", len(levels))
+    while f"{stem}{number}" in taken:
+        number += 1
+    return image / f"{stem}{number}"
+
+
+def label_names(image: Location) -> list[str]:
+    group = documents.group_attributes(image / "labels")
+    names = _body(group[1]).get("labels", []) if group else []
+    return [name for name in names if ".." not in name.split("/")]
+
+
+def list_label(image: Multiscale, label: Multiscale) -> None:
+    """Add a stored label image to the image's list of them."""
+    with locked(group := image.location / "labels", wait=True):
+        _list_label(image, group, label)
+
+
+def _list_label(image: Multiscale, group: Location, label: Multiscale) -> None:
+    name = label.location.name
+    found = documents.group_attributes(group)
+    changed = copy.deepcopy(found[1]) if found else {}
+    if "labels" not in _body(changed):
+        changed |= _wrapped({"labels": []}, image.zarr_format)
+    if name not in (names := _body(changed)["labels"]):
+        names.append(name)
+    folders = [name, *(f"{name}/{level.location.name}" for level in label.levels)]
+    files = ("zarr.json",) if image.zarr_format == 3 else (".zgroup", ".zarray", ".zattrs")
+    keys = [f"{folder}/{file}" for folder in folders for file in files]
+    own = {key: document for key in keys if (document := group.get_json(key)) is not None}
+    documents.publish(group, own | documents.group_documents(group, image.zarr_format, changed))

@@ -1,0 +1,77 @@
+"""Plain TIFF, as tifffile reads it."""
+
+import struct
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+import zarr
+
+from tilewise.runtime.extras import require
+from tilewise.storage.sources.arrays import IndexedSource, MappedSource
+from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.lazy import lazy_variable
+
+_GDAL_NODATA, _GDAL_METADATA = 42113, 42112
+
+
+def recognises(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+def is_georeferenced(path: Path) -> bool:
+    """Whether GDAL should read it. A truncated file is refused here, for both readers."""
+    with require("tifffile", "tiff").TiffFile(path) as file:
+        _require_whole(file)
+        tagged = file.is_geotiff or any(
+            tag in file.pages.first.tags for tag in (33550, 34264, _GDAL_NODATA, _GDAL_METADATA)
+        )
+    return tagged or any(path.with_suffix(suffix).exists() for suffix in (".tfw", ".TFW", ".tifw", ".wld"))
+
+
+def _require_whole(file: Any) -> None:
+    """tifffile only logs a broken chain of pages, and gives those before the break."""
+    handle, size = file.filehandle, file.filehandle.size
+    if not len(file.pages):
+        raise OSError("it is truncated: it has no image")
+    handle.seek(file.pages.next_page_offset)
+    link = handle.read(file.tiff.offsetsize)
+    end = max(
+        max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)), default=size + 1)
+        for page in (file.pages.first, file.pages[-1])
+    )
+    if file.is_imagej and len(file.pages) == 1:  # Above 4 GB, ImageJ lists only the first image.
+        end = file.pages.first.dataoffsets[0] + file.pages.first.nbytes * file.imagej_metadata.get(
+            "images", 1
+        )
+    if (
+        end > size
+        or len(link) < file.tiff.offsetsize
+        or struct.unpack(file.tiff.offsetformat, link)[0] >= size
+    ):
+        raise OSError(f"it is truncated: its images go on past its {size} bytes")
+
+
+def _open_pages(path: Path, level: int) -> zarr.Array:
+    store = require("tifffile", "tiff").imread(path, aszarr=True, series=0, level=level)
+    return zarr.open_array(store, mode="r")
+
+
+def read(path: Path, level: int) -> xr.DataArray:
+    with require("tifffile", "tiff").TiffFile(path) as file:
+        levels = file.series[0].levels
+        if level >= len(levels):
+            raise IndexError(f"{path} has {len(levels)} level(s), so there is no level={level}.")
+        series = levels[level]
+        if series.dataoffset is not None:
+            dtype = np.dtype(file.byteorder + series.dtype.char)
+            source: Source = MappedSource(str(path), series.dataoffset, series.shape, dtype)
+        else:
+            pages = _open_pages(path, level)
+            source = IndexedSource(pages, pages.chunks, partial(_open_pages, path, level))
+        axes = series.axes.lower()
+    dims = [axis if axes.count(axis) == 1 else f"{axis}{i}" for i, axis in enumerate(axes)]
+    return xr.DataArray(lazy_variable(source, dims))

@@ -1,0 +1,116 @@
+"""Results as an xarray group in Zarr."""
+
+import warnings
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.backends.zarr import FillValueCoder
+
+from tilewise.coords.frame import Frame
+from tilewise.geometry.boxes import Shape
+from tilewise.storage.formats.zarr.layout import compressors
+from tilewise.storage.outputs.zarr import ZarrOutput
+
+
+@dataclass(frozen=True)
+class ResultArray:
+    """One array of a result, before it has cells.
+
+    Attributes:
+        nodata: The value to declare as missing, if any.
+        order: Groups of axes, for `choose_layout`.
+    """
+
+    frame: Frame
+    dtype: np.dtype
+    attrs: dict[Any, Any] = field(default_factory=dict)
+    nodata: Any = None
+    order: list[list[int]] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.frame.shape, dtype=object)) * self.dtype.itemsize
+
+    def stored_attrs(self) -> dict[str, Any]:
+        """CF attributes for a file.
+
+        Nodata other than NaN goes under `nodata`, which rioxarray reads: under `_FillValue`, xarray would
+        turn classes into floats.
+        """
+        attrs = {
+            key: value for key, value in self.attrs.items() if key not in ("_FillValue", "missing_value")
+        }
+        # rioxarray gives every raster a scale of 1 and an offset of 0, which xarray would decode to floats.
+        packed = np.any(attrs.get("scale_factor", 1) != 1) or np.any(attrs.get("add_offset", 0) != 0)
+        if not packed:
+            attrs = {key: value for key, value in attrs.items() if key not in ("scale_factor", "add_offset")}
+        if self.nodata is not None and self.dtype.kind != "b":
+            masked = packed or self.nodata != self.nodata
+            attrs["_FillValue" if masked else "nodata"] = self.dtype.type(self.nodata)
+        if others := [str(name) for name in self.frame.coords if name not in self.frame.dims]:
+            attrs["coordinates"] = " ".join(others)
+        if self.frame.grid_mapping is not None:
+            attrs["grid_mapping"] = self.frame.grid_mapping
+        return attrs
+
+
+def check_name(name: Hashable) -> None:
+    """A variable's name becomes a folder's."""
+    if (
+        not isinstance(name, str)
+        or not name
+        or set(name) & set("/\\\0")
+        or name.startswith((".", "__"))
+        or name == "zarr.json"
+    ):
+        raise ValueError(f"{name!r} cannot name a stored array. Use text with no slash and no leading dot.")
+
+
+def coordinates(arrays: Mapping[Any, ResultArray], attrs: Mapping[Any, Any]) -> xr.Dataset:
+    coords = {name: coord for array in arrays.values() for name, coord in array.frame.coords.items()}
+    dataset = xr.Dataset(coords=coords, attrs=dict(attrs)).compute()
+    for name in (*arrays, *coords):
+        check_name(name)
+    return dataset
+
+
+def describe_group(
+    output: ZarrOutput,
+    arrays: Mapping[Any, ResultArray],
+    attrs: Mapping[Any, Any],
+    layouts: Mapping[Any, tuple[Shape, Shape | None]],
+    compression: str | None,
+) -> None:
+    """Fill the output's template with the coordinates, and with the arrays' metadata."""
+    version = output.template.metadata.zarr_format
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*does not have a Zarr V3 specification")
+        coordinates(arrays, attrs).to_zarr(
+            output.template.store, mode="a", zarr_format=version, consolidated=False
+        )
+    for name, array in arrays.items():
+        dims = [str(dim) for dim in array.frame.dims]
+        stored = {
+            key: np.asarray(v).tolist() if isinstance(v, np.generic | np.ndarray) else v
+            for key, v in array.stored_attrs().items()
+        }
+        # xarray takes a v2 fill value for nodata, and wants a v3 `_FillValue` encoded.
+        fill = stored.pop("_FillValue", None)
+        if version == 2:
+            stored["_ARRAY_DIMENSIONS"] = dims
+        elif fill is not None:
+            stored["_FillValue"] = FillValueCoder.encode(fill, array.dtype)
+        output.template.create_array(
+            name,
+            shape=array.frame.shape,
+            dtype=array.dtype,
+            chunks=layouts[name][0],
+            shards=layouts[name][1],
+            compressors=compressors(compression, version),
+            fill_value=fill,
+            attributes=stored,
+            dimension_names=dims if version == 3 else None,
+        )

@@ -1,0 +1,1 @@
+"""Results being written: locked, hidden until they are whole, and resumable until then."""

@@ -1,0 +1,1 @@
+"""Arrays to read boxes from, and the cache of their blocks."""

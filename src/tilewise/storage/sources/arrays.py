@@ -1,0 +1,170 @@
+"""Sources over other libraries' array objects."""
+
+import mmap
+import os
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from xarray.backends.file_manager import FILE_CACHE
+
+from tilewise.geometry.boxes import Box, Shape, as_view
+from tilewise.runtime.forks import PerProcess, delaying_fork, forked, on_fork
+from tilewise.runtime.sidecar import call_unforked
+from tilewise.storage.sources.base import Source, native, plain
+from tilewise.storage.stores import bulk
+
+# An inherited GDAL handle shares its file offset with the parent and gives wrong pixels, with no error.
+# Once xarray has forgotten its open files, it opens them again.
+on_fork(after_in_child=FILE_CACHE.clear)
+
+
+class ArraySource(Source):
+    """An array in memory. It is also a sink, for results in memory."""
+
+    array: np.ndarray
+    overhead = 1
+    in_storage = False
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, native(array.dtype)
+        self.shard: Shape = (1,) * array.ndim
+
+    def read(self, box: Box) -> np.ndarray:
+        return self.array[as_view(box)].astype(self.dtype, copy=False)
+
+    def write(self, box: Box, values: np.ndarray) -> None:
+        self.array[box] = values
+
+    def stored(self, box: Box) -> None:
+        return None
+
+    def has(self, box: Box) -> bool:
+        return False
+
+
+class MappedSource(Source):
+    """Uncompressed cells in a file. Each read maps it afresh, so that read pages do not count as our memory."""
+
+    overhead = 2
+
+    def __init__(
+        self, path: str, offset: int, shape: Shape, dtype: np.dtype, strides: Shape | None = None
+    ) -> None:
+        self.path, self.shape, self.dtype = path, shape, native(dtype)
+        self._layout = {"shape": shape, "dtype": dtype, "offset": offset, "strides": strides}
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "MappedSource | None":
+        """The same cells as `array`, if it is a view of a `np.memmap` whose file shows what it shows."""
+        root: Any = array
+        while isinstance(root.base, np.ndarray):
+            root = root.base
+        if not (isinstance(root, np.memmap) and root.mode != "c" and os.path.isfile(root.filename or "")):
+            return None
+        offset = root.offset + array.ctypes.data - byte_bounds(root)[0]
+        return cls(str(root.filename), offset, array.shape, array.dtype, array.strides)
+
+    def read(self, box: Box) -> np.ndarray:
+        with open(self.path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            try:
+                cells: np.ndarray = np.ndarray(buffer=mapped, **self._layout)  # type: ignore[arg-type]
+            except (TypeError, ValueError):
+                raise OSError(
+                    f"{self.path} is truncated: {len(mapped)} bytes cannot hold {self.shape} cells."
+                ) from None
+            values = cells[as_view(box)].astype(self.dtype)
+            del cells
+        return values
+
+
+class IndexedSource(Source):
+    """Anything that takes slices. In another process, `reopen` gives a handle of that process's own."""
+
+    def __init__(self, handle: Any, chunks: Shape | None, reopen: Callable[[], Any] | None = None) -> None:
+        self.shape, self.dtype, self.chunks = tuple(handle.shape), native(np.dtype(handle.dtype)), chunks
+        self._handle, self._pid, self._reopen = handle, os.getpid(), reopen
+        self._own = PerProcess(reopen or partial(_fresh_copy, handle))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | ({"_handle": None, "_pid": None} if self._reopen else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _pid=None if state["_reopen"] else os.getpid())
+
+    def read(self, box: Box) -> np.ndarray:
+        handle = self._handle if os.getpid() == self._pid else self._own.get()
+        with delaying_fork():
+            return plain(handle[box], self.dtype)
+
+
+def _fresh_copy(handle: Any) -> Any:
+    """Lazy arrays reopen their files when unpickled. One that does not pickle can only be used as inherited."""
+    with suppress(TypeError, NotImplementedError, pickle.PicklingError):
+        return pickle.loads(cloudpickle.dumps(handle))
+    return handle
+
+
+def from_h5py(dataset: Any) -> Source:
+    if not os.path.isfile(dataset.file.filename):
+        return IndexedSource(dataset, dataset.chunks)
+    if dataset.file.mode != "r":
+        dataset.file.flush()
+    path = os.path.abspath(dataset.file.filename)
+    return IndexedSource(dataset, dataset.chunks, partial(_open_h5py, path, dataset.name))
+
+
+def _open_h5py(path: str, name: str) -> Any:
+    import h5py
+
+    # Through a file object, HDF5 neither waits for a writer's lock nor shares an inherited handle.
+    file = h5py.File(open(path, "rb"), "r")  # noqa: SIM115
+    # Left to itself, HDF5 would close that object after Python has ended, and crash.
+    weakref.finalize(dataset := file[name], file.close)
+    return dataset
+
+
+class TensorStoreSource(Source):
+    """A user's own `tensorstore.TensorStore`, of any driver and with any view applied."""
+
+    batched = True
+
+    def __init__(self, store: Any) -> None:
+        self._store = store.translate_to[0]
+        self.shape, self.dtype = store.shape, store.dtype.numpy_dtype
+        chunks = store.chunk_layout.read_chunk.shape
+        self.chunks = chunks if chunks and all(chunks) else None
+        # Made now, since a forked child may not call into tensorstore even for this.
+        self._pickled = cloudpickle.dumps(self._store)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_store": None}
+
+    def read(self, box: Box) -> np.ndarray:
+        return self.read_many([box])[0]
+
+    def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
+        if self._store is None or forked():
+            return call_unforked(bulk.read_pickled, self._pickled, boxes)
+        return bulk.read_store(self._store, boxes)
+
+
+def from_tensorstore(store: Any) -> Source:
+    # Cells that tensorstore holds in memory would be lost to a pickle, or copied whole into it.
+    if store.kvstore is None:
+        in_memory = store.base is None and not any(store.chunk_layout.read_chunk.shape or ())
+    else:
+        in_memory = store.kvstore.spec().to_json()["driver"] == "memory"
+    return ArraySource(store.read().result()) if in_memory else TensorStoreSource(store)
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: a library that is not loaded has made no objects."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))

@@ -1,0 +1,129 @@
+"""One Zarr array as a source and a sink: through tensorstore where it can, else through zarr-python."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.core.buffer import default_buffer_prototype
+from zarr.storage import StorePath
+
+from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, ceil_div, relative, tiles_touching
+from tilewise.storage.sources.base import Source, native
+from tilewise.storage.stores import bulk
+from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.zarr import LocationStore
+
+
+class ZarrArray(Source):
+    """The array at `location` that `template` describes. Its metadata need not be stored there yet.
+
+    Every shard is written atomically, and also when it holds only the fill value. So a shard that exists is
+    done, and that is all that resuming needs to know.
+
+    Args:
+        resuming: Whether an earlier run may have stored shards.
+        complete: Whether every shard must exist, as in a finished output of ours.
+    """
+
+    batched = True
+    overhead = 2
+    in_storage = True
+
+    def __init__(
+        self, location: Location, template: zarr.Array, *, resuming: bool = False, complete: bool = False
+    ) -> None:
+        self.location, self.resuming, self._complete = location, resuming, complete
+        self.shape, self.dtype, self.chunks = template.shape, native(template.dtype), template.chunks
+        self.shard: Shape = template.shards or template.chunks
+        documents = template.metadata.to_buffer_dict(default_buffer_prototype())
+        self._metadata = json.loads((documents.get("zarr.json") or documents[".zarray"]).to_bytes())
+        for label in ("attributes", "dimension_names"):
+            self._metadata.pop(label, None)
+
+    @classmethod
+    def open(cls, location: Location, *, complete: bool = False) -> "ZarrArray":
+        return cls(location, zarr.open_array(LocationStore(location), mode="r"), complete=complete)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_zarr"}
+
+    @cached_property
+    def _target(self) -> bulk.Target | None:
+        """None for what tensorstore cannot open: strings, datetimes, filters and rare codecs."""
+        if self.dtype.kind not in "biufc" or not self.shape:
+            return None
+        spec = {
+            "driver": "zarr3" if self._metadata["zarr_format"] == 3 else "zarr",
+            "metadata": self._metadata,
+            "store_data_equal_to_fill_value": True,
+        }
+        target = self.location.target(json.dumps(spec | {"fill_missing_data_reads": not self._complete}))
+        return target if target.call(bulk.can_open) else None
+
+    @cached_property
+    def _zarr(self) -> zarr.Array:
+        store = StorePath(LocationStore(self.location, read_only=False))
+        metadata = self._metadata
+        if self._plain_zstd:
+            metadata = metadata | {"compressor": metadata["compressor"] | {"checksum": True}}
+        return zarr.Array(zarr.AsyncArray(metadata, store, config={"write_empty_chunks": True}))
+
+    @property
+    def _plain_zstd(self) -> bool:
+        """Most v2 readers refuse metadata that names zstd's checksum, yet verify one that a frame holds.
+
+        tensorstore writes none, so zarr-python writes these arrays.
+        """
+        return (self._metadata.get("compressor") or {}).get("id") == "zstd"
+
+    def keys(self, box: Box) -> list[str]:
+        """The keys of the shards that `box` touches."""
+        return [self._zarr.metadata.encode_chunk_key(at) for at in tiles_touching(box, self.shard)]
+
+    def read(self, box: Box) -> np.ndarray:
+        return self.read_many([box])[0]
+
+    def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
+        if self._target is not None:
+            return self._target.call(bulk.read, boxes)
+        return [self._read_slowly(box) for box in boxes]
+
+    def _read_slowly(self, box: Box) -> np.ndarray:
+        keys = self.keys(box)
+        if self._complete and not all(found := self.location.exist(keys)):
+            raise OSError(f"{self.location / keys[found.index(False)]} is missing.")
+        try:
+            return np.asarray(self._zarr[box], self.dtype)
+        except (ValueError, RuntimeError) as error:
+            shards = re.sub(r", .*, ", " … ", ", ".join(keys))
+            raise OSError(f"{self.location}/{shards} cannot be decoded: {error}") from error
+
+    def stored(self, box: Box) -> np.ndarray | None:
+        counts = [ceil_div(span.stop, n) - span.start // n for span, n in zip(box, self.shard, strict=True)]
+        return np.reshape(self.location.exist(self.keys(box)), counts) if self.resuming else None
+
+    def has(self, box: Box) -> bool:
+        return self.resuming and all(self.location.exist(self.keys(box)))
+
+    def write(self, box: Box, values: np.ndarray) -> None:
+        assert values.shape == box_shape(box)
+        tiling = Tiling(self.shape, self.shard)
+        shards = [tiling.box(at) for at in tiles_touching(box, self.shard)]
+        if self.resuming:
+            shards = [
+                s for s, done in zip(shards, self.location.exist(self.keys(box)), strict=True) if not done
+            ]
+        parts = [(shard, values[relative(shard, box)]) for shard in shards]
+        assert all(part.shape == box_shape(shard) for shard, part in parts), "a write must cover whole shards"
+        self._store(parts)
+
+    def _store(self, parts: Sequence[tuple[Box, np.ndarray]]) -> None:
+        if self._target is not None and not self._plain_zstd:
+            self._target.call(bulk.write, parts)
+        else:
+            for shard, part in parts:
+                self._zarr[shard] = part

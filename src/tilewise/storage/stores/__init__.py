@@ -1,0 +1,1 @@
+"""Folders of keys: on disk, on S3 or behind HTTP."""

@@ -1,0 +1,167 @@
+"""Every call into tensorstore.
+
+tensorstore aborts a forked child that uses it, so there each call goes to a sidecar process. Arguments are
+therefore plain descriptions, and open stores are cached on the side that runs the call.
+"""
+
+import json
+import math
+import pickle
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorstore as ts
+
+from tilewise.geometry.boxes import Box, box_size
+from tilewise.runtime.budget import cpu_count
+from tilewise.runtime.sidecar import call_unforked
+from tilewise.storage.formats.zarr.layout import write_in_flight
+from tilewise.storage.stores.remote import kvstore_spec
+
+T = TypeVar("T")
+
+_TIMEOUT = 60
+_SLOWEST_BYTES_PER_SECOND = 250_000
+
+
+@dataclass(frozen=True)
+class Target:
+    """A key-value store, and for arrays the rest of the spec as JSON."""
+
+    url: str
+    options: tuple[tuple[str, Any], ...] = field(default=(), repr=False)
+    spec: str = ""
+
+    def call(self, fn: Callable[..., T], *args: Any) -> T:
+        """Run one of this module's functions on the store, turning tensorstore's errors into Python's."""
+        try:
+            return call_unforked(fn, self, *args)
+        except TimeoutError:
+            raise TimeoutError(
+                f"{self.url}: the server did not answer, or kept failing. Check the endpoint, or allow more "
+                f'seconds than storage_options={{"timeout": {dict(self.options).get("timeout", _TIMEOUT)}}}.'
+            ) from None
+        except ValueError as error:
+            # What follows in brackets is C++ source lines, the spec and the server's echo of the request.
+            message = re.split(r" \[[\w -]+=|<\?xml|<Error>", str(error))[0]
+            kind = (
+                PermissionError if message.startswith(("PERMISSION_DENIED", "UNAUTHENTICATED")) else OSError
+            )
+            raise kind(f"{self.url}: {message}") from None
+
+    def _wait(self, future: Any, size: int = 0) -> Any:
+        if "://" not in self.url:
+            return future.result()
+        try:
+            return future.result(
+                dict(self.options).get("timeout", _TIMEOUT) + size / _SLOWEST_BYTES_PER_SECOND
+            )
+        finally:
+            future.cancel()
+
+
+@cache
+def _context() -> ts.Context:
+    retries = {"max_retries": 8, "initial_delay": "100ms", "max_delay": "4s"}
+    # Each thread keeps a malloc arena, so more threads than cores only cost memory.
+    return ts.Context(
+        {
+            "data_copy_concurrency": {"limit": cpu_count()},
+            "s3_request_retries": retries,
+            "http_request_retries": retries,
+        }
+    )
+
+
+def _kvstore_spec(target: Target) -> dict[str, Any]:
+    if "://" in target.url:
+        return kvstore_spec(target.url, dict(target.options))
+    return {"driver": "file", "path": target.url + "/"}
+
+
+@lru_cache(64)
+def _keys(target: Target) -> Any:
+    return ts.KvStore.open(_kvstore_spec(target), context=_context()).result()
+
+
+@lru_cache(256)
+def _array(target: Target) -> Any:
+    spec = json.loads(target.spec) | {"kvstore": _kvstore_spec(target)}
+    return ts.open(spec, open=True, assume_metadata=True, context=_context()).result()
+
+
+def can_open(target: Target) -> bool:
+    """Whether tensorstore knows this array's dtype and codecs. It reads nothing."""
+    try:
+        _array(target)
+    except ValueError:
+        return False
+    return True
+
+
+def read(target: Target, boxes: Sequence[Box]) -> list[np.ndarray]:
+    store = _array(target)
+    # In the order that the cells are stored in, so that nothing is transposed.
+    order: Any = "F" if store.chunk_layout.inner_order == tuple(range(store.rank))[::-1] else "C"
+    if len(boxes) == 1:
+        futures = [store[boxes[0]].read(order=order)]
+    else:
+        with ts.Batch() as batch:  # One look at each shard's index serves all its chunks.
+            futures = [store[box].read(order=order, batch=batch) for box in boxes]
+    size = sum(map(box_size, boxes)) * store.dtype.numpy_dtype.itemsize
+    return [target._wait(future, size) for future in futures]
+
+
+def write(target: Target, parts: Sequence[tuple[Box, np.ndarray]]) -> None:
+    store = _array(target)
+    size = math.prod(store.chunk_layout.write_chunk.shape) * store.dtype.numpy_dtype.itemsize
+    running: deque[Any] = deque()
+    in_flight = min(size * len(parts), write_in_flight(size))
+    try:
+        for box, values in parts:
+            if len(running) * size + size > in_flight:
+                target._wait(running.popleft(), in_flight)
+            running.append(store[box].write(values, can_reference_source_data_indefinitely=True).commit)
+        while running:
+            target._wait(running.popleft(), in_flight)
+    finally:
+        if "://" not in target.url:  # These still read the caller's buffer.
+            for future in running:
+                future.exception()
+
+
+def get(target: Target, key: str, part: slice | None) -> bytes | None:
+    found = target._wait(_keys(target).read(key, byte_range=part))
+    return found.value if found.state == "value" else None
+
+
+def exist(target: Target, keys: Sequence[str]) -> list[bool]:
+    futures = [_keys(target).read(key, byte_range=slice(0, 0)) for key in keys]
+    return [target._wait(future).state == "value" for future in futures]
+
+
+def put(target: Target, key: str, value: bytes | None) -> None:
+    target._wait(_keys(target).write(key, value), len(value or b""))
+
+
+def list_keys(target: Target) -> list[str]:
+    return [key.decode() for key in target._wait(_keys(target).list())]
+
+
+@lru_cache(16)
+def _unpickled(pickled: bytes) -> Any:
+    return pickle.loads(pickled)
+
+
+def read_pickled(pickled: bytes, boxes: Sequence[Box]) -> list[np.ndarray]:
+    """Read from a user's own store, which arrives as its pickle."""
+    return read_store(_unpickled(pickled), boxes)
+
+
+def read_store(store: Any, boxes: Sequence[Box]) -> list[np.ndarray]:
+    return [future.result() for future in [store[box].read() for box in boxes]]

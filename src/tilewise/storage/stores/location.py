@@ -1,0 +1,117 @@
+"""A folder of keys: on disk, on S3 or behind HTTP."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from tilewise.storage.stores import bulk
+from tilewise.storage.stores.remote import check_url, clean_options
+
+
+@dataclass(frozen=True)
+class Location:
+    """`url` is an absolute path or a URL, with no trailing slash. Build one with `Location.of`."""
+
+    url: str
+    options: tuple[tuple[str, Any], ...] = field(default=(), repr=False)
+
+    @classmethod
+    def of(cls, path: Any, storage_options: Mapping[str, Any] | None = None) -> "Location":
+        if isinstance(path, Location):
+            return path
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"Expected a path or a URL, not {type(path).__name__}.")
+        text, options = os.fsdecode(path), clean_options(storage_options)
+        if not text:
+            raise ValueError("The path is empty.")
+        scheme, remote, rest = text.partition("://")
+        if remote and scheme.lower() == "file":
+            text = url2pathname(urlsplit(text).path)
+        elif remote:
+            check_url(text)
+            return cls(f"{scheme.lower()}://{rest.rstrip('/')}", tuple(sorted(options.items())))
+        return cls(os.path.abspath(os.path.expanduser(text)))
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, key: str) -> "Location":
+        return replace(self, url=f"{self.url}/{key}".rstrip("/"))
+
+    @property
+    def local(self) -> Path | None:
+        return None if "://" in self.url else Path(self.url)
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return replace(self, url=self.url.rpartition("/")[0] or "/")
+
+    def target(self, spec: str = "") -> bulk.Target:
+        return bulk.Target(self.url, self.options, spec)
+
+    def get(self, key: str, part: slice | None = None) -> bytes | None:
+        """The value of `key`, or None if there is none. `part` may start from the end: `slice(-16, None)`."""
+        if self.local is None:
+            return self.target().call(bulk.get, key, part)
+        try:
+            with (self.local / key).open("rb") as file:
+                start, stop, _ = (part or slice(None)).indices(os.fstat(file.fileno()).st_size)
+                file.seek(start)
+                return file.read(stop - start)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def get_json(self, key: str) -> Any:
+        text = self.get(key)
+        try:
+            return None if text is None else json.loads(text)
+        except ValueError as error:
+            raise OSError(f"{self / key} is damaged: it is not JSON ({error}).") from None
+
+    def exist(self, keys: Sequence[str]) -> list[bool]:
+        if self.local is None:
+            return self.target().call(bulk.exist, keys)
+        return [os.path.isfile(f"{self.url}/{key}") for key in keys]
+
+    def put(self, key: str, value: bytes) -> None:
+        """Store `value` whole or not at all."""
+        if self.local is None:
+            return self.target().call(bulk.put, key, value)
+        path = self.local / key
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+        try:
+            with partial.open("wb") as file:
+                file.write(value)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def delete(self, key: str) -> None:
+        if self.local is None:
+            return self.target().call(bulk.put, key, None)
+        (self.local / key).unlink(missing_ok=True)
+
+    def keys(self) -> list[str]:
+        """Every key below here, at any depth."""
+        if self.local is None:
+            return self.target().call(bulk.list_keys)
+        return [p.relative_to(self.local).as_posix() for p in self.local.rglob("*") if p.is_file()]
+
+    def children(self) -> list[str]:
+        """The names directly below here."""
+        if self.local is None:
+            return sorted({key.partition("/")[0] for key in self.keys()})
+        return sorted(os.listdir(self.local)) if self.local.is_dir() else []

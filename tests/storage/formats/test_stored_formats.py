@@ -1,0 +1,92 @@
+"""What earlier releases stored still opens, whole. The fixtures are never rewritten: a new format gets a new one.
+
+`python tests/storage/formats/test_stored_formats.py NAME` writes the fixture NAME with today's code.
+"""
+
+import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rioxarray  # noqa: F401
+import xarray as xr
+
+import tilewise as tw
+
+CELLS = (np.arange(192).reshape(12, 16) % 23).astype("u1")
+SCENE = xr.DataArray(CELLS, {"y": 900 - 30.0 * np.arange(12), "x": 30.0 * np.arange(16)}, ("y", "x"), "a")
+SCENE = SCENE.rio.write_crs(32618).rio.write_nodata(0)
+SCHEMA = {"meta": {"label": tw.Field("i2", names=["a", "b"]), "name": tw.Field(str)}, "blob": tw.Field(bytes)}
+SCHEMA |= {"mask": tw.Field("f4", (None, None))}
+
+
+def row(i):
+    return {"meta": {"label": i % 2, "name": "é" * i}, "blob": bytes(i), "mask": np.eye(i % 3, 2, dtype="f4")}
+
+
+def predict(out, calls=99, **how):
+    left = iter(range(calls, -1, -1))
+    return tw.predict(
+        lambda b: b + 0 // next(left), tw.windows(SCENE, 4), batch_size=4, chunks=4, out=out, **how
+    )
+
+
+def transform(out, stop=None, **how):
+    return tw.transform(
+        lambda i: row(i + 0 // (i != stop)), range(9), out, schema=SCHEMA, chunks=2, shards=2, **how
+    )
+
+
+def write_all(folder):
+    for name, zarr_format in {"v3.zarr": 3, "v2.zarr": 2, "result.tif": 3, "result.nc": 3}.items():
+        predict(folder / name, zarr_format=zarr_format)
+    for name, how in {"ome3": {}, "ome2": {"zarr_format": 2}, "webknossos": {"layout": "webknossos"}}.items():
+        tw.pyramid(SCENE, folder / name, method="max", levels=2, **how)
+    transform(folder / "table", stop=4, on_error="skip")
+    with suppress(ZeroDivisionError):
+        predict(folder / "unfinished", calls=2, shards=4)
+    with suppress(ZeroDivisionError):
+        transform(folder / "unfinished table", stop=7, workers=1)
+
+
+@pytest.fixture(params=["formats_v1"])
+def folder(request, stored_fixture):
+    return stored_fixture(request.param)
+
+
+@pytest.mark.parametrize("name", ["v3.zarr", "v2.zarr", "result.tif", "result.nc", "ome3", "ome2"])
+def test_arrays(folder, name):
+    opened = tw.open(folder / name).squeeze(drop=True)
+    xr.testing.assert_equal(opened, SCENE)
+    assert (opened.dtype, opened.rio.crs) == (np.uint8, SCENE.rio.crs)
+
+
+@pytest.mark.parametrize("name", ["ome3", "ome2", "webknossos"])
+def test_pyramids_open_and_grow(folder, name):
+    for level, factor in zip(tw.pyramid(folder / name, levels=3), (1, 2, 4), strict=True):
+        np.testing.assert_array_equal(
+            level.squeeze().transpose("y", "x"), SCENE.coarsen(y=factor, x=factor).max()
+        )
+        assert level.attrs["nodata"] == 0
+
+
+def test_table(folder):
+    table = tw.Table(folder / "table")
+    np.testing.assert_equal(list(table), [row(i) for i in range(9) if i != 4])
+    assert table.schema == SCHEMA and list(table.errors) == [4]
+
+
+def test_unfinished_outputs_resume(folder):
+    xr.testing.assert_equal(predict(folder / "unfinished", calls=2, shards=4, if_exists="resume"), SCENE)
+    np.testing.assert_equal(
+        list(transform(folder / "unfinished table", stop=1, if_exists="resume")), list(map(row, range(9)))
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        write_all(Path(scratch))
+        shutil.make_archive(Path(__file__).parents[2] / "fixtures" / sys.argv[1], "zip", scratch)
