@@ -1,4 +1,4 @@
-"""Where windows lie: one `Axis` per windowed dimension, and the `Grid` of their product."""
+"""Where windows lie: one `WindowAxis` per windowed dimension, and the `Grid` of their product."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from tilewise.geometry.boxes import Shape, ceil_div
 
 
 @dataclass(frozen=True)
-class Axis:
+class WindowAxis:
     """Windows of `size` cells, `stride` apart, along `length` cells. `edge` is "shift", "drop" or "pad"."""
 
     length: int
@@ -62,7 +62,7 @@ class Axis:
 class Grid:
     """Every combination of the axes' windows, numbered in C order."""
 
-    axes: tuple[Axis, ...]
+    axes: tuple[WindowAxis, ...]
 
     @cached_property
     def counts(self) -> Shape:
@@ -95,7 +95,7 @@ class Grid:
         return mask
 
 
-def _window_sums(values: np.ndarray, position: int, axis: Axis) -> np.ndarray:
+def _window_sums(values: np.ndarray, position: int, axis: WindowAxis) -> np.ndarray:
     """Sums over each window along one axis, from a running total at the windows' ends."""
     starts = axis.origins()
     stops = np.minimum(starts + axis.size, axis.length)

@@ -15,7 +15,7 @@ import numpy as np
 import xarray as xr
 from xarray.indexes import PandasMultiIndex
 
-from tilewise.adapters.xbatcher.layout import Layout, Origins, Selector
+from tilewise.adapters.xbatcher.layout import BatchLayout, Origins, Selector
 from tilewise.adapters.xbatcher.values import Values, array_of, merge_axes, open_values
 
 Variables = dict[Hashable, xr.Variable]
@@ -29,7 +29,7 @@ class BatchBuilder:
     def __init__(
         self,
         data: xr.Dataset | xr.DataArray,
-        layout: Layout,
+        layout: BatchLayout,
         input_dims: Sequence[Hashable],
         *,
         concat: bool,
@@ -172,7 +172,7 @@ class BatchBuilder:
 class _IndexCutter:
     """One index and its coordinates. Its parts are kept, since a whole row of windows shares each."""
 
-    def __init__(self, index: xr.Index, coords: Variables, layout: Layout) -> None:
+    def __init__(self, index: xr.Index, coords: Variables, layout: BatchLayout) -> None:
         self.coords = coords
         self._sizes = sizes = {dim: layout.sizes[dim] for dim in _dims(coords) if dim in layout.sizes}
 

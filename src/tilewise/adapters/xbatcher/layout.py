@@ -9,7 +9,7 @@ from itertools import product
 from numbers import Real
 
 from tilewise.geometry.boxes import ceil_div
-from tilewise.geometry.grid import Axis
+from tilewise.geometry.grid import WindowAxis
 
 Origins = dict[Hashable, range]
 Selector = dict[Hashable, slice]
@@ -22,7 +22,7 @@ _CALLER = 4
 class Run:
     """The windows along one dimension, dealt `per_batch` at a time into `batches` batches."""
 
-    axis: Axis
+    axis: WindowAxis
     per_batch: int
     batches: int
 
@@ -37,7 +37,7 @@ class Run:
         return range(first * stride, min(first + self.per_batch, self.axis.count) * stride, stride)
 
 
-class Layout(Mapping[int, list[Selector]]):
+class BatchLayout(Mapping[int, list[Selector]]):
     """Each batch's `isel` arguments, one per window. Batches and their windows are in C order over `runs`."""
 
     def __init__(self, runs: dict[Hashable, Run]) -> None:
@@ -88,7 +88,7 @@ def lay_out(
     overlap: Mapping[Hashable, int],
     batch_dims: Mapping[Hashable, int],
     concat: bool,
-) -> Layout:
+) -> BatchLayout:
     """Check xbatcher's arguments against the data's `lengths`, and group the windows as xbatcher does."""
     shared = {dim: size for dim, size in batch_dims.items() if dim in input_dims}
     sizes = {dim: size for dim, size in batch_dims.items() if dim not in shared} | dict(input_dims)
@@ -117,10 +117,10 @@ def lay_out(
             "as in xbatcher. tw.windows(data, size, overlap=...).batches(n) gives every window.",
             stacklevel=_CALLER,
         )
-    return Layout(runs)
+    return BatchLayout(runs)
 
 
-def _axis(dim: Hashable, lengths: Mapping[Hashable, int], size: int, overlap: int) -> Axis:
+def _axis(dim: Hashable, lengths: Mapping[Hashable, int], size: int, overlap: int) -> WindowAxis:
     if dim not in lengths:
         raise KeyError(f"The data has no dimension {dim!r}. Its dimensions are {list(lengths)}.")
     if not (hasattr(size, "__index__") and hasattr(overlap, "__index__")):
@@ -141,11 +141,11 @@ def _axis(dim: Hashable, lengths: Mapping[Hashable, int], size: int, overlap: in
         )
     if size < 1:
         raise ValueError(f"The size for {dim!r} must be at least 1, not {size}.")
-    return Axis(lengths[dim], size, size - overlap)
+    return WindowAxis(lengths[dim], size, size - overlap)
 
 
 def _check_overlap_keys(
-    overlap: Mapping[Hashable, int], axes: Mapping[Hashable, Axis], lengths: Mapping[Hashable, int]
+    overlap: Mapping[Hashable, int], axes: Mapping[Hashable, WindowAxis], lengths: Mapping[Hashable, int]
 ) -> None:
     if unused := [dim for dim, cells in overlap.items() if dim not in axes and (cells or dim not in lengths)]:
         raise ValueError(
@@ -154,7 +154,7 @@ def _check_overlap_keys(
         )
 
 
-def _shared_run(dim: Hashable, axis: Axis, cells: int) -> Run:
+def _shared_run(dim: Hashable, axis: WindowAxis, cells: int) -> Run:
     """A dimension in both `input_dims` and `batch_dims`: a batch has the windows that start in `cells`."""
     if not isinstance(cells, Real):
         raise TypeError(f"batch_dims[{dim!r}] must be a number, not {cells!r}.")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tilewise.adapters.xbatcher.layout import Layout, Origins, Selector
+from tilewise.adapters.xbatcher.layout import BatchLayout, Origins, Selector
 from tilewise.geometry.grid import Grid
 from tilewise.jobs.windows.cutter import Cutter
 from tilewise.runtime.budget import DEFAULT_MEMORY
@@ -25,7 +25,7 @@ class Values:
         concat: Whether it is cut by `windows`, and not by `window`.
     """
 
-    def __init__(self, variable: xr.Variable, layout: Layout, *, load: bool, concat: bool) -> None:
+    def __init__(self, variable: xr.Variable, layout: BatchLayout, *, load: bool, concat: bool) -> None:
         self.variable, self._layout = variable, layout
         self._cut_dims = [dim for dim in layout.sizes if dim in variable.dims]
         self._array: Any = variable._data
@@ -75,7 +75,7 @@ class Values:
 class GatheredValues(Values):
     """Cuts with a `Cutter`, which reads each chunk of a lazy variable once while it fits in `memory`."""
 
-    def __init__(self, variable: xr.Variable, layout: Layout, memory: int) -> None:
+    def __init__(self, variable: xr.Variable, layout: BatchLayout, memory: int) -> None:
         super().__init__(variable, layout, load=False, concat=False)
         columns = [self._cut_dims.index(dim) if dim in layout.sizes else -1 for dim in variable.dims]
         spans = [layout.sizes[dim] for dim in self._cut_dims]
@@ -107,7 +107,7 @@ class GatheredValues(Values):
 
 
 def open_values(
-    variables: Mapping[Hashable, xr.Variable], layout: Layout, *, concat: bool, load: Container[Hashable]
+    variables: Mapping[Hashable, xr.Variable], layout: BatchLayout, *, concat: bool, load: Container[Hashable]
 ) -> dict[Hashable, Values]:
     """How to cut each variable. Those in `load` end up in memory, and share one budget for their chunks."""
     cut = {

@@ -24,14 +24,14 @@ class Batch:
     @property
     def index(self) -> np.ndarray:
         """The windows' (or rows') numbers."""
-        return as_array(self._index).copy()
+        return index_array(self._index).copy()
 
     @property
     def origins(self) -> np.ndarray:
         """`(n, k)`: where each window's core starts along the windowed dimensions."""
         if self._placement is None:
             raise AttributeError("Rows of a table have no origins; their numbers are in .index.")
-        return self._placement.origins(as_array(self._index))
+        return self._placement.origins(index_array(self._index))
 
     def to_xarray(self) -> Any:
         """The batch with its coordinates.
@@ -47,7 +47,7 @@ class Batch:
         return f"Batch({_summary(self.data)})"
 
 
-def as_array(index: np.ndarray | range) -> np.ndarray:
+def index_array(index: np.ndarray | range) -> np.ndarray:
     return np.arange(index.start, index.stop) if isinstance(index, range) else index
 
 

@@ -12,7 +12,7 @@ from tilewise.engine.options import Options, Shared
 from tilewise.engine.results import Result, earlier_settings
 from tilewise.engine.stages import Job, Plan, Stage, job
 from tilewise.jobs.batches.batch import Batch
-from tilewise.jobs.predict.assembly import Product, Signature, products_of, signature_of
+from tilewise.jobs.predict.assembly import Signature, StitchedOutput, signature_of, stitched_outputs
 from tilewise.jobs.predict.budget import Schedule, schedule
 from tilewise.jobs.predict.canvas import PIECE
 from tilewise.jobs.predict.settings import Settings
@@ -61,7 +61,7 @@ def predict(
         prepare: Turns a `Batch` into the model's input.
         device: For a `torch.nn.Module`. Default: where its parameters are.
         dims: Names of the output's axes after the batch axis. Default: found by their lengths.
-        scale: Output cells for each source cell, such as 2 or 1/16; or a dict by dimension.
+        scale: OutputGeometry cells for each source cell, such as 2 or 1/16; or a dict by dimension.
         anchor: By dimension, "first", "last" or "next": where a window's one cell is stamped, instead of at
             its centre.
         expand: Repeat a value per window over the window's cells.
@@ -89,7 +89,7 @@ def predict(
 
 
 def _plan(model: Model, windows: Windows, batch_size: int, settings: Settings, options: Options) -> Job:
-    data, placement, far = windows._input, windows._placement, not options.executor.shares_memory
+    data, placement, remote = windows._input, windows._placement, not options.executor.shares_memory
     footprint = Footprint(data, placement)
     batch = batch_size * footprint.window
     require_fits(batch, f"A batch of {batch_size} windows", "Use a smaller batch_size.")
@@ -102,36 +102,36 @@ def _plan(model: Model, windows: Windows, batch_size: int, settings: Settings, o
         )
     else:
         first, signature = _first_outputs(model, windows, reader, batch_size)
-    products = products_of(settings, signature, first)
-    for product in products:
-        product.output.check_spacing(
+    stitched = stitched_outputs(settings, signature, first)
+    for output in stitched:
+        output.geometry.check_spacing(
             options.out is not None and file_format(options.out) is geotiff, stacklevel=4
         )
-    arrays = {product.name: product.array() for product in products}
-    compared = data.geometry() | placement.settings() | _comparable(settings, products)
+    arrays = {output.name: output.array() for output in stitched}
+    compared = data.geometry() | placement.settings() | _comparable(settings, stitched)
     how: dict[str, Any] = {"labelled": data.labelled, "several": signature[0][0] is not None}
     outputs = batch_size * sum(math.prod(shape) * kind.itemsize for _, shape, kind in signature)
     # Batches being cut, in use and prepared; outputs from planning, in use, and being converted.
-    fixed = 3 * batch + (3 + model.runner.ahead + far) * outputs + min(PIECE, 8 * outputs)
+    fixed = 3 * batch + (3 + model.runner.ahead + remote) * outputs + min(PIECE, 8 * outputs)
 
     def arrange(options: Options) -> tuple[Result, Schedule]:
         sources = [data.sources, settings.mask]
         result = Result(arrays, options, "predict", compared | {"model output": signature}, sources, **how)
         held = fixed + result.overhead
-        return result, schedule(products, result.sinks, footprint, batch_size, held, result.least, options)
+        return result, schedule(stitched, result.sinks, footprint, batch_size, held, result.least, options)
 
     result, plan = options.fitting(arrange)
     reader.resize(plan.cache, plan.ahead, plan.band)
-    threaded = not far and options.executor.workers > 1 and batch >= _LEAST_THREADED_BATCH
+    threaded = not remote and options.executor.workers > 1 and batch >= _LEAST_THREADED_BATCH
     first = first if len(windows) else None
     worker = Worker(
-        model, placement, reader, products, result.sinks, signature, first, batch_size, threaded, far
+        model, placement, reader, stitched, result.sinks, signature, first, batch_size, threaded, remote
     )
-    computed = len(windows) if plan.merged else sum(tiles.computed() for tiles in plan.groups)
+    computed = len(windows) if plan.merged else sum(grid.computed() for grid in plan.groups)
     stage = Stage("predict", plan.tasks(), worker, computed, "windows", plan.slots)
 
     def run() -> Any:
-        with nullcontext() if far else model.runner.ready():
+        with nullcontext() if remote else model.runner.ready():
             return result.run([stage])
 
     again = computed - len(windows)
@@ -159,10 +159,10 @@ def _first_outputs(model: Model, windows: Windows, reader: WindowReader, n: int)
         return outputs, signature_of(outputs, len(batch))
 
 
-def _comparable(settings: Settings, products: list[Product]) -> dict[str, Any]:
+def _comparable(settings: Settings, stitched: list[StitchedOutput]) -> dict[str, Any]:
     own = {
-        keyword if product.output.key is None else f"{keyword} of {product.name}": value
-        for product in products
-        for keyword, value in product.comparable().items()
+        keyword if output.geometry.key is None else f"{keyword} of {output.name}": value
+        for output in stitched
+        for keyword, value in output.comparable().items()
     }
     return settings.comparable() | own

@@ -10,7 +10,7 @@ import numpy as np
 from tilewise.geometry.boxes import Box, Shape, box_shape, relative, whole, with_axis
 from tilewise.jobs.predict.canvas import Blend, Canvas
 from tilewise.jobs.predict.finishing import Finisher
-from tilewise.jobs.predict.output import Output
+from tilewise.jobs.predict.geometry import OutputGeometry
 from tilewise.jobs.predict.settings import Settings
 from tilewise.models.runner import Outputs
 from tilewise.runtime.prefetch import Background
@@ -43,31 +43,31 @@ def require_signature(outputs: Outputs, n: int, first: Signature) -> None:
 
 
 @dataclass(frozen=True)
-class Product:
+class StitchedOutput:
     """One output, and all that turns it into an array of the result."""
 
     name: Hashable
-    output: Output
+    geometry: OutputGeometry
     blend: Blend
     finisher: Finisher
 
     def array(self) -> ResultArray:
-        output, sizes = self.output, self.finisher.sizes
+        geometry, sizes = self.geometry, self.finisher.sizes
         # Every task holds all channels, and a dimension that is stepped through needs no depth in a shard.
         groups: list[list[int]] = [[], [], []]
         for axis, dim in enumerate(sizes):
-            track = output.tracks.get(dim)
+            along = geometry.stitched_axes.get(dim)
             stepped = (
-                track is not None and track.column is not None and output.placement.size[track.column] == 1
+                along is not None and along.column is not None and geometry.placement.size[along.column] == 1
             )
-            groups[0 if track is None else 2 if stepped else 1].append(axis)
-        return ResultArray(output.frame(sizes), self.finisher.dtype, {}, self.finisher.nodata, groups)
+            groups[0 if along is None else 2 if stepped else 1].append(axis)
+        return ResultArray(geometry.frame(sizes), self.finisher.dtype, {}, self.finisher.nodata, groups)
 
     def comparable(self) -> dict[str, Any]:
-        finish = self.output.choices.finish
+        finish = self.geometry.choices.finish
         return {
-            "dims": self.output.dims,
-            "scale": self.output.choices.scale,
+            "dims": self.geometry.dims,
+            "scale": self.geometry.choices.scale,
             "blend": self.blend.name,
             "finish": "a function" if callable(finish) else finish,
             "fill": self.finisher.fill,
@@ -77,7 +77,7 @@ class Product:
     def in_place(self, sink: Sink, box: Box) -> bool:
         """Whether windows can be painted straight on the result."""
         plain = self.finisher.keeps_values and self.blend.regular and not self.blend.exact
-        return plain and sink.array is not None and box == whole(self.output.shape)
+        return plain and sink.array is not None and box == whole(self.geometry.shape)
 
     def canvas(self, sink: Sink, box: Box, sliding: bool, writer: Background | None = None) -> Canvas:
         """A canvas for `box` of the output, whose finished blocks go to `sink`."""
@@ -100,16 +100,16 @@ class Product:
 
     def strip_height(self, sink: Sink) -> int:
         """Rows, along the slide axis, that are written at once. A result in another process's memory gets all."""
-        axis = list(self.finisher.sizes).index(self.output.dims[self.blend.slide])
+        axis = list(self.finisher.sizes).index(self.geometry.dims[self.blend.slide])
         return sink.shard[axis] if sink.in_storage else sink.shape[axis]
 
 
 class _Strips:
     """Gathers finished rows into strips one shard high, and writes one while the next fills."""
 
-    def __init__(self, product: Product, sink: Sink, box: Box, writer: Background) -> None:
-        self._finisher, self._sink, self._box, self._writer = product.finisher, sink, box, writer
-        self._axis, self._height = product.blend.slide, product.strip_height(sink)
+    def __init__(self, output: StitchedOutput, sink: Sink, box: Box, writer: Background) -> None:
+        self._finisher, self._sink, self._box, self._writer = output.finisher, sink, box, writer
+        self._axis, self._height = output.blend.slide, output.strip_height(sink)
         shape = box_shape(self._finisher.box(self._strip(box[self._axis].start)))
         self._buffers = [np.empty(shape, sink.dtype) for _ in range(2)]
 
@@ -135,13 +135,13 @@ class _Strips:
                 self._buffers.reverse()
 
 
-def products_of(
+def stitched_outputs(
     settings: Settings, signature: Signature, sample: Mapping[Any, np.ndarray] | None
-) -> list[Product]:
-    products, keys = [], [key for key, _, _ in signature]
+) -> list[StitchedOutput]:
+    stitched, keys = [], [key for key, _, _ in signature]
     for key, shape, dtype in signature:
-        output = Output(key, shape, dtype, settings, settings.choices(key, keys))
-        blend = Blend(output, settings.dtype)
-        finisher = Finisher(output, blend.canvas_dtype, settings, None if sample is None else sample[key])
-        products.append(Product(settings.result_name(key), output, blend, finisher))
-    return products
+        geometry = OutputGeometry(key, shape, dtype, settings, settings.choices(key, keys))
+        blend = Blend(geometry, settings.dtype)
+        finisher = Finisher(geometry, blend.canvas_dtype, settings, None if sample is None else sample[key])
+        stitched.append(StitchedOutput(settings.result_name(key), geometry, blend, finisher))
+    return stitched

@@ -4,8 +4,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewise.engine.options import Options
-from tilewise.jobs.predict.assembly import Product
-from tilewise.jobs.predict.tasks import Task, Tiles
+from tilewise.jobs.predict.assembly import StitchedOutput
+from tilewise.jobs.predict.tasks import OwnedBoxes, TaskGrid
 from tilewise.jobs.windows.reader import Footprint
 from tilewise.runtime.budget import settle_budget
 from tilewise.storage.sources.base import Sink
@@ -16,14 +16,14 @@ _SLACK = 1.25
 _MOST_SLACK = 1.5
 _MOST_AHEAD = 2**24
 #: Source bytes in a task for other processes, so that a lost worker loses little.
-_LARGEST_FAR_TASK = 2**32
+_LARGEST_REMOTE_TASK = 2**32
 
 
 @dataclass(frozen=True)
 class Schedule:
     """`slots` tasks at a time, each with `cache` bytes of blocks, of which `ahead` are for later batches."""
 
-    groups: list[Tiles]
+    groups: list[TaskGrid]
     slots: int
     cache: int
     ahead: int
@@ -33,15 +33,15 @@ class Schedule:
     @property
     def merged(self) -> bool:
         """Whether one task does everything."""
-        return all(len(tiles) == 1 for tiles in self.groups)
+        return all(len(grid) == 1 for grid in self.groups)
 
-    def tasks(self) -> Iterator[Task]:
-        tasks = (task for tiles in self.groups for task in tiles)
+    def tasks(self) -> Iterator[OwnedBoxes]:
+        tasks = (task for grid in self.groups for task in grid)
         return iter([{name: box for task in tasks for name, box in task.items()}]) if self.merged else tasks
 
 
 def schedule(
-    products: Sequence[Product],
+    stitched: Sequence[StitchedOutput],
     sinks: Mapping[Hashable, Sink],
     footprint: Footprint,
     batch_size: int,
@@ -51,37 +51,37 @@ def schedule(
 ) -> Schedule:
     """`fixed` is the bytes of a task's batches and writing, and `at_end` those of finishing the output."""
     executor = options.executor
-    far = not executor.shares_memory
-    kinds = [[p for p in products if p.output.per_point == kind] for kind in (False, True)]
-    groups = [Tiles(kind, sinks) for kind in kinds if kind]
-    smallest = [Tiles(tiles.products, sinks, (1,) * len(tiles.most)) for tiles in groups]
-    least_buffers = min(sum(t.buffers(far) for t in some) for some in (smallest, groups))
+    remote = not executor.shares_memory
+    kinds = [[p for p in stitched if p.geometry.per_point == kind] for kind in (False, True)]
+    groups = [TaskGrid(kind, sinks) for kind in kinds if kind]
+    smallest = [TaskGrid(grid.stitched, sinks, (1,) * len(grid.most)) for grid in groups]
+    least_buffers = min(sum(t.buffers(remote) for t in some) for some in (smallest, groups))
     least = int(_SLACK * (fixed + footprint.least + least_buffers)) + 1
     budget = settle_budget(options.memory, max(least, at_end))
     # On threads the model takes one batch at a time, so one task gets the whole budget.
-    together = min(executor.per_machine, budget // least) if far else 1
-    slots = executor.workers * together // executor.per_machine if far else 1
+    together = min(executor.per_machine, budget // least) if remote else 1
+    slots = executor.workers * together // executor.per_machine if remote else 1
     room = int(budget / _SLACK) // together - fixed - footprint.least
     ahead = min((room - least_buffers) // 32, _MOST_AHEAD) if footprint.blocks else 0
     room -= 3 * ahead
 
-    def needed(tiles: Tiles) -> int:
-        return tiles.buffers(far) + footprint.all_held(tiles.band(batch_size))
+    def needed(grid: TaskGrid) -> int:
+        return grid.buffers(remote) + footprint.all_held(grid.band(batch_size))
 
-    for i, tiles in enumerate(groups):
-        whole, everywhere = tiles, range(len(tiles.most))
-        share = room - sum(other.buffers(far) for other in (*groups[:i], *smallest[i + 1 :]))
-        across = [axis for axis in everywhere if axis != tiles.slide]
-        while needed(tiles) > share and (axis := _next_axis(tiles, across, far, share)) is not None:
-            tiles = tiles.split(axis)
-        if tiles.buffers(far) > share:
-            tiles = min(whole, smallest[i], key=lambda t: t.buffers(far))
-        ground = footprint.window * len(tiles.lead.output.placement)
-        wanted = max(2 * slots if slots > 1 else 1, ground // _LARGEST_FAR_TASK) if far else 1
-        while len(tiles) < wanted and (axis := tiles.longest(everywhere)) is not None:
-            tiles = tiles.split(axis)
-        groups[i] = tiles
-    buffers = sum(tiles.buffers(far) for tiles in groups)
+    for i, grid in enumerate(groups):
+        whole, everywhere = grid, range(len(grid.most))
+        share = room - sum(other.buffers(remote) for other in (*groups[:i], *smallest[i + 1 :]))
+        across = [axis for axis in everywhere if axis != grid.slide]
+        while needed(grid) > share and (axis := _next_axis(grid, across, remote, share)) is not None:
+            grid = grid.split(axis)
+        if grid.buffers(remote) > share:
+            grid = min(whole, smallest[i], key=lambda t: t.buffers(remote))
+        ground = footprint.window * len(grid.lead.geometry.placement)
+        wanted = max(2 * slots if slots > 1 else 1, ground // _LARGEST_REMOTE_TASK) if remote else 1
+        while len(grid) < wanted and (axis := grid.longest(everywhere)) is not None:
+            grid = grid.split(axis)
+        groups[i] = grid
+    buffers = sum(grid.buffers(remote) for grid in groups)
     band = groups[0].band(batch_size)
     cache = max(min(footprint.all_held(band), room - buffers), 0)
     used = fixed + footprint.least + buffers + cache + 3 * ahead
@@ -89,9 +89,9 @@ def schedule(
     return Schedule(groups, slots, cache + ahead, ahead, band, memory)
 
 
-def _next_axis(tiles: Tiles, across: Sequence[int], far: bool, share: int) -> int | None:
+def _next_axis(grid: TaskGrid, across: Sequence[int], remote: bool, share: int) -> int | None:
     """The axis to split to save memory. Length along the slide axis is free, unless all of it is held."""
-    if tiles.lead.output.per_point and tiles.buffers(far) <= share:
+    if grid.lead.geometry.per_point and grid.buffers(remote) <= share:
         return None  # Scattered points are no closer together in a shorter task.
-    holds_all = not tiles.lead.blend.ordered or (far and not tiles.stored)
-    return tiles.longest([*across, tiles.slide] if holds_all else across)
+    holds_all = not grid.lead.blend.ordered or (remote and not grid.stored)
+    return grid.longest([*across, grid.slide] if holds_all else across)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewise.geometry.boxes import Box, Shape, box_shape, with_axis
-from tilewise.jobs.predict.output import Output
+from tilewise.jobs.predict.geometry import OutputGeometry
 from tilewise.kernels import blend
 
 #: Blocks of about this many bytes stay in the processor's cache between steps.
@@ -25,30 +25,30 @@ class Blend:
     one pass are enough. With `where` or `at`, a side canvas holds each cell's total weight or least distance.
     """
 
-    def __init__(self, output: Output, dtype: np.dtype | None) -> None:
-        self.output = output
-        smooth = output.dtype.kind in "fc" and not output.expanded
-        self.name = output.choices.blend or ("hann" if smooth else "nearest")
-        if self.name == "max" and output.dtype.kind == "c":
+    def __init__(self, geometry: OutputGeometry, dtype: np.dtype | None) -> None:
+        self.geometry = geometry
+        smooth = geometry.dtype.kind in "fc" and not geometry.expanded
+        self.name = geometry.choices.blend or ("hann" if smooth else "nearest")
+        if self.name == "max" and geometry.dtype.kind == "c":
             raise ValueError('blend="max" is not defined for complex numbers. Use "mean".')
-        self.regular = output.placement.full or output.per_point
-        scattered = output.placement.scattered is not None and not output.per_point
-        if not scattered and not any(track.cells.overlaps for track in output.tracks.values()):
+        self.regular = geometry.placement.full or geometry.per_point
+        scattered = geometry.placement.scattered is not None and not geometry.per_point
+        if not scattered and not any(along.cells.overlaps for along in geometry.stitched_axes.values()):
             self.operation = blend.COPY
         elif self.name == "nearest":
             self.operation = blend.COPY if self.regular else blend.NEAREST
         else:
             self.operation = blend.MAX if self.name == "max" else blend.ADD
-        widen = self.operation == blend.ADD or (self.operation == blend.MAX and output.dtype == np.float16)
-        self.canvas_dtype = np.promote_types(np.float32, output.dtype) if widen else output.dtype
+        widen = self.operation == blend.ADD or (self.operation == blend.MAX and geometry.dtype == np.float16)
+        self.canvas_dtype = np.promote_types(np.float32, geometry.dtype) if widen else geometry.dtype
         # A float64 cannot hold every 64-bit integer, so there the extremes are kept too.
-        whole = output.choices.finish is None and (dtype is None or dtype.kind in "iu")
-        self.exact = self.operation == blend.ADD and output.dtype in (np.int64, np.uint64) and whole
+        whole = geometry.choices.finish is None and (dtype is None or dtype.kind in "iu")
+        self.exact = self.operation == blend.ADD and geometry.dtype in (np.int64, np.uint64) and whole
         self.slide = min(
-            (axis for axis, dim in enumerate(output.dims) if dim in output.tracks),
+            (axis for axis, dim in enumerate(geometry.dims) if dim in geometry.stitched_axes),
             key=lambda axis: (
-                output.tracks[output.dims[axis]].cells.count < 2,
-                output.tracks[output.dims[axis]].column,
+                geometry.stitched_axes[geometry.dims[axis]].cells.count < 2,
+                geometry.stitched_axes[geometry.dims[axis]].column,
             ),
         )
         #: Whether windows in their own order never go back along `slide`.
@@ -64,7 +64,7 @@ class Blend:
 
     def height(self, shape: Shape) -> int:
         """The band's length along `slide`, for a box of `shape`."""
-        cells = self.output.tracks[self.output.dims[self.slide]].cells
+        cells = self.geometry.stitched_axes[self.geometry.dims[self.slide]].cells
         row = max(math.prod(shape) // max(shape[self.slide], 1) * self.canvas_dtype.itemsize, 1)
         # The spare rows make sliding, which moves the overlap, rare enough to cost one more copy at most.
         spare = max(cells.size - 2 * cells.stride, 0)
@@ -80,7 +80,9 @@ class Blend:
             0
             if self.regular
             else 8
-            * math.prod(n for d, n in zip(self.output.dims, band, strict=True) if d in self.output.tracks)
+            * math.prod(
+                n for d, n in zip(self.geometry.dims, band, strict=True) if d in self.geometry.stitched_axes
+            )
         )
         return math.prod(band) * self.canvas_dtype.itemsize * (3 if self.exact else 1) + side
 
@@ -109,15 +111,15 @@ class Canvas:
         self, how: Blend, box: Box, emit: Emit, sliding: bool, cells: np.ndarray | None = None, strip: int = 0
     ) -> None:
         self._strip = strip if sliding and how.ordered else 0
-        self._how, self._box, self._emit, output = how, box, emit, how.output
+        self._how, self._box, self._emit, geometry = how, box, emit, how.geometry
         self._axis, self._top, shape = how.slide, box[how.slide].start, box_shape(box)
         self._height = how.height(shape) if sliding and cells is None else shape[how.slide]
-        self._tracks = [output.tracks.get(dim) for dim in output.dims]
-        self._painted = max(axis for axis, track in enumerate(self._tracks) if track) + 1
-        self._ends = np.array(output.tile[: self._painted])
+        self._stitched_axes = [geometry.stitched_axes.get(dim) for dim in geometry.dims]
+        self._painted = max(axis for axis, along in enumerate(self._stitched_axes) if along) + 1
+        self._ends = np.array(geometry.tile[: self._painted])
         self._totals, self._at_totals = self._sum_tapers()
         band = (*shape[: self._axis], self._height, *shape[self._axis + 1 :])
-        flat = tuple(n if track else 1 for n, track in zip(band, self._tracks, strict=True))
+        flat = tuple(n if along else 1 for n, along in zip(band, self._stitched_axes, strict=True))
         self._side = None
         if how.operation == blend.NEAREST:
             self._side = self._layer(np.zeros(flat), np.inf, blend.NEAREST, flat)
@@ -133,7 +135,7 @@ class Canvas:
             cells, _lowest(cells.dtype) if how.operation == blend.MAX else 0, how.operation, flat
         )
         self._extremes = [
-            self._layer(np.zeros(band, output.dtype), _lowest(output.dtype), blend.MAX, flat)
+            self._layer(np.zeros(band, geometry.dtype), _lowest(geometry.dtype), blend.MAX, flat)
             for _ in range(2 * how.exact)
         ]
         self._layers = [self._main, *self._extremes, *([self._side] if self._side else [])]
@@ -141,33 +143,35 @@ class Canvas:
     def _sum_tapers(self) -> tuple[np.ndarray, list[int]]:
         """Along each axis of a full grid, the total taper on each cell of the box; and where cell 0 is in that."""
         totals, at = [np.empty(0)], []
-        for track, span in zip(self._tracks, self._box, strict=True):
-            if track is None or not self._how.regular or (self._how.operation != blend.ADD and track.covers):
+        for along, span in zip(self._stitched_axes, self._box, strict=True):
+            if along is None or not self._how.regular or (self._how.operation != blend.ADD and along.covers):
                 at.append(_NO_TOTALS)
                 continue
             at.append(sum(map(len, totals)) - span.start)
-            touching = track.cells.touching(span.start, span.stop)
-            origins = track.cells.origins(np.arange(touching.start, touching.stop)) - span.start
+            touching = along.cells.touching(span.start, span.stop)
+            origins = along.cells.origins(np.arange(touching.start, touching.stop)) - span.start
             totals.append(
-                blend.taper_totals(self._how.taper(track.cells.size), origins, span.stop - span.start)
+                blend.taper_totals(self._how.taper(along.cells.size), origins, span.stop - span.start)
             )
         return np.concatenate(totals), at
 
     def _layer(self, cells: np.ndarray, blank: object, operation: int, flat: Shape) -> _Layer:
-        n, tile = self._painted, self._how.output.tile
+        n, tile = self._painted, self._how.geometry.tile
         is_side = self._side is None and not self._how.regular
-        tile = tuple(t if track or not is_side else 1 for t, track in zip(tile, self._tracks, strict=True))
+        tile = tuple(
+            t if along or not is_side else 1 for t, along in zip(tile, self._stitched_axes, strict=True)
+        )
         layout = np.zeros((n + 1, 6), np.int64)
         for axis in range(n):
             start = self._box[axis].start
-            key_stride = math.prod(flat[axis + 1 :]) if self._tracks[axis] else 0
+            key_stride = math.prod(flat[axis + 1 :]) if self._stitched_axes[axis] else 0
             strides = math.prod(cells.shape[axis + 1 :]), math.prod(tile[axis + 1 :]), key_stride
             layout[axis] = start, start + cells.shape[axis], *strides, self._at_totals[axis]
         layout[n, 0] = 0 if is_side else math.prod(tile)
         real = np.finfo(cells.dtype).dtype if operation == blend.ADD else np.dtype(np.float64)
         tapers = np.full((n, max(tile[:n])), operation != blend.NEAREST, real)
-        for axis, track in enumerate(self._tracks):
-            if track:
+        for axis, along in enumerate(self._stitched_axes):
+            if along:
                 tapers[axis, : tile[axis]] = self._how.taper(tile[axis])
         if blank:
             cells.fill(blank)
@@ -175,13 +179,13 @@ class Canvas:
 
     def add(self, index: np.ndarray, origins: np.ndarray, values: np.ndarray) -> None:
         """Paint the model's `values` for the windows numbered `index`, which start at `origins` in the source."""
-        output = self._how.output
-        places, tiles = self._places(index, origins), output.tiles(values)
+        geometry = self._how.geometry
+        places, tiles = self._places(index, origins), geometry.tiles(values)
         ready = tiles.flags.c_contiguous and tiles.dtype == self._how.canvas_dtype
         step = (
             len(tiles)
             if ready
-            else max(1, PIECE // max(math.prod(output.tile) * self._how.canvas_dtype.itemsize, 1))
+            else max(1, PIECE // max(math.prod(geometry.tile) * self._how.canvas_dtype.itemsize, 1))
         )
         stop, first = self._box[self._axis].stop, 0
         while first < len(tiles):
@@ -201,13 +205,13 @@ class Canvas:
 
     def _places(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
         places = np.zeros((len(index), self._painted, 3), np.int64)
-        for axis, track in enumerate(self._tracks):
-            if track:
-                places[:, axis, :] = track.origins(index, origins)[:, None]
+        for axis, along in enumerate(self._stitched_axes):
+            if along:
+                places[:, axis, :] = along.origins(index, origins)[:, None]
         places[:, :, 2] += self._ends
-        for axis, track in enumerate(self._tracks if self._how.operation == blend.COPY else ()):
-            if track and track.cells.overlaps:  # Each window keeps the cells up to halfway to its neighbours.
-                cells, own = track.cells, places[:, axis, 0]
+        for axis, along in enumerate(self._stitched_axes if self._how.operation == blend.COPY else ()):
+            if along and along.cells.overlaps:  # Each window keeps the cells up to halfway to its neighbours.
+                cells, own = along.cells, places[:, axis, 0]
                 at = -(-own // cells.stride)
                 before, after = ((own + cells.origins(at + step) + cells.size + 1) // 2 for step in (-1, 1))
                 places[:, axis, 1] = np.where(at > 0, np.maximum(before, own), own)
@@ -219,7 +223,7 @@ class Canvas:
     def _paint(self, index: np.ndarray, places: np.ndarray, tiles: np.ndarray) -> None:
         keys = ranks = self._totals
         if self._side is not None and self._side.operation == blend.NEAREST:
-            keys, ranks = self._side.cells.reshape(-1), index / len(self._how.output.placement)
+            keys, ranks = self._side.cells.reshape(-1), index / len(self._how.geometry.placement)
         jobs = [
             (self._main, tiles),
             *zip(self._extremes, (tiles, ~tiles) if self._extremes else (), strict=True),
@@ -282,8 +286,8 @@ class Canvas:
 
     def _gaps(self, box: Box) -> list[np.ndarray]:
         gaps = []
-        for axis, (track, span, at) in enumerate(zip(self._tracks, box, self._at_totals, strict=True)):
-            if track and at != _NO_TOTALS and not track.covers:
+        for axis, (along, span, at) in enumerate(zip(self._stitched_axes, box, self._at_totals, strict=True)):
+            if along and at != _NO_TOTALS and not along.covers:
                 unreached = self._totals[at + span.start : at + span.stop] == 0
                 gaps.append(unreached.reshape([-1 if a == axis else 1 for a in range(len(box))]))
         return gaps

@@ -9,7 +9,7 @@ import numpy as np
 from tilewise.engine.values import fitting_value
 from tilewise.geometry.boxes import Box, box_shape
 from tilewise.jobs.predict.axes import name_new_axes
-from tilewise.jobs.predict.output import Output
+from tilewise.jobs.predict.geometry import OutputGeometry
 from tilewise.jobs.predict.settings import Settings, is_supported
 from tilewise.jobs.windows.cutter import Cutter
 from tilewise.jobs.windows.masks import Mask
@@ -18,7 +18,7 @@ from tilewise.models.runner import to_numpy
 
 
 class Finisher:
-    """Turns blocks of `output` that hold `blended` values into blocks of the result.
+    """Turns blocks of a model's output that hold `blended` values into blocks of the result.
 
     Attributes:
         sizes: The result's dimensions.
@@ -26,17 +26,17 @@ class Finisher:
     """
 
     def __init__(
-        self, output: Output, blended: np.dtype, settings: Settings, sample: np.ndarray | None
+        self, geometry: OutputGeometry, blended: np.dtype, settings: Settings, sample: np.ndarray | None
     ) -> None:
-        self._output, self._finish = output, output.choices.finish
-        self.sizes = dict(zip(output.dims, output.shape, strict=True))
-        dtype = output.dtype
+        self._geometry, self._finish = geometry, geometry.choices.finish
+        self.sizes = dict(zip(geometry.dims, geometry.shape, strict=True))
+        dtype = geometry.dtype
         if isinstance(self._finish, str):
             self._classes = self._class_dimension()
             dtype = self._class_type = np.min_scalar_type(self.sizes.pop(self._classes) - 1)
         elif self._finish is not None:
             self.sizes, dtype = self._try_finish(blended, sample)
-            dtype = output.dtype if dtype == blended and output.dtype.kind == "f" else dtype
+            dtype = geometry.dtype if dtype == blended and geometry.dtype.kind == "f" else dtype
         self.dtype = settings.dtype or dtype
         default = np.nan if self.dtype.kind in "fc" else 0
         self.fill = fitting_value("fill", default if settings.fill is None else settings.fill, self.dtype)
@@ -48,13 +48,17 @@ class Finisher:
         self.keeps_values = self._finish is None and blended == self.dtype
 
     def _class_dimension(self) -> Hashable:
-        output = self._output
-        others = [dim for dim in output.dims if dim not in output.tracks and dim not in output.placement.dims]
-        candidates = [dim for dim in others if dim in output.new] or others
-        if len(candidates) != 1 or output.dtype.kind == "c":
+        geometry = self._geometry
+        others = [
+            dim
+            for dim in geometry.dims
+            if dim not in geometry.stitched_axes and dim not in geometry.placement.dims
+        ]
+        candidates = [dim for dim in others if dim in geometry.new] or others
+        if len(candidates) != 1 or geometry.dtype.kind == "c":
             raise ValueError(
-                f'finish="argmax" needs one new axis of real class scores, but {output.title.lower()} has {self.sizes} '
-                f"of {output.dtype}. Name its axes with dims=, or pass a function."
+                f'finish="argmax" needs one new axis of real class scores, but {geometry.title.lower()} has '
+                f"{self.sizes} of {geometry.dtype}. Name its axes with dims=, or pass a function."
             )
         return candidates[0]
 
@@ -62,8 +66,8 @@ class Finisher:
         self, blended: np.dtype, sample: np.ndarray | None
     ) -> tuple[dict[Hashable, int], np.dtype]:
         """Learn what the function returns from two small blocks: the axes that differ are the stitched ones."""
-        output, results = self._output, []
-        marks = {dim: 2 + i for i, dim in enumerate(output.tracks)}
+        geometry, results = self._geometry, []
+        marks = {dim: 2 + i for i, dim in enumerate(geometry.stitched_axes)}
         for extra in (0, 1):
             shape = [marks[dim] + extra if dim in marks else n for dim, n in self.sizes.items()]
             values = np.zeros(1) if sample is None else sample.flat[: math.prod(shape)]
@@ -85,7 +89,7 @@ class Finisher:
             )
         whole = [dim for dim in self.sizes if dim not in marks]
         if names.count(None) != len(whole):
-            whole = [dim for dim in whole if dim not in output.new]
+            whole = [dim for dim in whole if dim not in geometry.new]
         if names.count(None) == len(whole):
             names = [whole.pop(0) if name is None else name for name in names]
         dims = name_new_axes(names, marks)
@@ -98,19 +102,19 @@ class Finisher:
             return to_numpy(self._finish(block))
         except Exception as error:
             error.add_note(
-                f"Raised by finish, for a block of {dict(zip(self._output.dims, block.shape, strict=True))}."
+                f"Raised by finish, for a block of {dict(zip(self._geometry.dims, block.shape, strict=True))}."
             )
             raise
 
     def _check_mask(self, mask: Mask) -> None:
-        output = self._output
-        source = output.placement.frame.sizes
+        geometry = self._geometry
+        source = geometry.placement.frame.sizes
         for dim, n in mask.sizes.items():
-            if output.per_point:
-                fits = dim in output.placement.dims and n == source[dim] and dim not in self.sizes
+            if geometry.per_point:
+                fits = dim in geometry.placement.dims and n == source[dim] and dim not in self.sizes
             else:
                 fits = dim in self.sizes and (
-                    n == self.sizes[dim] or (dim in output.tracks and n == source[dim])
+                    n == self.sizes[dim] or (dim in geometry.stitched_axes and n == source[dim])
                 )
             if not fits:
                 raise ValueError(
@@ -120,9 +124,10 @@ class Finisher:
 
     def box(self, box: Box) -> Box:
         """The part of the result that this part of the blended output becomes."""
-        spans = dict(zip(self._output.dims, box, strict=True))
+        spans = dict(zip(self._geometry.dims, box, strict=True))
         return tuple(
-            spans[dim] if dim in self._output.tracks else slice(0, n) for dim, n in self.sizes.items()
+            spans[dim] if dim in self._geometry.stitched_axes else slice(0, n)
+            for dim, n in self.sizes.items()
         )
 
     def finish(self, block: np.ndarray, box: Box, gaps: list[np.ndarray], into: np.ndarray) -> None:
@@ -151,14 +156,14 @@ class Finisher:
             np.copyto(into, self.fill, where=cells)
 
     def _as_result(self, cells: np.ndarray) -> np.ndarray:
-        tracks = self._output.tracks
-        own = [dim for dim in self._output.dims if dim in tracks]
-        cells = cells[tuple(slice(None) if dim in tracks else 0 for dim in self._output.dims)]
-        cells = cells.transpose([own.index(dim) for dim in self.sizes if dim in tracks])
-        return cells[tuple(slice(None) if dim in tracks else None for dim in self.sizes)]
+        stitched_axes = self._geometry.stitched_axes
+        own = [dim for dim in self._geometry.dims if dim in stitched_axes]
+        cells = cells[tuple(slice(None) if dim in stitched_axes else 0 for dim in self._geometry.dims)]
+        cells = cells.transpose([own.index(dim) for dim in self.sizes if dim in stitched_axes])
+        return cells[tuple(slice(None) if dim in stitched_axes else None for dim in self.sizes)]
 
     def _argmax(self, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        axis = self._output.dims.index(self._classes)
+        axis = self._geometry.dims.index(self._classes)
         before, after = block.shape[:axis], block.shape[axis + 1 :]
         if not after:
             return block.argmax(axis).astype(self._class_type), (block != block).any(axis)
@@ -186,22 +191,22 @@ class Finisher:
 
     def _mask_at(self, mask: Mask, spans: dict[Hashable, slice]) -> np.ndarray:
         """The mask on these cells of the result. One on the source's cells is read at their centres."""
-        output, placement = self._output, self._output.placement
-        if output.per_point:
+        geometry, placement = self._geometry, self._geometry.placement
+        if geometry.per_point:
             points = placement.origins(
-                np.arange(*next(spans[d] for d in output.tracks).indices(len(placement)))
+                np.arange(*next(spans[d] for d in geometry.stitched_axes).indices(len(placement)))
             )
             columns = [-1 if dim is None else placement.dims.index(dim) for dim in mask.dims]
             found = Cutter(mask.source, columns, [1] * len(placement.dims)).cut(
                 points + np.array(placement.size) // 2
             )
-            return found.reshape([-1 if dim in output.tracks else 1 for dim in self.sizes])
+            return found.reshape([-1 if dim in geometry.stitched_axes else 1 for dim in self.sizes])
         picks: list[Any] = []
         for dim, n in zip(mask.dims, mask.source.shape, strict=True):
             if dim is None or n == self.sizes[dim]:
                 picks.append(slice(0, 1) if dim is None else spans[dim])
             else:
-                centres = output.tracks[dim].move.positions(spans[dim])
+                centres = geometry.stitched_axes[dim].move.positions(spans[dim])
                 picks.append(np.clip(np.floor(centres + 0.5).astype(np.int64), 0, n - 1))
         return mask.arranged(_read_at(mask, picks), list(self.sizes))
 

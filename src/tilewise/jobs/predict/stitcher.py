@@ -8,7 +8,7 @@ from tilewise.engine.options import Options
 from tilewise.engine.results import Result
 from tilewise.geometry.boxes import whole
 from tilewise.jobs.batches.batch import Batch
-from tilewise.jobs.predict.assembly import products_of, require_signature, signature_of
+from tilewise.jobs.predict.assembly import require_signature, signature_of, stitched_outputs
 from tilewise.jobs.predict.settings import Settings
 from tilewise.jobs.windows.api import Windows, require_windows
 from tilewise.models.runner import Outputs, as_outputs
@@ -67,17 +67,18 @@ class Stitcher:
 
     def _begin(self, outputs: Outputs, n: int) -> None:
         self._signature = signature_of(outputs, n)
-        products = products_of(self._settings, self._signature, outputs)
-        for product in products:
-            product.output.check_spacing(False, stacklevel=3)
-        size = sum(np.prod(p.output.shape, dtype=object) * p.blend.canvas_dtype.itemsize for p in products)
+        stitched = stitched_outputs(self._settings, self._signature, outputs)
+        for output in stitched:
+            output.geometry.check_spacing(False, stacklevel=3)
+        size = sum(np.prod(p.geometry.shape, dtype=object) * p.blend.canvas_dtype.itemsize for p in stitched)
         require_fits(size, "The result", 'Use tw.predict with out="result.zarr" to stream it to storage.')
-        arrays = {product.name: product.array() for product in products}
+        arrays = {output.name: output.array() for output in stitched}
         self._result = Result(
             arrays, Options.of({}), "predict", {}, (), labelled=self._labelled, several=None not in outputs
         )
         self._canvases = {
-            p.output.key: p.canvas(self._result.sinks[p.name], whole(p.output.shape), False) for p in products
+            p.geometry.key: p.canvas(self._result.sinks[p.name], whole(p.geometry.shape), False)
+            for p in stitched
         }
 
     def result(self) -> Any:

@@ -1,89 +1,92 @@
 """Cutting a prediction into tasks, as large as the budget allows, since windows on a border are computed twice."""
 
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from itertools import product as combinations
 
 import numpy as np
 
 from tilewise.geometry.boxes import Box, Shape, box_size, ceil_div, whole
-from tilewise.jobs.predict.assembly import Product
+from tilewise.jobs.predict.assembly import StitchedOutput
 from tilewise.jobs.predict.canvas import PIECE
-from tilewise.jobs.predict.output import Track
+from tilewise.jobs.predict.geometry import StitchedAxis
 from tilewise.jobs.windows.placement import Placement
 from tilewise.jobs.windows.reader import Footprint
 from tilewise.storage.sources.base import Sink
 
-#: The box of each product's output that a task owns, by the product's name.
-Task = dict[Hashable, Box]
+#: The box of each output's output that a task owns, by the output's name.
+OwnedBoxes = dict[Hashable, Box]
 
 
-class Tiles:
-    """Tasks over products that are laid out alike. A task is `counts[column]` of the largest product's shards.
+class TaskGrid:
+    """Tasks over stitched that are laid out alike. A task is `counts[column]` of the largest output's shards.
 
-    Every product's shard belongs to the task in whose ground it starts.
+    Every output's shard belongs to the task in whose ground it starts.
     """
 
     def __init__(
-        self, products: Sequence[Product], sinks: Mapping[Hashable, Sink], counts: Shape | None = None
+        self, stitched: Sequence[StitchedOutput], sinks: Mapping[Hashable, Sink], counts: Shape | None = None
     ) -> None:
-        self.products, self._sinks = products, sinks
-        self.lead = max(products, key=lambda p: math.prod(p.output.shape))
+        self.stitched, self._sinks = stitched, sinks
+        self.lead = max(stitched, key=lambda p: math.prod(p.geometry.shape))
         self.stored = sinks[self.lead.name].in_storage
-        self._placement: Placement = self.lead.output.placement
-        self.tracks: list[Track] = list(self.lead.output.tracks.values())
+        self._placement: Placement = self.lead.geometry.placement
+        self.stitched_axes: list[StitchedAxis] = list(self.lead.geometry.stitched_axes.values())
         self.units = self._units(self.lead)
         self.most = tuple(
-            max(ceil_div(t.move.count, u), 1) for t, u in zip(self.tracks, self.units, strict=True)
+            max(ceil_div(t.move.count, u), 1) for t, u in zip(self.stitched_axes, self.units, strict=True)
         )
         self.counts = counts or self.most
         self.shape = tuple(ceil_div(most, count) for most, count in zip(self.most, self.counts, strict=True))
-        self.slide = list(self.lead.output.tracks).index(self.lead.output.dims[self.lead.blend.slide])
+        self.slide = list(self.lead.geometry.stitched_axes).index(
+            self.lead.geometry.dims[self.lead.blend.slide]
+        )
 
-    def _units(self, product: Product) -> list[int]:
-        sink = self._sinks[product.name]
-        shard = dict(zip(product.finisher.sizes, sink.shard, strict=True))
+    def _units(self, output: StitchedOutput) -> list[int]:
+        sink = self._sinks[output.name]
+        shard = dict(zip(output.finisher.sizes, sink.shard, strict=True))
         return [
-            shard[dim] if self.stored else track.cells.size for dim, track in product.output.tracks.items()
+            shard[dim] if self.stored else along.cells.size
+            for dim, along in output.geometry.stitched_axes.items()
         ]
 
-    def split(self, axis: int) -> "Tiles":
+    def split(self, axis: int) -> "TaskGrid":
         """With somewhat shorter tasks along `axis`, all about alike."""
         parts = ceil_div(self.most[axis], self.counts[axis] * 4 // 5 or 1)
         counts = (*self.counts[:axis], ceil_div(self.most[axis], parts), *self.counts[axis + 1 :])
-        return Tiles(self.products, self._sinks, counts)
+        return TaskGrid(self.stitched, self._sinks, counts)
 
     def ground(self, axis: int) -> Fraction:
         """A task's length in source cells."""
-        return self.counts[axis] * self.units[axis] / self.tracks[axis].rate
+        return self.counts[axis] * self.units[axis] / self.stitched_axes[axis].rate
 
-    def _edges(self, product: Product, axis: int, numbers: np.ndarray) -> np.ndarray:
-        track, unit = list(product.output.tracks.values())[axis], self._units(product)[axis]
-        shards = self.ground(axis) * track.rate / unit
-        edges = np.minimum(-(-numbers * shards.numerator // shards.denominator) * unit, track.move.count)
-        return np.where(numbers >= self.shape[axis], track.move.count, edges)
+    def _edges(self, output: StitchedOutput, axis: int, numbers: np.ndarray) -> np.ndarray:
+        along, unit = list(output.geometry.stitched_axes.values())[axis], self._units(output)[axis]
+        shards = self.ground(axis) * along.rate / unit
+        edges = np.minimum(-(-numbers * shards.numerator // shards.denominator) * unit, along.move.count)
+        return np.where(numbers >= self.shape[axis], along.move.count, edges)
 
     def __len__(self) -> int:
         return math.prod(self.shape)
 
-    def __iter__(self) -> Iterator[Task]:
-        for position in combinations(*map(range, self.shape)):
+    def __iter__(self) -> Iterator[OwnedBoxes]:
+        for position in itertools.product(*map(range, self.shape)):
             task = {}
-            for product in self.products:
-                box = dict(zip(product.output.dims, whole(product.output.shape), strict=True))
-                for axis, (dim, at) in enumerate(zip(product.output.tracks, position, strict=True)):
-                    box[dim] = slice(*self._edges(product, axis, np.array([at, at + 1])).tolist())
+            for output in self.stitched:
+                box = dict(zip(output.geometry.dims, whole(output.geometry.shape), strict=True))
+                for axis, (dim, at) in enumerate(zip(output.geometry.stitched_axes, position, strict=True)):
+                    box[dim] = slice(*self._edges(output, axis, np.array([at, at + 1])).tolist())
                 if box_size(tuple(box.values())):
-                    task[product.name] = tuple(box.values())
+                    task[output.name] = tuple(box.values())
             yield task
 
     def _needs(self, axis: int) -> tuple[np.ndarray, np.ndarray]:
         """For each step along `axis`, the range of the origins of the windows that its tasks need."""
         starts, stops = [], []
-        for product in self.products:
-            edges = self._edges(product, axis, np.arange(self.shape[axis] + 1))
-            start, stop = list(product.output.tracks.values())[axis].needs(
+        for output in self.stitched:
+            edges = self._edges(output, axis, np.arange(self.shape[axis] + 1))
+            start, stop = list(output.geometry.stitched_axes.values())[axis].needs(
                 self._placement, edges[:-1], edges[1:]
             )
             starts.append(np.where(edges[1:] > edges[:-1], start, 2**62))
@@ -94,9 +97,9 @@ class Tiles:
     def computed(self) -> int:
         """Windows that go through the model, counted once for each task that needs them."""
         placement = self._placement
-        if self.lead.output.per_point or len(self) == 1:
+        if self.lead.geometry.per_point or len(self) == 1:
             return len(placement)
-        needs = [self._needs(axis) for axis in range(len(self.tracks))]
+        needs = [self._needs(axis) for axis in range(len(self.stitched_axes))]
         if placement.full:
             spans = zip(placement.grid.axes, needs, strict=True)
             return math.prod(
@@ -136,38 +139,38 @@ class Tiles:
             ).sum()
         )
 
-    def _extent(self, product: Product) -> Shape:
-        """The largest box of `product` that a task owns."""
-        extent = dict(zip(product.output.dims, product.output.shape, strict=True))
-        for axis, ((dim, track), unit) in enumerate(
-            zip(product.output.tracks.items(), self._units(product), strict=True)
+    def _extent(self, output: StitchedOutput) -> Shape:
+        """The largest box of `output` that a task owns."""
+        extent = dict(zip(output.geometry.dims, output.geometry.shape, strict=True))
+        for axis, ((dim, along), unit) in enumerate(
+            zip(output.geometry.stitched_axes.items(), self._units(output), strict=True)
         ):
-            extent[dim] = min(extent[dim], math.ceil(self.ground(axis) * track.rate / unit) * unit)
+            extent[dim] = min(extent[dim], math.ceil(self.ground(axis) * along.rate / unit) * unit)
         return tuple(extent.values())
 
-    def buffers(self, far: bool) -> int:
-        """Bytes of one task's canvases and strips. `far` is for workers in other processes."""
+    def buffers(self, remote: bool) -> int:
+        """Bytes of one task's canvases and strips. `remote` is for workers in other processes."""
         total = 0
-        for product in self.products:
-            sink, extent = self._sinks[product.name], self._extent(product)
-            if not far and product.in_place(sink, whole(extent)):
+        for output in self.stitched:
+            sink, extent = self._sinks[output.name], self._extent(output)
+            if not remote and output.in_place(sink, whole(extent)):
                 continue
-            rows = max(extent[product.blend.slide], 1)
-            row = box_size(product.finisher.box(whole(extent))) // rows * sink.dtype.itemsize
-            blended_row = math.prod(extent) // rows * product.blend.canvas_dtype.itemsize
-            total += product.blend.memory(extent) + 4 * min(max(PIECE, blended_row), blended_row * rows)
+            rows = max(extent[output.blend.slide], 1)
+            row = box_size(output.finisher.box(whole(extent))) // rows * sink.dtype.itemsize
+            blended_row = math.prod(extent) // rows * output.blend.canvas_dtype.itemsize
+            total += output.blend.memory(extent) + 4 * min(max(PIECE, blended_row), blended_row * rows)
             if sink.array is None:
                 total += row * min(
-                    2 * product.strip_height(sink), 2 * rows if rows > product.strip_height(sink) else rows
+                    2 * output.strip_height(sink), 2 * rows if rows > output.strip_height(sink) else rows
                 )
-            elif far:  # The strip, its copy in the receipt, and that receipt's pickle at both ends.
+            elif remote:  # The strip, its copy in the receipt, and that receipt's pickle at both ends.
                 total += 5 * row * rows
         return total
 
     def band(self, batch_size: int) -> list[int]:
         """The extents of the source that must stay cached for a task to decode each chunk once."""
         placement = self._placement
-        if self.lead.output.per_point:
+        if self.lead.geometry.per_point:
             return [axis.length for axis in placement.grid.axes]
         extents = [math.ceil(self.ground(axis)) + 2 * span for axis, span in enumerate(placement.spans)]
         if placement.scattered is None:
@@ -187,8 +190,8 @@ class Tiles:
         """Of these axes, the one to split with the fewest windows cut; None if none can be split."""
 
         def windows_long(axis: int) -> Fraction:
-            track = self.tracks[axis]
-            shared = 0 if track.coarse else track.cells.size - math.gcd(track.cells.stride, self.units[axis])
+            along = self.stitched_axes[axis]
+            shared = 0 if along.coarse else along.cells.size - math.gcd(along.cells.stride, self.units[axis])
             return Fraction(self.counts[axis] * self.units[axis], max(shared, 0) + 1)
 
         return max((axis for axis in axes if self.counts[axis] > 1), key=windows_long, default=None)

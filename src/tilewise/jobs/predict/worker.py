@@ -1,19 +1,19 @@
 """Running one task of a prediction: reading, the model and writing, side by side."""
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import product as combinations
 from typing import Any
 
 import numpy as np
 
 from tilewise.geometry.boxes import Box, Tiling, box_size
 from tilewise.jobs.batches.batch import Batch
-from tilewise.jobs.predict.assembly import Product, Signature, require_signature
-from tilewise.jobs.predict.tasks import Task
+from tilewise.jobs.predict.assembly import Signature, StitchedOutput, require_signature
+from tilewise.jobs.predict.tasks import OwnedBoxes
 from tilewise.jobs.windows.placement import Placement
 from tilewise.jobs.windows.reader import WindowReader
 from tilewise.models.runner import Outputs, Runner
@@ -50,28 +50,31 @@ class Model:
 
 
 class _Unfinished:
-    """Which of the shards in a task's box of one product are still to be written."""
+    """Which of the shards in a task's box of one output are still to be written."""
 
-    def __init__(self, product: Product, sink: Sink, box: Box) -> None:
-        self._tracks, self._sizes = product.output.tracks, product.finisher.sizes
-        spans = dict(zip(product.output.dims, box, strict=True))
+    def __init__(self, output: StitchedOutput, sink: Sink, box: Box) -> None:
+        self._stitched_axes, self._sizes = output.geometry.stitched_axes, output.finisher.sizes
+        spans = dict(zip(output.geometry.dims, box, strict=True))
         shard = dict(zip(self._sizes, sink.shard, strict=True))
-        self._starts = np.array([spans[dim].start for dim in self._tracks])
-        self._units = np.array([shard[dim] for dim in self._tracks])
-        stored = sink.stored(product.finisher.box(box))
+        self._starts = np.array([spans[dim].start for dim in self._stitched_axes])
+        self._units = np.array([shard[dim] for dim in self._stitched_axes])
+        stored = sink.stored(output.finisher.box(box))
         if stored is None or not stored.any():
             self._units, todo = (
-                np.array([spans[d].stop for d in self._tracks]) - self._starts,
-                np.ones([1] * len(self._tracks), bool),
+                np.array([spans[d].stop for d in self._stitched_axes]) - self._starts,
+                np.ones([1] * len(self._stitched_axes), bool),
             )
         else:
             dims = list(self._sizes)
             todo = ~stored.transpose(
-                [dims.index(d) for d in (*self._tracks, *(d for d in dims if d not in self._tracks))]
+                [
+                    dims.index(d)
+                    for d in (*self._stitched_axes, *(d for d in dims if d not in self._stitched_axes))
+                ]
             )
-            todo = np.asarray(todo.reshape(*todo.shape[: len(self._tracks)], -1).any(axis=-1))
+            todo = np.asarray(todo.reshape(*todo.shape[: len(self._stitched_axes)], -1).any(axis=-1))
         self._sums = np.pad(todo, [(1, 0)] * todo.ndim).astype(np.int64)
-        for axis, dim in enumerate(self._tracks):
+        for axis, dim in enumerate(self._stitched_axes):
             np.cumsum(self._sums, axis, out=self._sums)
             used = np.flatnonzero(todo.any(axis=tuple(a for a in range(todo.ndim) if a != axis)))
             first, last = (used[0], used[-1] + 1) if used.size else (0, 0)
@@ -81,11 +84,14 @@ class _Unfinished:
         self.box: Box = tuple(spans.values())
 
     def touched_by(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
-        starts = np.array([track.origins(index, origins) for track in self._tracks.values()]).T - self._starts
-        stops = starts + [track.cells.size for track in self._tracks.values()]
+        starts = (
+            np.array([along.origins(index, origins) for along in self._stitched_axes.values()]).T
+            - self._starts
+        )
+        stops = starts + [along.cells.size for along in self._stitched_axes.values()]
         ends = np.clip([starts // self._units, -(-stops // self._units)], 0, np.array(self._sums.shape) - 1)
-        axes = range(len(self._tracks))
-        corners = combinations((0, 1), repeat=len(axes))
+        axes = range(len(self._stitched_axes))
+        corners = itertools.product((0, 1), repeat=len(axes))
         return np.greater(
             sum((-1) ** sum(c) * self._sums[tuple(ends[1 - c[a], :, a] for a in axes)] for c in corners), 0
         )
@@ -98,51 +104,51 @@ class Worker:
     Attributes:
         first: The outputs for the first windows, which planning has already computed.
         threaded: Whether batches are cut on a thread of their own.
-        far: Whether tasks run in other processes, maybe several at once on one copy of this.
+        remote: Whether tasks run in other processes, maybe several at once on one copy of this.
     """
 
     model: Model
     placement: Placement
     reader: WindowReader
-    products: Sequence[Product]
+    stitched: Sequence[StitchedOutput]
     sinks: Mapping[Hashable, Sink]
     signature: Signature
     first: Outputs | None
     batch_size: int
     threaded: bool
-    far: bool
+    remote: bool
     _turn: PerProcess[Any] = field(default_factory=lambda: PerProcess(threading.Lock))
 
-    def __call__(self, task: Task) -> None:
+    def __call__(self, task: OwnedBoxes) -> None:
         todo = {
-            p.name: _Unfinished(p, self.sinks[p.name], task[p.name]) for p in self.products if p.name in task
+            p.name: _Unfinished(p, self.sinks[p.name], task[p.name]) for p in self.stitched if p.name in task
         }
-        products = [p for p in self.products if p.name in todo and box_size(todo[p.name].box)]
+        stitched = [p for p in self.stitched if p.name in todo and box_size(todo[p.name].box)]
         with Background("write") as writer, Background("cut" if self.threaded else None) as cutter:
-            canvases = [p.canvas(self.sinks[p.name], todo[p.name].box, True, writer) for p in products]
-            for index, outputs in self._outputs(self._windows(products, task, todo), cutter):
+            canvases = [p.canvas(self.sinks[p.name], todo[p.name].box, True, writer) for p in stitched]
+            for index, outputs in self._outputs(self._windows(stitched, task, todo), cutter):
                 origins = self.placement.origins(index)
-                for product, canvas in zip(products, canvases, strict=True):
-                    canvas.add(index, origins, outputs[product.output.key])
+                for output, canvas in zip(stitched, canvases, strict=True):
+                    canvas.add(index, origins, outputs[output.geometry.key])
                 advance(len(index))
             for canvas in canvases:
                 canvas.close()
 
-    def _candidates(self, products: Sequence[Product], task: Task) -> Iterator[np.ndarray]:
+    def _candidates(self, stitched: Sequence[StitchedOutput], task: OwnedBoxes) -> Iterator[np.ndarray]:
         """In order, the windows around the task's boxes."""
         placement = self.placement
         needs = np.array(
             [
                 [
-                    track.needs(placement, span.start, span.stop)
-                    for dim, track in p.output.tracks.items()
-                    for span in [task[p.name][p.output.dims.index(dim)]]
+                    along.needs(placement, span.start, span.stop)
+                    for dim, along in p.geometry.stitched_axes.items()
+                    for span in [task[p.name][p.geometry.dims.index(dim)]]
                 ]
-                for p in products
+                for p in stitched
             ]
         )
         start, stop = needs[..., 0].min(axis=0), needs[..., 1].max(axis=0)
-        if products[0].output.per_point:
+        if stitched[0].geometry.per_point:
             yield from (np.arange(at, min(at + _SLAB, stop[0])) for at in range(start[0], stop[0], _SLAB))
         elif placement.scattered is not None:
             yield np.flatnonzero(((placement.scattered >= start) & (placement.scattered < stop)).all(axis=1))
@@ -153,16 +159,16 @@ class Worker:
                 yield placement.numbers(block, some.start, some.stop)
 
     def _windows(
-        self, products: Sequence[Product], task: Task, todo: Mapping[Hashable, _Unfinished]
+        self, stitched: Sequence[StitchedOutput], task: OwnedBoxes, todo: Mapping[Hashable, _Unfinished]
     ) -> Iterator[np.ndarray]:
         """In order, the windows that touch an unfinished shard."""
-        if len({p.output.per_point for p in products}) > 1:
+        if len({p.geometry.per_point for p in stitched}) > 1:
             candidates: Iterator[np.ndarray] = iter([np.arange(len(self.placement))])
         else:
-            candidates = self._candidates(products, task) if products else iter(())
+            candidates = self._candidates(stitched, task) if stitched else iter(())
         for index in candidates:
             origins = self.placement.origins(index)
-            wanted = np.any([todo[p.name].touched_by(index, origins) for p in products], axis=0)
+            wanted = np.any([todo[p.name].touched_by(index, origins) for p in stitched], axis=0)
             advance(len(index) - int(wanted.sum()))
             yield index[wanted]
 
@@ -182,7 +188,7 @@ class Worker:
                 )
             if len(fresh):
                 break
-        reader = self.reader.with_own_cache() if self.far else self.reader
+        reader = self.reader.with_own_cache() if self.remote else self.reader
         started = map(reader.start, _in_batches(fresh, windows, self.batch_size))
         yield from self._through_model(one_ahead(look_ahead(started, reader.ahead), cutter))
 
@@ -203,7 +209,7 @@ class Worker:
             yield oldest()
 
     def _start(self, batch: Batch) -> Callable[[], Outputs]:
-        if not self.far:
+        if not self.remote:
             return self.model.start(batch)
         # A worker's threads share the model, which may reuse its output buffer for the next of them.
         with self._turn.get(), self.model.runner.ready():

@@ -16,18 +16,18 @@ from tilewise.geometry.boxes import box_size
 from tilewise.geometry.levels import Cover
 from tilewise.jobs.downsample.cascade import Cascade, plan_work
 from tilewise.jobs.downsample.reduction import Reduction, held_by, is_labels
-from tilewise.jobs.pyramid import target as pyramid_target
+from tilewise.jobs.pyramid import placing
 from tilewise.jobs.pyramid.axes import Named, check_levels, choose_steps, name_axes, rulers
 from tilewise.jobs.pyramid.extend import extend
 from tilewise.jobs.pyramid.largest import Largest
-from tilewise.jobs.pyramid.layout import Layouts, level_rows
-from tilewise.jobs.pyramid.target import Target
+from tilewise.jobs.pyramid.layout import LevelLayouts, level_rows
+from tilewise.jobs.pyramid.placing import NewPyramid
 from tilewise.storage.formats.pyramids import extras, multiscale, ome, webknossos
 from tilewise.storage.formats.pyramids.levels import LABELS_MARK, Multiscale
 from tilewise.storage.formats.zarr import documents
 from tilewise.storage.formats.zarr.groups import check_name
 from tilewise.storage.outputs.file import file_format
-from tilewise.storage.sources.rearranged import Placed
+from tilewise.storage.sources.rearranged import Rearranged
 
 
 @job
@@ -95,19 +95,17 @@ def pyramid(
     frame, named = name_axes(given.frame, axes, image)
     if image is not None and label is not None:
         _refuse("attaching labels", levels=levels, factors=factors, voxel_size=voxel_size, units=units)
-        target = pyramid_target.attached(image, label, frame, named)
+        target = placing.attached(image, label, frame, named)
         options = replace(options, out=target.root, zarr_format=image.zarr_format)
         own = extras.of_labels(image.extras)
     else:
         assert options.out is not None
         measures = rulers(frame, named, voxel_size, units)
         if layout == ome.LAYOUT:
-            target = pyramid_target.ome_image(options.out, options.zarr_format, frame, named, measures)
+            target = placing.ome_image(options.out, options.zarr_format, frame, named, measures)
         else:
-            layer = pyramid_target.layer_name(name, labels)
-            target = pyramid_target.webknossos_layer(
-                options.out, layer, options.zarr_format, frame, named, measures
-            )
+            layer = placing.layer_name(name, labels)
+            target = placing.webknossos_layer(options.out, layer, options.zarr_format, frame, named, measures)
         placed = layout == ome.LAYOUT and not any(ruler.overruled for ruler in measures.values())
         flipped = [letter for letter, ruler in measures.items() if ruler.flipped and layout == ome.LAYOUT]
         own = _extras(frame, named, variable, flipped, placed) | ({"name": str(name)} if name else {})
@@ -119,16 +117,18 @@ def pyramid(
         dtype = np.dtype(np.uint8)
         reduction = replace(reduction, ignore=held_by(dtype, reduction.ignore))
     if target.dataset is not None:
-        pyramid_target.require_webknossos_holds(target, dtype)
+        placing.require_webknossos_holds(target, dtype)
 
     stored, cells = target.pyramid, target.cells[0]
-    layouts = Layouts(stored, tuple(span.stop for span in cells), dtype, options, named)
+    layouts = LevelLayouts(stored, tuple(span.stop for span in cells), dtype, options, named)
     if image is None:
         count = None if levels is None else levels - 1
         for step in choose_steps(stored.axes, stored.levels[0], cells, layouts.chunk, named, factors, count):
             target = target.then(step)
     order = [list(named).index(letter) if letter in named else None for letter in stored.names]
-    source = Placed.of(variable.source, order, tuple(slice(-s.start, s.stop - s.start) for s in cells), dtype)
+    source = Rearranged.of(
+        variable.source, order, tuple(slice(-s.start, s.stop - s.start) for s in cells), dtype
+    )
     cascade = Cascade(source, cells, target.steps, (), reduction)
     settings = given.geometry() | {"axes": "".join(named)}
     return options.fitting(partial(_writing, target, cascade, layouts, settings, image))
@@ -147,7 +147,7 @@ def _image_for(label: str, options: Options) -> Multiscale:
             f"There is no pyramid at {options.out} to attach {label!r} to. Write the image's first, or leave "
             "out label=."
         )
-    if image.layout == webknossos.LAYOUT and pyramid_target.layer_name(label, True) != label:
+    if image.layout == webknossos.LAYOUT and placing.layer_name(label, True) != label:
         raise ValueError(f"{label!r} cannot name a webknossos layer. Use letters, digits, _ and -.")
     return image
 
@@ -164,9 +164,9 @@ def _extras(
 
 
 def _writing(
-    target: Target,
+    target: NewPyramid,
     cascade: Cascade,
-    layouts: Layouts,
+    layouts: LevelLayouts,
     settings: dict[str, Any],
     image: Multiscale | None,
     options: Options,

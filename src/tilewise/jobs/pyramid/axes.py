@@ -16,7 +16,7 @@ from tilewise.geometry.boxes import Box, Shape, box_shape
 from tilewise.geometry.levels import next_step, shrink
 from tilewise.jobs.downsample.reduction import check_block
 from tilewise.runtime.budget import whole_number
-from tilewise.storage.formats.pyramids.levels import KINDS, Axis, Level, Multiscale
+from tilewise.storage.formats.pyramids.levels import KINDS, Level, Multiscale, PyramidAxis
 from tilewise.storage.formats.pyramids.units import METERS, unit_name
 
 MAX_LEVELS = 32
@@ -147,7 +147,13 @@ def _from_coordinate(frame: Frame, dim: Hashable, kind: str) -> Ruler | None:
 
 
 def choose_steps(
-    axes: Sequence[Axis], last: Level, cells: Box, chunk: Shape, named: Named, factors: Any, count: int | None
+    axes: Sequence[PyramidAxis],
+    last: Level,
+    cells: Box,
+    chunk: Shape,
+    named: Named,
+    factors: Any,
+    count: int | None,
 ) -> list[Shape]:
     """The steps on from `last`, which holds `cells`: `count` of them, or until a level fits `chunk`."""
     if is_sequence(factors):
@@ -180,7 +186,7 @@ def check_levels(levels: Any) -> int:
     return count
 
 
-def _step(axes: Sequence[Axis], named: Named, given: Any) -> Shape:
+def _step(axes: Sequence[PyramidAxis], named: Named, given: Any) -> Shape:
     factors = {a: whole_number("A factor", f) for a, f in per_axis("factors", given, named).items()}
     step = tuple(factors.get(axis.name, 1) for axis in axes)
     if others := [axis.name for axis, f in zip(axes, step, strict=True) if f > 1 and axis.kind != "space"]:

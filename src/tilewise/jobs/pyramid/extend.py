@@ -13,12 +13,12 @@ from tilewise.geometry.levels import shrink
 from tilewise.jobs.downsample.cascade import Cascade, plan_work
 from tilewise.jobs.downsample.reduction import Reduction
 from tilewise.jobs.pyramid.axes import Named, choose_steps
-from tilewise.jobs.pyramid.layout import Layouts, level_rows
+from tilewise.jobs.pyramid.layout import LevelLayouts, level_rows
 from tilewise.storage.formats.pyramids import multiscale, ome, webknossos
 from tilewise.storage.formats.pyramids.levels import Level, Multiscale
 from tilewise.storage.formats.zarr import documents
 from tilewise.storage.outputs.levels import AddedLevels
-from tilewise.storage.sources.rearranged import Placed
+from tilewise.storage.sources.rearranged import Rearranged
 from tilewise.storage.stores.location import Location
 
 
@@ -39,7 +39,7 @@ def extend(data: Any, method: Any, ignore: Any, levels: int | None, factors: Any
     array, cells = last.open(complete=len(pyramid.levels) <= pyramid.complete)
     named: Named = dict(zip(pyramid.names, variable.dims, strict=True))
     stops = tuple(span.stop for span in cells)
-    layouts = Layouts(pyramid, stops, array.dtype, options, named, pyramid.levels[0].open()[0].chunks)
+    layouts = LevelLayouts(pyramid, stops, array.dtype, options, named, pyramid.levels[0].open()[0].chunks)
     count = None if levels is None else max(levels - len(pyramid.levels), 0)
     spatial: Named = {pyramid.names[axis]: variable.dims[axis] for axis in pyramid.spatial}
     steps = choose_steps(pyramid.axes, last, cells, layouts.chunk, spatial, factors, count)
@@ -62,7 +62,7 @@ def extend(data: Any, method: Any, ignore: Any, levels: int | None, factors: Any
         output.sink(level.location, layouts.describe(tuple(span.stop for span in box), output.shard_bytes))
         for level, box in zip(new, boxes[1:], strict=True)
     ]
-    source = Placed.of(array, range(len(stops)), whole(stops))
+    source = Rearranged.of(array, range(len(stops)), whole(stops))
     cascades = [Cascade(source, cells, tuple(steps), (None, *sinks), reduction)] if new else []
     work = plan_work(cascades, options, "pyramid")
 

@@ -18,7 +18,7 @@ from tilewise.storage.outputs.levels import describe_level
 _CHUNK_CELLS, _WEBKNOSSOS_CHUNK = 2**18, 32
 
 
-class Layouts:
+class LevelLayouts:
     """For the levels from one of `shape` on. `chunk` is the default, if the pyramid has one already."""
 
     def __init__(

@@ -10,7 +10,7 @@ import zarr
 from tilewise.engine.display import html_table, text_table
 from tilewise.jobs.batches.passes import Batches, item_number
 from tilewise.jobs.table.layout import ATTRIBUTE, ERROR_MESSAGES, ERROR_SAMPLES, VERSION
-from tilewise.jobs.table.reader import Picker, Stored, TableReader, array_names
+from tilewise.jobs.table.reader import ColumnArray, Picker, TableReader, array_names
 from tilewise.jobs.table.schema import Field, from_json, nest, ragged_axes, stored_dtype
 from tilewise.jobs.transform.samples import TypedSamples
 from tilewise.runtime.budget import require_fits
@@ -49,9 +49,9 @@ class Table(TypedSamples):
             self._length, self._error_count = int(described["rows"]), int(described["errors"])
             self._fields = from_json(described["fields"])
 
-            def stored(name: str) -> Stored:
+            def stored(name: str) -> ColumnArray:
                 array: Any = group[name]
-                return Stored(
+                return ColumnArray(
                     ZarrArray(location / name, array, complete=True), described["characters"].get(name, 0)
                 )
 

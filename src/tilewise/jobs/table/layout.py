@@ -64,7 +64,7 @@ def parse_lengths(name: str, value: Any) -> int | dict[str, int] | None:
     return whole_number(name, value)
 
 
-class Layout:
+class TableLayout:
     """The user's wishes for chunks and shards, and what follows from them.
 
     Args:

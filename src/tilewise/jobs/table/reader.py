@@ -11,7 +11,7 @@ import numpy as np
 from tilewise.geometry.boxes import ceil_div
 from tilewise.geometry.permutation import Permutation
 from tilewise.geometry.shuffle import BlockShuffle
-from tilewise.jobs.batches.batch import Batch, as_array
+from tilewise.jobs.batches.batch import Batch, index_array
 from tilewise.jobs.batches.passes import Order
 from tilewise.jobs.table.schema import Field, Fields, nest, ragged_axes
 from tilewise.runtime.budget import require_fits, settle_budget
@@ -27,7 +27,7 @@ _KEPT_IN_ORDER = 2
 
 
 @dataclass(frozen=True)
-class Stored:
+class ColumnArray:
     """One array of a table. `text` is the size of its strings, which its dtype does not tell."""
 
     source: Source
@@ -65,7 +65,9 @@ def array_names(path: str, field: Field) -> list[str]:
 class Picker:
     """Reads some fields of any rows, keeping `kept[name]` chunks of each array. It pickles without them."""
 
-    def __init__(self, fields: Fields, arrays: dict[str, Stored], kept: dict[str, int] | None = None) -> None:
+    def __init__(
+        self, fields: Fields, arrays: dict[str, ColumnArray], kept: dict[str, int] | None = None
+    ) -> None:
         self._fields = fields
         self._readers = {
             name: PerProcess(_Opener(stored.source, _KEPT_IN_ORDER if kept is None else kept[name]))
@@ -116,7 +118,7 @@ class TableReader:
     """Batches of up to `n` rows. Shuffles mix all rows if they fit the budget, else as many runs as do."""
 
     def __init__(
-        self, fields: Fields, arrays: dict[str, Stored], rows: int, n: int, memory: int | None
+        self, fields: Fields, arrays: dict[str, ColumnArray], rows: int, n: int, memory: int | None
     ) -> None:
         self._arrays, self._rows = arrays, rows
         total = sum(stored.nbytes for stored in arrays.values())
@@ -152,5 +154,5 @@ class TableReader:
         return BlockShuffle([np.append(np.arange(0, self._rows, self._run), self._rows)], self._mixed, key)
 
     def start(self, index: np.ndarray | range) -> Started:
-        started = (self._in_order if isinstance(index, range) else self._scattered).start(as_array(index))
+        started = (self._in_order if isinstance(index, range) else self._scattered).start(index_array(index))
         return Started(started.cost, lambda: Batch(nest(started.finish()), index))

@@ -10,11 +10,17 @@ from tilewise.engine.options import Options, SharedButOut, one_of
 from tilewise.engine.stages import Job, Plan, job
 from tilewise.geometry.boxes import ceil_div
 from tilewise.jobs.table.api import Table
-from tilewise.jobs.table.layout import ERROR_SAMPLES, Layout, parse_lengths, row_bytes, written_by_workers
+from tilewise.jobs.table.layout import (
+    ERROR_SAMPLES,
+    TableLayout,
+    parse_lengths,
+    row_bytes,
+    written_by_workers,
+)
 from tilewise.jobs.table.schema import Fields, from_json, parse_schema, ragged_axes, to_json
 from tilewise.jobs.transform.feed import Feed
 from tilewise.jobs.transform.samples import TypedSamples, check_samples, field_hints, is_a
-from tilewise.jobs.transform.tasks import Mapper, Outcome, Task
+from tilewise.jobs.transform.tasks import Mapper, Outcome, SampleRun
 from tilewise.jobs.transform.writer import Encoding, TableWriter
 from tilewise.runtime.budget import DEFAULT_MEMORY, format_size, require_fits, settle_budget, whole_number
 from tilewise.runtime.progress import progress_bar
@@ -104,7 +110,7 @@ def _named(window: Any) -> Any:
 class _Sizing:
     """How a run fits its budget. `by_workers` has the arrays that workers write."""
 
-    layout: Layout
+    layout: TableLayout
     by_workers: dict[str, ArraySpec]
     task_bytes: int
     slots: int
@@ -143,7 +149,7 @@ class _Run:
         if self._output.finished:
             return Plan(title, 0, 0, 0, 0, {"state": "finished already"})
         if self._mapper.fields is None and self.feed.indexable and count:
-            self._look_once(Task(0, min(count, self._mapper.batch_size or 1)))
+            self._look_once(SampleRun(0, min(count, self._mapper.batch_size or 1)))
         details: dict[str, object] = {"samples": "unknown" if count is None else f"{count:,}"}
         if self._start:
             details["done already"] = f"{self._start:,}"
@@ -163,7 +169,7 @@ class _Run:
             tasks = ceil_div(count - self._start, sizing.task_rows)
         return Plan(title, tasks, None, written, sizing.memory, details)
 
-    def _look_once(self, task: Task) -> None:
+    def _look_once(self, task: SampleRun) -> None:
         try:
             self._keep(replace(self._mapper, skip=False)(task))
             self.feed.position = task.stop
@@ -183,7 +189,7 @@ class _Run:
         known = self._mapper.one_to_one and self.feed.indexable
         row = sum(row_bytes(field) for field in fields.values())
         for shard_bytes in _SHARD_SIZES:
-            layout = Layout(
+            layout = TableLayout(
                 fields, self._chunks, self._shards, shard_bytes, self.feed.count if known else None
             )
             specs = self._earlier.specs if self._earlier else layout.specs({})
@@ -240,7 +246,7 @@ class _Run:
 
     def _write(self, bar: Any) -> None:
         options, feed, fields = self._options, self.feed, self._mapper.fields or {}
-        sizing = self._fit(fields) if fields else _Sizing(Layout({}, None, None, 1, None), {}, 1, 1, 0)
+        sizing = self._fit(fields) if fields else _Sizing(TableLayout({}, None, None, 1, None), {}, 1, 1, 0)
         encoding = Encoding(
             self._output.building, options.zarr_format, options.compression, options.shards is not None
         )

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from tilewise.jobs.transform.samples import indexable, snapshot
-from tilewise.jobs.transform.tasks import Outcome, Task
+from tilewise.jobs.transform.tasks import Outcome, SampleRun
 
 # Long enough to hide the cost of sending a task, and short enough for the workers to end together.
 _SECONDS = 0.1
@@ -40,16 +40,16 @@ class Feed:
         length = min(quick, self.task_bytes / max(self._row_bytes, 1), _GROWTH * samples, _MOST_SAMPLES)
         self._length = max(1, int(length) // self._step) * self._step
 
-    def tasks(self, length: int | None = None) -> Iterator[Task]:
+    def tasks(self, length: int | None = None) -> Iterator[SampleRun]:
         while (task := self._next(length or self._length)) is not None:
             self.position = task.stop
             yield task
 
-    def _next(self, length: int) -> Task | None:
+    def _next(self, length: int) -> SampleRun | None:
         start = self.position
         if self.indexable:
             assert self.count is not None
-            return Task(start, min(start + length, self.count)) if start < self.count else None
+            return SampleRun(start, min(start + length, self.count)) if start < self.count else None
         stream, size = self._stream or self._open(), 0
         samples: list[Any] = []
         try:
@@ -62,7 +62,7 @@ class Feed:
         except Exception as error:
             error.add_note(f"tw.transform was taking sample {start + len(samples)} from the iterable.")
             raise
-        return Task(start, start + len(samples), samples) if samples else None
+        return SampleRun(start, start + len(samples), samples) if samples else None
 
     def _open(self) -> Iterator[Any]:
         # A generator stays at its end, which not every iterator does.

@@ -23,7 +23,7 @@ _MOST_FETCHED = 1024
 
 
 @dataclass(frozen=True)
-class Task:
+class SampleRun:
     """Samples `start:stop`. Those of a stream come along; others the worker fetches."""
 
     start: int
@@ -74,7 +74,7 @@ class Mapper:
     row_bytes: int = 0
     sinks: Mapping[str, Sink] = field(default_factory=dict)
 
-    def __call__(self, task: Task) -> Outcome:
+    def __call__(self, task: SampleRun) -> Outcome:
         began = time.perf_counter()
         rows = Rows(self.fields, self.declared, task.stop - task.start, self.hints)
         errors: dict[int, str] = {}
@@ -97,7 +97,7 @@ class Mapper:
         return Outcome(task.start, task.stop, rows.count, fields, arrays, time.perf_counter() - began, stored)
 
     def _fetch(
-        self, task: Task, start: int, stop: int, errors: dict[int, str]
+        self, task: SampleRun, start: int, stop: int, errors: dict[int, str]
     ) -> tuple[Sequence[int], Sequence[Any]]:
         if task.samples is not None:
             return range(start, stop), task.samples[start - task.start : stop - task.start]

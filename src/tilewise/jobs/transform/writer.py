@@ -8,7 +8,7 @@ import numpy as np
 import zarr
 from zarr.storage import MemoryStore
 
-from tilewise.jobs.table.layout import ATTRIBUTE, ERROR_SAMPLES, ERROR_SPECS, VERSION, Layout
+from tilewise.jobs.table.layout import ATTRIBUTE, ERROR_SAMPLES, ERROR_SPECS, VERSION, TableLayout
 from tilewise.jobs.table.schema import Fields, ragged_axes, to_json
 from tilewise.jobs.transform.tasks import Outcome
 from tilewise.storage.columns.write import ArraySpec, Checkpoint, ColumnWriter
@@ -47,7 +47,7 @@ class TableWriter:
     """Text is laid out by its first row, so nothing is stored until there is one."""
 
     def __init__(
-        self, encoding: Encoding, fields: Fields, layout: Layout, earlier: Checkpoint | None
+        self, encoding: Encoding, fields: Fields, layout: TableLayout, earlier: Checkpoint | None
     ) -> None:
         self._encoding, self._fields, self._layout = encoding, fields, layout
         self._columns = earlier and ColumnWriter(encoding.location, encoding.sink, earlier)

@@ -15,7 +15,7 @@ from tilewise.engine.display import html_table, text_table
 from tilewise.engine.inputs import Input, take_input
 from tilewise.engine.options import one_of
 from tilewise.engine.values import fitting_value
-from tilewise.geometry.grid import Axis, Grid
+from tilewise.geometry.grid import Grid, WindowAxis
 from tilewise.jobs.batches.passes import Batches, item_number
 from tilewise.jobs.windows.cutter import PAD_MODES
 from tilewise.jobs.windows.masks import points_in, take_mask, windows_in
@@ -201,7 +201,7 @@ def windows(
             value in PAD_MODES if isinstance(value, str) else isinstance(value, numbers.Number | np.generic)
         ):
             raise ValueError(f"pad={value!r} is unknown. Use {', '.join(map(repr, PAD_MODES))} or a number.")
-    grid = Grid(tuple(Axis(frame.sizes[dim], sizes[dim], strides[dim], edge) for dim in dims))
+    grid = Grid(tuple(WindowAxis(frame.sizes[dim], sizes[dim], strides[dim], edge) for dim in dims))
     if at is None:
         _require_room(dims, grid)
     placement = Placement(

@@ -11,7 +11,7 @@ from tilewise.engine.inputs import Input
 from tilewise.geometry.boxes import ceil_div
 from tilewise.geometry.permutation import Permutation
 from tilewise.geometry.shuffle import BlockShuffle, grouped_shuffle
-from tilewise.jobs.batches.batch import Batch, as_array
+from tilewise.jobs.batches.batch import Batch, index_array
 from tilewise.jobs.batches.passes import Order
 from tilewise.jobs.windows.cutter import Cutter, Started
 from tilewise.jobs.windows.placement import Placement
@@ -126,7 +126,7 @@ class WindowReader:
         ):
             parts = [Started(partial(c.cut_run, placement.grid, index.start, len(index))) for c in cutters]
         else:
-            starts = placement.origins(as_array(index))
+            starts = placement.origins(index_array(index))
             parts = [
                 cutter.start(starts if self._halo is None else starts - self._halo) for cutter in cutters
             ]

@@ -131,7 +131,9 @@ def _run_kernel(
     # Where the order of a block's cells cannot show, memory order lets all layouts share one kernel.
     ordered = method == "nearest" or (method == "mean" and dtype.kind == "f")
     block_axes = [a for a in (sorted(order) if ordered else order) if factors[a] > 1]
-    axes = _merged([_Axis(out.shape[a], factors[a], source.strides[a], out.strides[a], a) for a in order])
+    axes = _merged(
+        [_BlockAxis(out.shape[a], factors[a], source.strides[a], out.strides[a], a) for a in order]
+    )
 
     if axes and source.size >= TUNED_FROM and covers(method, dtype, math.prod(factors)):
         channels = 1
@@ -161,7 +163,7 @@ def _run_kernel(
     )
 
 
-class _Axis(NamedTuple):
+class _BlockAxis(NamedTuple):
     """An axis of blocks. Strides are in bytes, from one cell to the next."""
 
     blocks: int
@@ -175,7 +177,7 @@ class _Axis(NamedTuple):
         return self.stride == size and (self.out_stride == size or self.blocks == 1)
 
 
-def _merged(axes: list[_Axis]) -> list[_Axis]:
+def _merged(axes: list[_BlockAxis]) -> list[_BlockAxis]:
     """Join each axis that does not shrink to the next one in memory, where it only continues it."""
     merged = axes[-1:]
     for axis in reversed(axes[:-1]):
@@ -188,7 +190,7 @@ def _merged(axes: list[_Axis]) -> list[_Axis]:
     return merged
 
 
-def _table(axes: list[_Axis], unit: int = 1) -> np.ndarray:
+def _table(axes: list[_BlockAxis], unit: int = 1) -> np.ndarray:
     rows = [(a.blocks, a.stride * a.factor // unit, a.out_stride // unit) for a in axes]
     return np.array(rows, np.intp).reshape(-1, 3)
 

@@ -8,7 +8,7 @@ from tilewise.geometry.boxes import Box, box_shape, box_size, intersect, relativ
 from tilewise.storage.sources.base import Source
 
 
-class Placed(Source):
+class Rearranged(Source):
     """`box` of the source once its axes are in the order `axes`, where None is a new axis of length 1.
 
     Cells outside the source are zeros. Booleans may be seen as `uint8`.

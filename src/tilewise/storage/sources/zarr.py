@@ -52,7 +52,7 @@ class ZarrArray(Source):
         return {name: value for name, value in vars(self).items() if name != "_zarr"}
 
     @cached_property
-    def _target(self) -> bulk.Target | None:
+    def _bulk(self) -> bulk.StoreSpec | None:
         """None for what tensorstore cannot open: strings, datetimes, filters and rare codecs."""
         if self.dtype.kind not in "biufc" or not self.shape:
             return None
@@ -61,8 +61,8 @@ class ZarrArray(Source):
             "metadata": self._metadata,
             "store_data_equal_to_fill_value": True,
         }
-        target = self.location.target(json.dumps(spec | {"fill_missing_data_reads": not self._complete}))
-        return target if target.call(bulk.can_open) else None
+        where = self.location.spec(json.dumps(spec | {"fill_missing_data_reads": not self._complete}))
+        return where if where.call(bulk.can_open) else None
 
     @cached_property
     def _zarr(self) -> zarr.Array:
@@ -88,8 +88,8 @@ class ZarrArray(Source):
         return self.read_many([box])[0]
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
-        if self._target is not None:
-            return self._target.call(bulk.read, boxes)
+        if self._bulk is not None:
+            return self._bulk.call(bulk.read, boxes)
         return [self._read_slowly(box) for box in boxes]
 
     def _read_slowly(self, box: Box) -> np.ndarray:
@@ -122,8 +122,8 @@ class ZarrArray(Source):
         self._store(parts)
 
     def _store(self, parts: Sequence[tuple[Box, np.ndarray]]) -> None:
-        if self._target is not None and not self._plain_zstd:
-            self._target.call(bulk.write, parts)
+        if self._bulk is not None and not self._plain_zstd:
+            self._bulk.call(bulk.write, parts)
         else:
             for shard, part in parts:
                 self._zarr[shard] = part

@@ -30,7 +30,7 @@ _SLOWEST_BYTES_PER_SECOND = 250_000
 
 
 @dataclass(frozen=True)
-class Target:
+class StoreSpec:
     """A key-value store, and for arrays the rest of the spec as JSON."""
 
     url: str
@@ -54,7 +54,7 @@ class Target:
             )
             raise kind(f"{self.url}: {message}") from None
 
-    def _wait(self, future: Any, size: int = 0) -> Any:
+    def wait(self, future: Any, size: int = 0) -> Any:
         if "://" not in self.url:
             return future.result()
         try:
@@ -78,34 +78,34 @@ def _context() -> ts.Context:
     )
 
 
-def _kvstore_spec(target: Target) -> dict[str, Any]:
-    if "://" in target.url:
-        return kvstore_spec(target.url, dict(target.options))
-    return {"driver": "file", "path": target.url + "/"}
+def _kvstore_spec(where: StoreSpec) -> dict[str, Any]:
+    if "://" in where.url:
+        return kvstore_spec(where.url, dict(where.options))
+    return {"driver": "file", "path": where.url + "/"}
 
 
 @lru_cache(64)
-def _keys(target: Target) -> Any:
-    return ts.KvStore.open(_kvstore_spec(target), context=_context()).result()
+def _keys(where: StoreSpec) -> Any:
+    return ts.KvStore.open(_kvstore_spec(where), context=_context()).result()
 
 
 @lru_cache(256)
-def _array(target: Target) -> Any:
-    spec = json.loads(target.spec) | {"kvstore": _kvstore_spec(target)}
+def _array(where: StoreSpec) -> Any:
+    spec = json.loads(where.spec) | {"kvstore": _kvstore_spec(where)}
     return ts.open(spec, open=True, assume_metadata=True, context=_context()).result()
 
 
-def can_open(target: Target) -> bool:
+def can_open(where: StoreSpec) -> bool:
     """Whether tensorstore knows this array's dtype and codecs. It reads nothing."""
     try:
-        _array(target)
+        _array(where)
     except ValueError:
         return False
     return True
 
 
-def read(target: Target, boxes: Sequence[Box]) -> list[np.ndarray]:
-    store = _array(target)
+def read(where: StoreSpec, boxes: Sequence[Box]) -> list[np.ndarray]:
+    store = _array(where)
     # In the order that the cells are stored in, so that nothing is transposed.
     order: Any = "F" if store.chunk_layout.inner_order == tuple(range(store.rank))[::-1] else "C"
     if len(boxes) == 1:
@@ -114,43 +114,43 @@ def read(target: Target, boxes: Sequence[Box]) -> list[np.ndarray]:
         with ts.Batch() as batch:  # One look at each shard's index serves all its chunks.
             futures = [store[box].read(order=order, batch=batch) for box in boxes]
     size = sum(map(box_size, boxes)) * store.dtype.numpy_dtype.itemsize
-    return [target._wait(future, size) for future in futures]
+    return [where.wait(future, size) for future in futures]
 
 
-def write(target: Target, parts: Sequence[tuple[Box, np.ndarray]]) -> None:
-    store = _array(target)
+def write(where: StoreSpec, parts: Sequence[tuple[Box, np.ndarray]]) -> None:
+    store = _array(where)
     size = math.prod(store.chunk_layout.write_chunk.shape) * store.dtype.numpy_dtype.itemsize
     running: deque[Any] = deque()
     in_flight = min(size * len(parts), write_in_flight(size))
     try:
         for box, values in parts:
             if len(running) * size + size > in_flight:
-                target._wait(running.popleft(), in_flight)
+                where.wait(running.popleft(), in_flight)
             running.append(store[box].write(values, can_reference_source_data_indefinitely=True).commit)
         while running:
-            target._wait(running.popleft(), in_flight)
+            where.wait(running.popleft(), in_flight)
     finally:
-        if "://" not in target.url:  # These still read the caller's buffer.
+        if "://" not in where.url:  # These still read the caller's buffer.
             for future in running:
                 future.exception()
 
 
-def get(target: Target, key: str, part: slice | None) -> bytes | None:
-    found = target._wait(_keys(target).read(key, byte_range=part))
+def get(where: StoreSpec, key: str, part: slice | None) -> bytes | None:
+    found = where.wait(_keys(where).read(key, byte_range=part))
     return found.value if found.state == "value" else None
 
 
-def exist(target: Target, keys: Sequence[str]) -> list[bool]:
-    futures = [_keys(target).read(key, byte_range=slice(0, 0)) for key in keys]
-    return [target._wait(future).state == "value" for future in futures]
+def exist(where: StoreSpec, keys: Sequence[str]) -> list[bool]:
+    futures = [_keys(where).read(key, byte_range=slice(0, 0)) for key in keys]
+    return [where.wait(future).state == "value" for future in futures]
 
 
-def put(target: Target, key: str, value: bytes | None) -> None:
-    target._wait(_keys(target).write(key, value), len(value or b""))
+def put(where: StoreSpec, key: str, value: bytes | None) -> None:
+    where.wait(_keys(where).write(key, value), len(value or b""))
 
 
-def list_keys(target: Target) -> list[str]:
-    return [key.decode() for key in target._wait(_keys(target).list())]
+def list_keys(where: StoreSpec) -> list[str]:
+    return [key.decode() for key in where.wait(_keys(where).list())]
 
 
 @lru_cache(16)

@@ -56,13 +56,13 @@ class Location:
     def parent(self) -> "Location":
         return replace(self, url=self.url.rpartition("/")[0] or "/")
 
-    def target(self, spec: str = "") -> bulk.Target:
-        return bulk.Target(self.url, self.options, spec)
+    def spec(self, spec: str = "") -> bulk.StoreSpec:
+        return bulk.StoreSpec(self.url, self.options, spec)
 
     def get(self, key: str, part: slice | None = None) -> bytes | None:
         """The value of `key`, or None if there is none. `part` may start from the end: `slice(-16, None)`."""
         if self.local is None:
-            return self.target().call(bulk.get, key, part)
+            return self.spec().call(bulk.get, key, part)
         try:
             with (self.local / key).open("rb") as file:
                 start, stop, _ = (part or slice(None)).indices(os.fstat(file.fileno()).st_size)
@@ -80,13 +80,13 @@ class Location:
 
     def exist(self, keys: Sequence[str]) -> list[bool]:
         if self.local is None:
-            return self.target().call(bulk.exist, keys)
+            return self.spec().call(bulk.exist, keys)
         return [os.path.isfile(f"{self.url}/{key}") for key in keys]
 
     def put(self, key: str, value: bytes) -> None:
         """Store `value` whole or not at all."""
         if self.local is None:
-            return self.target().call(bulk.put, key, value)
+            return self.spec().call(bulk.put, key, value)
         path = self.local / key
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{uuid.uuid4().hex}.partial")
@@ -101,13 +101,13 @@ class Location:
 
     def delete(self, key: str) -> None:
         if self.local is None:
-            return self.target().call(bulk.put, key, None)
+            return self.spec().call(bulk.put, key, None)
         (self.local / key).unlink(missing_ok=True)
 
     def keys(self) -> list[str]:
         """Every key below here, at any depth."""
         if self.local is None:
-            return self.target().call(bulk.list_keys)
+            return self.spec().call(bulk.list_keys)
         return [p.relative_to(self.local).as_posix() for p in self.local.rglob("*") if p.is_file()]
 
     def children(self) -> list[str]:

@@ -8,7 +8,7 @@ import zarr
 
 from tilewise.geometry.boxes import Box, Shape, whole
 from tilewise.storage.sources.base import Source
-from tilewise.storage.sources.rearranged import Placed
+from tilewise.storage.sources.rearranged import Rearranged
 from tilewise.storage.sources.zarr import ZarrArray
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.zarr import LocationStore
@@ -20,7 +20,7 @@ KINDS = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
 
 
 @dataclass(frozen=True)
-class Axis:
+class PyramidAxis:
     name: str
     #: "space", "time" or "channel"; other writers may have more.
     kind: str | None
@@ -62,7 +62,7 @@ class Level:
     def source(self, complete: bool = False) -> tuple[Source, Box]:
         """The cells that count, and where in the array they are."""
         array, cells = self.open(complete)
-        return Placed.of(array, range(len(cells)), cells), cells
+        return Rearranged.of(array, range(len(cells)), cells), cells
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Multiscale:
     layout: str
     location: Location
     zarr_format: int
-    axes: tuple[Axis, ...]
+    axes: tuple[PyramidAxis, ...]
     levels: tuple[Level, ...]
     labels: bool = False
     method: str | None = None

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.pyramids import extras
-from tilewise.storage.formats.pyramids.levels import KINDS, Axis, Level, Multiscale
+from tilewise.storage.formats.pyramids.levels import KINDS, Level, Multiscale, PyramidAxis
 from tilewise.storage.formats.zarr import documents
 from tilewise.storage.outputs.guards import locked
 from tilewise.storage.stores.location import Location
@@ -63,10 +63,10 @@ def read(location: Location) -> Multiscale | None:
     )
 
 
-def _axis(axis: str | Mapping[str, Any]) -> Axis:
+def _axis(axis: str | Mapping[str, Any]) -> PyramidAxis:
     if isinstance(axis, str):
-        return Axis(axis, KINDS.get(axis))
-    return Axis(axis["name"], axis.get("type") or KINDS.get(axis["name"].lower()), axis.get("unit"))
+        return PyramidAxis(axis, KINDS.get(axis))
+    return PyramidAxis(axis["name"], axis.get("type") or KINDS.get(axis["name"].lower()), axis.get("unit"))
 
 
 def _level(image: Location, dataset: Mapping[str, Any], entry: Mapping[str, Any], ndim: int) -> Level:

@@ -16,7 +16,7 @@ from tilewise.geometry.boxes import Box, Shape
 from tilewise.geometry.levels import shrink
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.pyramids import extras
-from tilewise.storage.formats.pyramids.levels import Axis, Level, Multiscale
+from tilewise.storage.formats.pyramids.levels import Level, Multiscale, PyramidAxis
 from tilewise.storage.formats.pyramids.units import unit_name
 from tilewise.storage.formats.zarr import documents
 from tilewise.storage.outputs.guards import locked
@@ -105,7 +105,8 @@ class Dataset:
             ) from None
         kinds = dict.fromkeys("xyz", "space") | {"c": "channel", "t": "time"}
         axes = tuple(
-            Axis(axis, kinds.get(axis), self.voxel[1] if axis in self.voxel[0] else None) for axis in bounds
+            PyramidAxis(axis, kinds.get(axis), self.voxel[1] if axis in self.voxel[0] else None)
+            for axis in bounds
         )
         own = extras.read((documents.group_attributes(location) or (0, {}))[1], location)
         labels = layer.get("category") == "segmentation"

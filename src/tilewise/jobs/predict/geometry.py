@@ -13,7 +13,7 @@ from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import Move, regrid
 from tilewise.coords.windowed import WINDOW, frame_of_windows
 from tilewise.geometry.boxes import Shape, ceil_div
-from tilewise.geometry.grid import Axis
+from tilewise.geometry.grid import WindowAxis
 from tilewise.jobs.predict.axes import find_windowed, insert_lacking, name_new_axes
 from tilewise.jobs.predict.settings import Choices, Settings, is_supported, require_whole
 from tilewise.jobs.windows.placement import Placement
@@ -21,7 +21,7 @@ from tilewise.storage.sources.base import native
 
 
 @dataclass(frozen=True)
-class Track:
+class StitchedAxis:
     """An axis of the result along which windows are laid.
 
     Attributes:
@@ -33,7 +33,7 @@ class Track:
     """
 
     column: int | None
-    cells: Axis
+    cells: WindowAxis
     rate: Fraction
     coarse: bool
     move: Move
@@ -67,12 +67,12 @@ class Track:
         return start * down // up - axis.size + 1, -(-stop * down // up)
 
 
-class Output:
+class OutputGeometry:
     """The output `key`, of `shape` for one window, before `finish`.
 
     Attributes:
         dims: The result's dimensions, with `shape` and one window's extent `tile`.
-        tracks: By dimension. The other dimensions are whole in every window.
+        stitched_axes: By dimension. The other dimensions are whole in every window.
     """
 
     def __init__(self, key: Any, shape: Shape, dtype: np.dtype, settings: Settings, choices: Choices) -> None:
@@ -89,20 +89,26 @@ class Output:
         long = any(placement.size[placement.dims.index(dim)] > 1 or dim in settings.anchor for dim in lacking)
         self.expanded = settings.expand and bool(lacking)
         self.per_point = placement.scattered is not None and (not has or long) and not settings.expand
-        self.tracks: dict[Hashable, Track] = {}
+        self.stitched_axes: dict[Hashable, StitchedAxis] = {}
         self._anchor, self._has = settings.anchor, has
         if self.per_point:
             n = len(placement)
             self.dims = [WINDOW, *(dim for dim in names if dim not in settings.anchor)]
-            self.tracks[WINDOW] = Track(None, Axis(n, 1, 1), Fraction(1), True, Move(n, 0, 1))
+            self.stitched_axes[WINDOW] = StitchedAxis(
+                None, WindowAxis(n, 1, 1), Fraction(1), True, Move(n, 0, 1)
+            )
         else:
             source = placement.frame.dims
             last = len(source) > len(placement.dims) and source[: len(placement.dims)] == placement.dims
             self.dims = insert_lacking(names, [dim for dim in lacking if dim not in names], source, last)
-            self.tracks = {dim: self._track(dim, settings) for dim in placement.dims}
+            self.stitched_axes = {dim: self._stitched_axis(dim, settings) for dim in placement.dims}
         self._kept = tuple(sizes.get(dim, 1) for dim in self.dims)
-        self.tile = tuple(self.tracks[d].cells.size if d in self.tracks else sizes[d] for d in self.dims)
-        self.shape = tuple(self.tracks[d].move.count if d in self.tracks else sizes[d] for d in self.dims)
+        self.tile = tuple(
+            self.stitched_axes[d].cells.size if d in self.stitched_axes else sizes[d] for d in self.dims
+        )
+        self.shape = tuple(
+            self.stitched_axes[d].move.count if d in self.stitched_axes else sizes[d] for d in self.dims
+        )
 
     def _lengths(self, dim: Hashable) -> list[int]:
         column = self.placement.dims.index(dim)
@@ -148,7 +154,7 @@ class Output:
         size = self.placement.size[self.placement.dims.index(dim)]
         return {"first": 0, "last": size - 1, "next": size}.get(self._anchor.get(dim, ""), (size - 1) / 2)
 
-    def _track(self, dim: Hashable, settings: Settings) -> Track:
+    def _stitched_axis(self, dim: Hashable, settings: Settings) -> StitchedAxis:
         placement = self.placement
         column = placement.dims.index(dim)
         axis, scattered = placement.grid.axes[column], placement.scattered
@@ -159,15 +165,17 @@ class Output:
             # Two cells are always evenly spaced.
             step, even = (axis.last if axis.count == 2 else axis.stride), axis.even or axis.count == 2
             move = Move(axis.count, first, step, None if even else first + axis.last)
-            return Track(column, Axis(axis.count, 1, 1), Fraction(1, axis.stride), True, move)
+            return StitchedAxis(column, WindowAxis(axis.count, 1, 1), Fraction(1, axis.stride), True, move)
         rate = self.choices.scale[dim] if dim in self._has else Fraction(1)
         if scattered is not None:
             require_whole(dim, "origin", scattered[:, column], rate)
         length = ceil_div(axis.length * rate.numerator, rate.denominator)
         # Rounding the length up must not make room for one more window.
         room = math.floor(axis.length * rate) if axis.edge == "drop" else length
-        cells = Axis(room, int(axis.size * rate), math.ceil(axis.stride * rate), axis.edge)
-        return Track(column, cells, rate, False, Move(length, float((1 / rate - 1) / 2), float(1 / rate)))
+        cells = WindowAxis(room, int(axis.size * rate), math.ceil(axis.stride * rate), axis.edge)
+        return StitchedAxis(
+            column, cells, rate, False, Move(length, float((1 / rate - 1) / 2), float(1 / rate))
+        )
 
     def tiles(self, values: np.ndarray) -> np.ndarray:
         """A batch of this output as a view of shape `(n, *tile)`."""
@@ -180,19 +188,25 @@ class Output:
         new = {
             dim: n
             for dim, n in sizes.items()
-            if dim not in self.tracks
+            if dim not in self.stitched_axes
             and dim not in self._has
             and (dim in self.new or source.sizes.get(dim) != n)
         }
         if self.per_point:
             return self._point_frame(sizes, new)
-        return regrid(source, list(sizes), {dim: track.move for dim, track in self.tracks.items()} | new)
+        return regrid(
+            source, list(sizes), {dim: along.move for dim, along in self.stitched_axes.items()} | new
+        )
 
     def check_spacing(self, geotiff: bool, stacklevel: int) -> None:
         """Refuse, or warn of, a raster whose last row or column is out of step."""
         source = self.placement.frame
         plane = source.plane or self.dims[-2:]
-        if uneven := [dim for dim in plane if dim in self.tracks and self.tracks[dim].move.last is not None]:
+        if uneven := [
+            dim
+            for dim in plane
+            if dim in self.stitched_axes and self.stitched_axes[dim].move.last is not None
+        ]:
             message = (
                 f"The last window along {uneven} is shifted, so the result's cells are unevenly spaced, and no affine "
                 'transform describes them. Use edge="drop" or edge="pad", or expand=True.'

@@ -11,13 +11,13 @@ from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, whole
 from tilewise.geometry.levels import shrink
 from tilewise.jobs.pyramid.axes import Named, Ruler
 from tilewise.storage.formats.pyramids import ome, webknossos
-from tilewise.storage.formats.pyramids.levels import KINDS, Axis, Level, Multiscale
+from tilewise.storage.formats.pyramids.levels import KINDS, Level, Multiscale, PyramidAxis
 from tilewise.storage.formats.pyramids.units import METERS
 from tilewise.storage.stores.location import Location
 
 
 @dataclass(frozen=True)
-class Target:
+class NewPyramid:
     """A pyramid that is still to be written.
 
     Attributes:
@@ -32,7 +32,7 @@ class Target:
     steps: tuple[Shape, ...] = ()
     dataset: webknossos.Dataset | None = None
 
-    def then(self, step: Shape) -> "Target":
+    def then(self, step: Shape) -> "NewPyramid":
         """With one more level."""
         pyramid, last = self.pyramid, self.pyramid.levels[-1]
         if self.dataset is None:
@@ -50,17 +50,17 @@ def _shape(frame: Frame, named: Named, letters: Any) -> Shape:
 
 def ome_image(
     out: Location, zarr_format: int, frame: Frame, named: Named, rulers: dict[str, Ruler]
-) -> Target:
+) -> NewPyramid:
     letters = [letter for letter in KINDS if letter in named]
-    axes = tuple(Axis(letter, KINDS[letter], rulers[letter].unit) for letter in letters)
+    axes = tuple(PyramidAxis(letter, KINDS[letter], rulers[letter].unit) for letter in letters)
     level = Level(out / "0", tuple(rulers[a].step for a in letters), tuple(rulers[a].start for a in letters))
     pyramid = Multiscale(ome.LAYOUT, out, zarr_format, axes, (level,))
-    return Target(pyramid, out, (whole(_shape(frame, named, letters)),))
+    return NewPyramid(pyramid, out, (whole(_shape(frame, named, letters)),))
 
 
 def webknossos_layer(
     out: Location, name: str, zarr_format: int, frame: Frame, named: Named, rulers: dict[str, Ruler]
-) -> Target:
+) -> NewPyramid:
     """A layer starts at a whole voxel. Coordinates that do not are counted from 0."""
     if "t" in named:
         raise ValueError('tilewise writes no time axis to webknossos. Select one time, or use "ome-zarr".')
@@ -74,13 +74,13 @@ def webknossos_layer(
     starts = [rulers[a].start / rulers[a].step if a in rulers and not rulers[a].flipped else 0 for a in "xyz"]
     offsets = [round(at) if 0 <= at < 2**31 and abs(at - round(at)) < 1e-6 else 0 for at in starts]
     cells = tuple(slice(a, a + n) for a, n in zip([0, *offsets], _shape(frame, named, "cxyz"), strict=True))
-    axes = (Axis("c", "channel"), *(Axis(letter, "space", unit) for letter in "xyz"))
+    axes = (PyramidAxis("c", "channel"), *(PyramidAxis(letter, "space", unit) for letter in "xyz"))
     level = Level(out / name / "1", (1.0, *voxel), (0.0,) * 4)
     pyramid = Multiscale(webknossos.LAYOUT, out / name, zarr_format, axes, (level,))
-    return Target(pyramid, out, (cells,), dataset=webknossos.new_dataset(out, voxel, unit))
+    return NewPyramid(pyramid, out, (cells,), dataset=webknossos.new_dataset(out, voxel, unit))
 
 
-def attached(image: Multiscale, label: str, frame: Frame, named: Named) -> Target:
+def attached(image: Multiscale, label: str, frame: Frame, named: Named) -> NewPyramid:
     """Labels on the grids of `image`'s levels. Axes of the image that they lack get a length of 1."""
     dataset = webknossos.Dataset.holding(image.location) if image.layout == webknossos.LAYOUT else None
     if dataset is not None and image.names != tuple("cxyz"):
@@ -112,10 +112,10 @@ def attached(image: Multiscale, label: str, frame: Frame, named: Named) -> Targe
         tuple(s if a in image.spatial else slice(0, own[a]) for a, s in enumerate(box)) for box in boxes
     )
     pyramid = Multiscale(image.layout, root, image.zarr_format, image.axes, levels)
-    return Target(pyramid, root, cells, tuple(image.steps), dataset)
+    return NewPyramid(pyramid, root, cells, tuple(image.steps), dataset)
 
 
-def require_webknossos_holds(target: Target, dtype: np.dtype) -> None:
+def require_webknossos_holds(target: NewPyramid, dtype: np.dtype) -> None:
     channels, labels = target.cells[0][0].stop, target.pyramid.labels
     if not labels and dtype.name not in webknossos.COLOR_DTYPES:
         raise ValueError(
