@@ -22,7 +22,7 @@ import tilewise as tw
 import tilewise.torch
 from benchmarks.data import raster, stored, terrain
 from benchmarks.harness import first_call, peak_above_idle, race, timed
-from tilewise.storage.sources.cache import BlockCache
+from tilewise.storage.sources.cache import Blocks
 
 PATCH = {"y": 64, "x": 64}
 
@@ -119,14 +119,14 @@ def stencils(report):
 
 def decoded_per_chunk(work, size):
     """The bytes that `work` reads from storage, as a multiple of `size`."""
-    read, total = BlockCache._read, []
+    read, total = Blocks.read, []
 
     def counting(*args):
         arrays = read(*args)
         total.extend(array.nbytes for array in arrays)
         return arrays
 
-    with mock.patch.object(BlockCache, "_read", counting):
+    with mock.patch.object(Blocks, "read", counting):
         work()
     return sum(total) / size
 

@@ -19,7 +19,7 @@ _MODULES = {
     "downsample": "jobs.downsample.api",
     "from_tfds": "adapters.tfds",
     "open": "storage.opening",
-    "plan": "engine.stages",
+    "plan": "engine.plans",
     "predict": "jobs.predict.api",
     "pyramid": "jobs.pyramid.api",
     "rebatch": "jobs.rebatch",
@@ -48,7 +48,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tilewise.adapters.tfds import from_tfds
-    from tilewise.engine.stages import plan
+    from tilewise.engine.plans import plan
     from tilewise.jobs.batches.batch import Batch
     from tilewise.jobs.downsample.api import downsample
     from tilewise.jobs.predict.api import predict

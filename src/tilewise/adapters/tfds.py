@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.jobs.table.schema import Field, Fields, nest
-from tilewise.jobs.transform.samples import TypedSamples
+from tilewise.jobs.table.schema import Field, Fields, TypedSamples, nest
 from tilewise.runtime.extras import require
 
 Keys = tuple[str, ...]

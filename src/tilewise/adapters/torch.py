@@ -8,6 +8,7 @@ import numpy as np
 from tilewise.geometry.permutation import derive_key
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.batches.passes import Batched, Batches, item_number
+from tilewise.models.arrays import map_leaves
 from tilewise.runtime.budget import parse_memory, whole_number
 from tilewise.runtime.extras import require
 
@@ -15,27 +16,27 @@ torch = require("torch", "torch")
 
 
 def _require_source(source: Any) -> Batched:
-    if not hasattr(source, "_reader"):
+    if not isinstance(source, Batched):
         raise TypeError(f"Expected tw.windows(data, size) or a tw.Table, not a {type(source).__name__}.")
     return source
 
 
-def _tensor(value: Any) -> Any:
-    """Text, bytes and dates have no tensor type, and stay as they are."""
-    numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-    return torch.from_numpy(value) if numeric else value.item() if isinstance(value, np.str_) else value
+def _item(data: Any, i: int) -> Any:
+    """Item `i` of a batch. Text, bytes and dates have no tensor type, and stay as they are."""
 
+    def pick(column: Any, _: object) -> Any:
+        numbers = isinstance(column, np.ndarray) and column.dtype.kind in "biufc"
+        value = column[i, ...] if numbers else column[i]
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            return torch.from_numpy(value)
+        return value.item() if isinstance(value, np.str_) else value
 
-def _rows(data: Any) -> Sequence[Any]:
-    if isinstance(data, dict):
-        return [dict(zip(data, row, strict=True)) for row in zip(*map(_rows, data.values()), strict=True)]
-    if isinstance(data, np.ndarray) and data.dtype.kind in "biufc":
-        return [torch.from_numpy(data[i, ...]) for i in range(len(data))]
-    return [_tensor(value) for value in data]
+    return map_leaves(pick, data, lambda value: isinstance(value, dict))
 
 
 def _items(batch: Batch, transform: Callable[[Any], Any] | None) -> Iterator[Any]:
-    for number, item in zip(batch.index, _rows(batch.data), strict=True):
+    for i, number in enumerate(batch.index):
+        item = _item(batch.data, i)
         try:
             item = item if transform is None else transform(item)
         except Exception as error:
@@ -128,7 +129,7 @@ class IterableDataset(torch.utils.data.IterableDataset):  # type: ignore[name-de
     def _batches(self, seed: int | None) -> Batches:
         rank, world_size = self._rank()
         ranks: dict[str, Any] = {"rank": rank or 0, "world_size": 1 if world_size is None else world_size}
-        return Batches(self._source, 1, seed=seed, epoch=int(self._epoch), **ranks, **self._how)
+        return self._source.batches(1, seed=seed, epoch=int(self._epoch), **ranks, **self._how)
 
     def __len__(self) -> int:
         return len(self._batches(self._seed))

@@ -22,7 +22,7 @@ from tilewise.storage.stores.location import Location
 
 def is_table(location: Location) -> bool:
     return (
-        inspect_output(location)[0] == "finished"
+        inspect_output(location).state == "finished"
         and ATTRIBUTE in (documents.group_attributes(location) or (0, {}))[1]
     )
 

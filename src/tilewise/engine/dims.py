@@ -72,3 +72,20 @@ def per_windowed(name: str, value: Any, frame: Frame, size: Mapping[Hashable, in
     if any(size[dim] > 1 for dim in spatial):
         spatial = [dim for dim in spatial if size[dim] > 1]
     return dict.fromkeys(spatial or longer or size, value)
+
+
+def piece_lengths(name: str, value: Any, frame: Frame, aliases: Mapping[Any, Any] = {}) -> Any:
+    """`chunks` or `shards` of a stored array, as a dict by axis. None and "auto" stay as they are.
+
+    `aliases` has other names for dimensions. One whose value is None belongs to another array of the result.
+    """
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, Mapping):
+        value = {aliases.get(key, key): n for key, n in value.items() if aliases.get(key, key) is not None}
+    elif is_sequence(value):
+        spare = min(len(value) - len(frame.dims), list(aliases.values()).count(None))
+        value = value[max(spare, 0) :]
+    elif not frame.spatial:
+        value = dict.fromkeys(frame.dims, value)
+    return {frame.dims.index(dim): n for dim, n in extents(name, value, frame).items()}

@@ -9,7 +9,19 @@ def text_table(title: str, rows: Mapping[str, object]) -> str:
     return "\n".join([title, *(f"  {name:<{width}}  {value}" for name, value in rows.items())])
 
 
-def html_table(title: str, rows: Mapping[str, object]) -> str:
-    cell = '<{0} style="text-align:left">{1}</{0}>'.format
-    body = "".join(f"<tr>{cell('th', escape(n))}{cell('td', escape(str(v)))}</tr>" for n, v in rows.items())
-    return f"<div><b>{escape(title)}</b><table>{body}</table></div>"
+class Summarised:
+    """Shows the title and rows of `_summary` as text, and as a table in notebooks."""
+
+    def _summary(self) -> tuple[str, Mapping[str, object]]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return text_table(*self._summary())
+
+    def _repr_html_(self) -> str:
+        title, rows = self._summary()
+        cell = '<{0} style="text-align:left">{1}</{0}>'.format
+        cells = [cell("th", escape(name)) + cell("td", escape(str(value))) for name, value in rows.items()]
+        return (
+            f"<div><b>{escape(title)}</b><table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table></div>"
+        )

@@ -8,7 +8,9 @@ from typing import Any
 import xarray as xr
 
 from tilewise.coords.frame import Frame, declared_nodata
+from tilewise.engine.values import held_by
 from tilewise.storage import opening
+from tilewise.storage.formats.pyramids.levels import LABELS_MARK
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.wrapping import as_source
 
@@ -20,6 +22,17 @@ class Variable:
     attrs: dict[Any, Any] = field(default_factory=dict)
     #: As `declared_nodata` gives it.
     nodata: Any = None
+
+    @property
+    def is_labels(self) -> bool:
+        """Whether OME-Zarr, webknossos or CF metadata says that the values are classes or ids."""
+        key, value = LABELS_MARK
+        return str(self.attrs.get(key)) == value or "flag_meanings" in self.attrs
+
+    @property
+    def held_nodata(self) -> Any:
+        """`nodata` as a scalar of the cells' dtype, if they are real numbers and can hold it."""
+        return held_by(self.source.dtype, self.nodata) if self.source.dtype.kind in "biuf" else None
 
 
 @dataclass(frozen=True)

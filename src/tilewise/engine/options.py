@@ -1,15 +1,15 @@
 """The keywords that every job shares."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any, TypedDict, TypeVar
 
-from tilewise.runtime.budget import DEFAULT_MEMORY, parse_memory
+from tilewise.runtime.budget import DEFAULT_MEMORY, BudgetTooSmall, parse_memory
 from tilewise.runtime.executors import choose_executor
 from tilewise.runtime.executors.base import Executor
 from tilewise.storage.formats.zarr.layout import COMPRESSIONS
-from tilewise.storage.outputs.zarr import ZarrOutput
+from tilewise.storage.outputs.base import Request
 from tilewise.storage.stores.location import Location
 
 T = TypeVar("T")
@@ -64,7 +64,9 @@ class Options:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
-        for name in set(given) - set(known := Shared.__annotations__):
+        known = Shared.__annotations__
+        if unknown := [name for name in given if name not in known]:
+            name = unknown[0]
             guess = "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, known, 1))
             raise TypeError(f"Unexpected keyword argument {name!r}.{guess}")
         out, storage_options = given.get("out"), given.get("storage_options")
@@ -73,11 +75,15 @@ class Options:
         shards = None if shards is False or (zarr_format == 2 and isinstance(shards, str)) else shards
         if isinstance(shards, str):
             one_of("shards", shards, ("auto",))
+        if isinstance(given.get("chunks"), str) and out is not None:
+            one_of("chunks", given["chunks"], ("auto",))
         if zarr_format == 2 and shards is not None:
             raise ValueError(f"Zarr v2 has no shards. Leave out shards={shards!r}, or use zarr_format=3.")
         if not isinstance(tag := given.get("tag"), str | None):
             raise TypeError(f"tag must be a string, not {tag!r}.")
-        compression = given.get("compression", "zstd")
+        compression, memory = given.get("compression", "zstd"), parse_memory(given.get("memory"))
+        # A power of two near a 32nd of the budget leaves room for several tasks and their writes.
+        shard_bytes = 2 ** ((memory or DEFAULT_MEMORY) // 48).bit_length()
         return cls(
             None if out is None else Location.of(out, storage_options),
             storage_options,
@@ -88,28 +94,29 @@ class Options:
             one_of("if_exists", given.get("if_exists", "error"), ("error", "resume", "replace")),
             tag,
             choose_executor(given.get("executor", "threads"), given.get("workers")),
-            memory := parse_memory(given.get("memory")),
+            memory,
             given.get("progress"),
-            min(max(2 ** ((memory or DEFAULT_MEMORY) // 48).bit_length(), _LEAST_SHARD), _LARGEST_SHARD),
+            min(max(shard_bytes, _LEAST_SHARD), _LARGEST_SHARD),
         )
 
-    def settings(self, job: str, own: Mapping[str, Any]) -> dict[str, Any]:
-        """All that resuming compares. Budgets and executors may change between runs."""
-        shared = ("tag", "zarr_format", "compression", "chunks", "shards")
-        return {"job": job, **own, **{name: getattr(self, name) for name in shared}}
+    def request(self, job: str, own: Mapping[str, Any], sources: Iterable[Location] = ()) -> Request:
+        """For the job's output. Resuming compares `own` and the layout; budgets and executors may change."""
+        shared = {
+            name: getattr(self, name) for name in ("tag", "zarr_format", "compression", "chunks", "shards")
+        }
+        return Request(self.if_exists, {"job": job, **own, **shared}, self.shard_bytes, sources)
+
+    def slots(self, each: int, reserved: int = 0) -> tuple[int, int]:
+        """How many tasks of `each` bytes fit the budget beside `reserved`: on one machine, and on all together."""
+        fit = ((self.memory or DEFAULT_MEMORY) - reserved) // max(each, 1)
+        here = min(max(fit, 1), self.executor.per_machine)
+        return here, self.executor.workers * here // self.executor.per_machine
 
     def fitting(self, plan: Callable[["Options"], T]) -> T:
         """`plan(self)`, with smaller default shards if only those fit the budget."""
         try:
             return plan(self)
-        except ValueError as error:
-            if not hasattr(error, "least") or self.out is None or self.shard_bytes <= _LEAST_SHARD:
+        except BudgetTooSmall:
+            if self.out is None or self.shard_bytes <= _LEAST_SHARD:
                 raise
         return replace(self, shard_bytes=self.shard_bytes // 2).fitting(plan)
-
-    def zarr_output(self, job: str, settings: Mapping[str, Any], sources: Any, **how: Any) -> ZarrOutput:
-        """The Zarr store at `out`, looked at but not yet touched. `sources` is any object that holds them."""
-        assert self.out is not None
-        return ZarrOutput(
-            self.out, self.if_exists, self.settings(job, settings), self.shard_bytes, sources, **how
-        )

@@ -5,121 +5,111 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
-from tilewise.coords.frame import Frame
-from tilewise.engine.dims import extents, is_sequence
+from tilewise.engine.dims import piece_lengths
 from tilewise.engine.options import Options
 from tilewise.engine.stages import Stage, run_stages
 from tilewise.geometry.boxes import Shape
 from tilewise.runtime.budget import require_fits
 from tilewise.storage import opening
-from tilewise.storage.formats.zarr.groups import ResultArray, describe_group
-from tilewise.storage.formats.zarr.layout import choose_layout, write_overhead
-from tilewise.storage.outputs.file import FileOutput, file_format, inspect_output
-from tilewise.storage.outputs.memory import MemorySink
-from tilewise.storage.outputs.zarr import refuse_existing
+from tilewise.storage.formats.table import file_format
+from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup, describe_group
+from tilewise.storage.formats.zarr.layout import choose_layout
+from tilewise.storage.outputs.base import Request, refuse_existing
+from tilewise.storage.outputs.file import FileOutput, inspect_output
+from tilewise.storage.outputs.memory import MemoryOutput, MemorySink
+from tilewise.storage.outputs.zarr import ZarrOutput
 from tilewise.storage.sources.base import Sink
+from tilewise.storage.stores.bulk import write_overhead
 
 
 class Result:
     """The arrays that a job fills through `sinks`. Making one checks everything and writes nothing.
 
     Args:
-        settings: What resuming compares, besides the shared keywords.
-        sources: Any object that holds the job's sources, which are never replaced.
+        request: From `Options.request`, for a stored result.
         labelled: Whether a result in memory is xarray.
         several: Whether the result is a dict or `Dataset`, even of one array.
 
     Attributes:
         overhead: Bytes that each running task needs for writing, besides its own buffers.
-        least: Bytes that finishing the output needs, after the tasks.
+        at_end: Bytes that finishing the output needs, after the tasks.
     """
 
     def __init__(
-        self,
-        arrays: Mapping[Hashable, ResultArray],
-        options: Options,
-        job: str,
-        settings: Mapping[str, Any],
-        sources: Any,
-        *,
-        labelled: bool,
-        several: bool,
-        attrs: Mapping[Any, Any] | None = None,
+        self, group: ResultGroup, options: Options, request: Request, *, labelled: bool, several: bool
     ) -> None:
-        self._options, self._labelled, self._several, self._attrs = (
-            options,
-            labelled,
-            several,
-            dict(attrs or {}),
-        )
-        self._arrays = _side_by_side(arrays)
-        self.nbytes = sum(array.nbytes for array in arrays.values())
-        self.overhead = self.least = 0
-        self.finished = False
-        self._output: Any = None
+        self._options, self._labelled, self._several = options, labelled, several
+        self._group = replace(group, arrays=_side_by_side(group.arrays))
+        self.nbytes = sum(array.nbytes for array in group.arrays.values())
+        self.overhead = self.at_end = 0
         self.sinks: dict[Hashable, Sink]
+        self.output: ZarrOutput | MemoryOutput
         if options.out is None:
             require_fits(self.nbytes, "The result", 'Pass out="result.zarr" to stream it to storage.')
-            self.sinks = {name: MemorySink(a.frame.shape, a.dtype) for name, a in arrays.items()}
+            self.output = MemoryOutput({name: _allocate(array) for name, array in group.arrays.items()})
+            remote = not options.executor.shares_memory
+            self.sinks = {name: MemorySink(name, cells, remote) for name, cells in self.output.arrays.items()}
             return
-        settings = {**settings, "result": {n: [a.frame.sizes, a.dtype] for n, a in arrays.items()}}
-        if (form := file_format(options.out)) is None:
-            store = self._output = options.zarr_output(job, settings, sources)
-        else:
-            every = options.settings(job, settings)
-            self._output = FileOutput(
-                form, options.out, options.if_exists, every, options.shard_bytes, sources
-            )
-            self._output.describe(self._arrays, self._attrs)
-            store = self._output.store
-        self.finished = self._output.finished
+        shapes = {name: [array.frame.sizes, array.dtype] for name, array in group.arrays.items()}
+        request, form = request.comparing(result=shapes), file_format(options.out)
+        self.output = output = (
+            FileOutput(options.out, request, form, self._group) if form else ZarrOutput(options.out, request)
+        )
         layouts = {
-            name: self._layout(array, store.shard_bytes, arrays.values()) for name, array in arrays.items()
+            name: self._layout(array, group, output.shard_bytes) for name, array in group.arrays.items()
         }
-        describe_group(store, self._arrays, self._attrs, layouts, options.compression)
-        self.sinks = {name: store.sink(str(name)) for name in arrays}
+        describe_group(output.template, self._group, layouts, options.compression)
+        self.sinks = {name: output.sink(str(name)) for name in group.arrays}
         largest = max(math.prod(sink.shard) * sink.dtype.itemsize for sink in self.sinks.values())
         self.overhead = write_overhead(largest)
-        self.least = 0 if form is None else self._output.memory()
+        self.at_end = 4 * largest + form.MEMORY if form else 0
 
-    def _layout(self, array: ResultArray, shard_bytes: int, every: Any) -> tuple[Shape, Shape | None]:
-        known = {dim for other in every for dim in other.frame.dims}
-        chunks, shards = (
-            _by_axis(n, getattr(self._options, n), array.frame, known) for n in ("chunks", "shards")
-        )
+    def _layout(self, array: ResultArray, group: ResultGroup, shard_bytes: int) -> tuple[Shape, Shape | None]:
+        frame = array.frame
+        others = {
+            dim: None for other in group.arrays.values() for dim in other.frame.dims if dim not in frame.dims
+        }
+        chunks = piece_lengths("chunks", self._options.chunks, frame, others)
+        shards = piece_lengths("shards", self._options.shards, frame, others)
         # Each array's shard is the same share of it, so that all their shards cover about the same ground.
         share = shard_bytes * array.nbytes // max(self.nbytes, 1)
-        return choose_layout(array.frame.shape, array.dtype.itemsize, share, chunks, shards, array.order)
+        return choose_layout(frame.shape, array.dtype.itemsize, share, chunks, shards, array.order)
 
     def describe(self) -> dict[str, object]:
         """Rows for a plan."""
         rows: dict[str, object] = {"out": self._options.out or "in memory"}
-        for name, array in self._arrays.items():
+        for name, array in self._group.arrays.items():
             sizes = ", ".join(f"{dim}: {n}" for dim, n in array.frame.sizes.items())
-            shards = "" if self._output is None else f" in shards of {self.sinks[name].shard}"
+            shards = f" in shards of {self.sinks[name].shard}" if self._options.out else ""
             rows[f"result {name!r}" if self._several else "result"] = f"({sizes}) {array.dtype}{shards}"
         return rows
 
     def run(self, stages: Sequence[Stage]) -> Any:
         """Run the stages that fill the sinks, and return what the user gets."""
-        if not self.finished:
-            run_stages(stages, self._options, self._output and self._output.writing())
-        if self._options.out is None:
-            return self.in_memory()
-        names = [str(name) for name in self._arrays]
-        return opening.open(self._options.out, names if self._several else names[0])
+        run_stages(stages, self._options, self.output)
+        return self.for_user()
 
-    def in_memory(self) -> Any:
-        cells: dict[Hashable, Any] = {name: sink.array for name, sink in self.sinks.items()}
+    def for_user(self) -> Any:
+        if not isinstance(self.output, MemoryOutput):
+            names = [str(name) for name in self._group.arrays]
+            return opening.open(self.output.location, names if self._several else names[0])
+        cells: dict[Hashable, Any] = dict(self.output.arrays)
         if self._labelled:
-            for name, array in self._arrays.items():
+            for name, array in self._group.arrays.items():
                 nodata = {} if array.nodata is None else {"_FillValue": array.dtype.type(array.nodata)}
                 cells[name] = array.frame.dress(cells[name], name, array.attrs | nodata)
         if not self._several:
             return next(iter(cells.values()))
-        return xr.Dataset(cells, attrs=self._attrs) if self._labelled else cells
+        return xr.Dataset(cells, attrs=dict(self._group.attrs)) if self._labelled else cells
+
+
+def _allocate(array: ResultArray) -> np.ndarray:
+    if array.like is None:
+        return np.zeros(array.frame.shape, array.dtype)
+    return np.empty_like(array.like, array.dtype, shape=array.frame.shape)
 
 
 def earlier_settings(options: Options) -> dict[str, Any] | None:
@@ -130,18 +120,6 @@ def earlier_settings(options: Options) -> dict[str, Any] | None:
     if state != "absent" and options.if_exists == "error":
         refuse_existing(out, state)
     return record and record["settings"]
-
-
-def _by_axis(name: str, value: Any, frame: Frame, known: set[Hashable]) -> Any:
-    if value is None or isinstance(value, str):
-        return None if name == "chunks" and value in (None, "auto") else value
-    if isinstance(value, Mapping):  # It may name dimensions that only another of the result's arrays has.
-        value = {dim: n for dim, n in value.items() if dim in frame.dims or dim not in known}
-    elif is_sequence(value) and len(frame.dims) < len(value) <= len(known):
-        value = value[len(value) - len(frame.dims) :]
-    elif not is_sequence(value) and not frame.spatial:
-        value = dict.fromkeys(frame.dims, value)
-    return {frame.dims.index(dim): n for dim, n in extents(name, value, frame).items()}
 
 
 def _side_by_side(arrays: Mapping[Hashable, ResultArray]) -> dict[Hashable, ResultArray]:

@@ -1,117 +1,111 @@
-"""What every job is made of: a plan, and stages of tasks for an executor."""
+"""Stages of tasks, and the one loop that runs them."""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, ParamSpec
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from tilewise.engine.display import html_table, text_table
+import numpy as np
+
 from tilewise.engine.options import Options
-from tilewise.runtime.budget import format_size
 from tilewise.runtime.progress import progress_bar
-
-P = ParamSpec("P")
-
-
-@dataclass(frozen=True, repr=False)
-class Plan:
-    """What a job would do. A figure is None where it cannot be known beforehand.
-
-    Attributes:
-        tasks: The number of tasks.
-        bytes_read: Decoded bytes read from the source.
-        bytes_written: Bytes of the result, before compression.
-        memory: An upper bound on the job's own buffers and caches on one machine, besides a result in memory.
-    """
-
-    _title: str
-    tasks: int | None
-    bytes_read: int | None
-    bytes_written: int | None
-    memory: int | None
-    _details: Mapping[str, object] = field(default_factory=dict)
-
-    def _rows(self) -> dict[str, object]:
-        sizes = {"read": self.bytes_read, "written": self.bytes_written, "memory": self.memory}
-        return {
-            **self._details,
-            "tasks": "unknown" if self.tasks is None else f"{self.tasks:,}",
-            **{name: "unknown" if size is None else format_size(size) for name, size in sizes.items()},
-        }
-
-    def __repr__(self) -> str:
-        return text_table(f"Plan: {self._title}", self._rows())
-
-    def _repr_html_(self) -> str:
-        return html_table(f"Plan: {self._title}", self._rows())
-
-
-@dataclass(frozen=True)
-class Job:
-    """A job that has been checked and planned, and has changed nothing yet."""
-
-    plan: Plan
-    run: Callable[[], Any]
+from tilewise.runtime.receipts import advance, units_done
+from tilewise.storage.outputs.base import Output
+from tilewise.storage.outputs.memory import MemoryOutput
+from tilewise.storage.outputs.scratch import Scratch
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Tasks that may run in any order, each owning whole shards.
+    """A lazy sequence of picklable tasks, each owning whole shards, and the function that runs one.
 
-    `run(task)` calls `runtime.receipts.advance` as it goes, with `units` in all over the stage.
+    Attributes:
+        count: The number of tasks, if it is known.
+        run: Calls `runtime.receipts.advance` as it goes, so that `done` comes to `units`. It may return a value.
+        memory: The most bytes that one running task holds.
+        reserved: Bytes that the driver holds meanwhile.
+        serial: Whether only one task may run at a time.
+        collect: Is given the tasks' values on the driver, as they come. It may return stages to run next.
+        ordered: Whether values come in the order of the tasks.
+        keep: Whether values survive a kill. Each is then a small dict of arrays, and a resumed job gets it back
+            without running its task. A task is known by its `repr`, so one that a new budget cuts differently
+            runs again, and must give its value although its shards may exist.
     """
 
     name: str
     tasks: Iterable[Any]
     run: Callable[[Any], Any]
+    count: int | None
     units: int | None
     unit: str
-    #: How many tasks the budget holds at once; None for as many as there are workers.
-    slots: int | None = None
+    memory: int
+    _: KW_ONLY
+    done: int = 0
+    reserved: int = 0
+    serial: bool = False
+    collect: Callable[[Iterator[Any]], Sequence["Stage"] | None] | None = None
+    ordered: bool = False
+    keep: bool = False
+
+    def at_once(self, options: Options) -> tuple[int, int]:
+        """How many of the tasks run at a time: on one machine, and on all together."""
+        here, everywhere = options.slots(self.memory, self.reserved)
+        most = 1 if self.serial else self.count or everywhere
+        return min(here, most), min(everywhere, most)
 
 
-def run_stages(
-    stages: Sequence[Stage], options: Options, writing: AbstractContextManager[Any] | None = None
-) -> None:
-    """Run the stages in turn inside `writing`, which is entered only once they are known to pickle."""
+def peak_memory(stages: Iterable[Stage], options: Options) -> int:
+    """The most bytes that the stages hold on one machine."""
+    return max((stage.reserved + stage.memory * stage.at_once(options)[0] for stage in stages), default=0)
+
+
+@dataclass(frozen=True)
+class _Keeping:
+    """Runs a task and stores its value, unless an earlier run has. Workers do this, so the driver never waits."""
+
+    stage: str
+    run: Callable[[Any], Any]
+    scratch: Scratch
+
+    def __call__(self, task: Any) -> dict[str, np.ndarray]:
+        key = hashlib.blake2b(repr((self.stage, task)).encode(), digest_size=16).hexdigest()
+        value: dict[str, Any] | None = self.scratch.kept(key)
+        if value is None:
+            value = {**self.run(task), "_units": units_done()}
+            self.scratch.keep(key, value)
+        else:
+            advance(int(value["_units"]))
+        return {name: np.asarray(array) for name, array in value.items() if name != "_units"}
+
+
+def run_stages(stages: Sequence[Stage], options: Options, output: Output | MemoryOutput) -> None:
+    """Run the stages in turn, and commit `output`. It is not touched until they are known to pickle."""
+    if output.finished:
+        return
     executor = options.executor
-    functions = [executor.prepare(stage.run) for stage in stages]
-    with writing or nullcontext():
-        for stage, fn in zip(stages, functions, strict=True):
-            with (
-                progress_bar(options.progress, stage.name, stage.units, stage.unit) as bar,
-                closing(
-                    executor.map(fn, stage.tasks, slots=stage.slots, ordered=False, report=bar.update)
-                ) as done,
-            ):
-                for _ in done:
-                    pass
+    receive = output.receive if isinstance(output, MemoryOutput) else None
 
-
-def job(prepare: Callable[P, Any]) -> Callable[P, Any]:
-    """Turn a function that returns a `Job` into the public function that runs it."""
-
-    @functools.wraps(prepare)
-    def run(*args: P.args, **kwargs: P.kwargs) -> Any:
-        return prepare(*args, **kwargs).run()
-
-    run._prepare = prepare  # type: ignore[attr-defined]
-    return run
-
-
-def plan(job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
-    """What `job(*args, **kwargs)` would do.
-
-    It writes nothing, advances no iterator, and calls a model or function at most once.
-
-    Args:
-        job: `predict`, `downsample`, `pyramid` or `transform`.
-        *args: The job's own arguments.
-        **kwargs: The job's own keywords.
-    """
-    if not hasattr(job, "_prepare"):
-        raise TypeError(
-            f"plan takes tw.predict, tw.downsample, tw.pyramid or tw.transform, then its arguments; not {job!r}."
+    def prepared(stage: Stage) -> tuple[Stage, Callable[[Any], Any]]:
+        keeps = stage.keep and output.scratch.durable
+        return stage, executor.prepare(
+            _Keeping(stage.name, stage.run, output.scratch) if keeps else stage.run
         )
-    return job._prepare(*args, **kwargs).plan
+
+    waiting = list(map(prepared, stages))
+    with output.writing():
+        while waiting:
+            stage, fn = waiting.pop(0)
+            how: dict[str, Any] = {
+                "slots": stage.at_once(options)[1],
+                "ordered": stage.ordered,
+                "receive": receive,
+            }
+            with (
+                progress_bar(options.progress, stage.name, stage.units, stage.unit, stage.done) as bar,
+                closing(executor.map(fn, stage.tasks, report=bar.update, **how)) as values,
+            ):
+                later = stage.collect(values) if stage.collect else None
+                deque(values, maxlen=0)  # The tasks run only as their values are taken.
+            waiting[:0] = map(prepared, later or ())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -20,6 +21,11 @@ def whole(shape: Sequence[int]) -> Box:
 
 def box_shape(box: Box) -> Shape:
     return tuple(s.stop - s.start for s in box)
+
+
+def stops(box: Box) -> Shape:
+    """The shape of the least array that holds `box`."""
+    return tuple(s.stop for s in box)
 
 
 def box_size(box: Box) -> int:
@@ -46,11 +52,16 @@ def with_axis(box: Box, axis: int, start: int, stop: int) -> Box:
     return (*box[:axis], slice(start, stop), *box[axis + 1 :])
 
 
+def shrink(box: Box, factors: Sequence[int]) -> Box:
+    """The blocks of `factors` cells that `box` touches."""
+    return tuple(slice(s.start // f, ceil_div(s.stop, f)) for s, f in zip(box, factors, strict=True))
+
+
 def tiles_touching(box: Box, tile: Sequence[int]) -> Iterator[Shape]:
     """The grid positions of the tiles that `box` touches, in C order."""
     if box_size(box) == 0:
         return iter(())
-    return product(*(range(s.start // t, ceil_div(s.stop, t)) for s, t in zip(box, tile, strict=True)))
+    return product(*(range(span.start, span.stop) for span in shrink(box, tile)))
 
 
 def grow(unit: Sequence[int], shape: Sequence[int], cells: int, axes: Sequence[int] | None = None) -> Shape:
@@ -67,31 +78,26 @@ def grow(unit: Sequence[int], shape: Sequence[int], cells: int, axes: Sequence[i
 
 @dataclass(frozen=True)
 class Tiling:
-    """`shape` cut into boxes of `tile`, shorter at the far edges: a lazy sequence in C order."""
+    """`box`, cut along a grid of `tile` that starts at the origin: a lazy sequence in C order."""
 
-    shape: Shape
+    box: Box
     tile: Shape
 
-    @property
-    def counts(self) -> Shape:
-        return tuple(ceil_div(n, t) for n, t in zip(self.shape, self.tile, strict=True))
+    @cached_property
+    def _grid(self) -> Box:
+        return shrink(self.box, self.tile)
 
     def __len__(self) -> int:
-        return math.prod(self.counts)
+        return box_size(self._grid) if box_size(self.box) else 0
 
     def __getitem__(self, index: int) -> Box:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        position = []
-        for count in reversed(self.counts):
-            index, at = divmod(index, count)
-            position.append(at)
-        return self.box(position[::-1])
+        spans = []
+        for steps, side in zip(reversed(self._grid), reversed(self.tile), strict=True):
+            index, step = divmod(index, steps.stop - steps.start)
+            spans.append(slice((steps.start + step) * side, (steps.start + step + 1) * side))
+        return intersect(tuple(reversed(spans)), self.box)
 
     def __iter__(self) -> Iterator[Box]:
         return map(self.__getitem__, range(len(self)))
-
-    def box(self, position: Sequence[int]) -> Box:
-        return tuple(
-            slice(i * t, min((i + 1) * t, n)) for i, t, n in zip(position, self.tile, self.shape, strict=True)
-        )

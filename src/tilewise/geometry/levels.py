@@ -1,11 +1,12 @@
 """The levels of a pyramid: their factors, and tiles that nest from one level into the next."""
 
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilewise.geometry.boxes import Box, Shape, Tiling, box_size, ceil_div, grow, intersect
+from tilewise.geometry.boxes import Box, Shape, Tiling, box_size, ceil_div, grow, shrink
 
 
 def next_step(voxel: Sequence[float]) -> Shape:
@@ -15,43 +16,8 @@ def next_step(voxel: Sequence[float]) -> Shape:
     return (2,) * len(voxel) if max(voxel) / min(voxel) < max(doubled) / min(doubled) else finest
 
 
-def shrink(box: Box, factors: Sequence[int]) -> Box:
-    """The blocks that `box` touches."""
-    return tuple(slice(s.start // f, ceil_div(s.stop, f)) for s, f in zip(box, factors, strict=True))
-
-
 def magnify(box: Box, factors: Sequence[int]) -> Box:
     return tuple(slice(s.start * f, s.stop * f) for s, f in zip(box, factors, strict=True))
-
-
-def times(a: Sequence[int], b: Sequence[int]) -> Shape:
-    return tuple(p * q for p, q in zip(a, b, strict=True))
-
-
-@dataclass(frozen=True)
-class Cover:
-    """`box`, cut along a grid of `tile` that starts at the origin: a lazy sequence in C order."""
-
-    box: Box
-    tile: Shape
-
-    @cached_property
-    def _grid(self) -> Box:
-        return shrink(self.box, self.tile)
-
-    def __len__(self) -> int:
-        return box_size(self._grid) if box_size(self.box) else 0
-
-    def __iter__(self) -> Iterator[Box]:
-        return map(self.__getitem__, range(len(self)))
-
-    def __getitem__(self, index: int) -> Box:
-        if not 0 <= index < len(self):
-            raise IndexError(index)
-        counts = tuple(s.stop - s.start for s in self._grid)
-        at = Tiling(counts, (1,) * len(counts))[index]
-        moved = tuple(slice(a.start + g.start, a.stop + g.start) for a, g in zip(at, self._grid, strict=True))
-        return intersect(magnify(moved, self.tile), self.box)
 
 
 @dataclass(frozen=True)
@@ -104,8 +70,8 @@ class Nesting:
         return tiles
 
     @property
-    def tasks(self) -> Cover:
-        return Cover(self.reach[-1], self.tiles[-1])
+    def tasks(self) -> Tiling:
+        return Tiling(self.reach[-1], self.tiles[-1])
 
     def largest(self, level: int, tile: Shape | None = None) -> int:
         """The most cells in a tile of `level`, with the rest of the shards that its own cells lie in."""
@@ -116,7 +82,7 @@ class Nesting:
     @property
     def span(self) -> Shape:
         """The cells of level 0 under a tile of the first written level: reads never cross its borders."""
-        return times(self.tiles[1], self.steps[0]) if self.first else self.tiles[0]
+        return tuple(map(operator.mul, self.tiles[1], self.steps[0])) if self.first else self.tiles[0]
 
     @cached_property
     def cells_decoded(self) -> int:

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import count
 from typing import Any
 
 import numpy as np
 
 from tilewise.geometry.permutation import Permutation, derive_key, fresh_seed
-from tilewise.jobs.table.values import as_array
+from tilewise.models.arrays import MAX_DEPTH, map_leaves, to_numpy
 from tilewise.runtime.budget import parse_memory, settle_budget, whole_number
 
 Columns = list[np.ndarray]
 Build = Callable[[Columns], Any]
 
-_MAX_DEPTH = 16
+
 _FIRST_BYTES = 2**25
 _MAX_DRAW = 2**16
 _UNCACHED_BYTES = 2**24
@@ -184,35 +185,36 @@ def _checked(groups: Iterator[Any]) -> Iterator[tuple[Columns, Build]]:
     for group in groups:
         number += 1  # enumerate would keep the last group alive while the next is loaded.
         found: dict[str, np.ndarray] = {}
-        outline = _take_apart(group, "", found, number, 0)
+        outline = map_leaves(partial(_take_column, found, number), group, _is_branch)
         if len({len(column) for column in found.values()}) > 1:
             lengths = ", ".join(f"{path} has {len(column)}" for path, column in found.items())
             raise ValueError(f"The columns of group {number} differ in their number of rows: {lengths}.")
         if found and len(next(iter(found.values()))):
             if not expected:
                 expected = {path: (c.shape[1:], c.dtype) for path, c in found.items()}
-                first, build = number, _builder(outline)
+                first, build = number, partial(_build, outline)
             _require_alike(found, number, expected, first)
             yield [found[path] for path in expected], build
         del group, found
 
 
-def _take_apart(node: Any, path: str, found: dict[str, np.ndarray], number: int, depth: int) -> Any:
-    """Put the arrays under `node` in `found`, and return `node` with each one's position in its place."""
-    if depth > _MAX_DEPTH:
-        raise ValueError(f"Group {number} is nested more than {_MAX_DEPTH} deep. Does it hold itself?")
-    if isinstance(node, Mapping):
-        return {k: _take_apart(v, f"{path}[{k!r}]", found, number, depth + 1) for k, v in node.items()}
-    if isinstance(node, tuple):
-        items = [_take_apart(v, f"{path}[{i}]", found, number, depth + 1) for i, v in enumerate(node)]
-        return _like(node, items)
-    if not depth and isinstance(node, list) and node and getattr(node[0], "ndim", 0) > 0:
+def _is_branch(node: Any) -> bool:
+    """A list is a column, not a container of columns."""
+    return isinstance(node, Mapping | tuple)
+
+
+def _take_column(found: dict[str, np.ndarray], number: int, node: Any, keys: tuple[Any, ...]) -> int:
+    """Add one leaf of group `number` to `found`, and return its position there."""
+    if len(keys) > MAX_DEPTH:
+        raise ValueError(f"Group {number} is nested more than {MAX_DEPTH} deep. Does it hold itself?")
+    path = "".join(f"[{key!r}]" for key in keys)
+    if not keys and isinstance(node, list) and node and getattr(node[0], "ndim", 0) > 0:
         raise TypeError(
             f"Group {number} is a list of arrays, which could be columns or rows. "
             "Pass tuple(group) for columns, or np.stack(group) for rows."
         )
     try:
-        column = as_array(node)
+        column = to_numpy(node)
     except (TypeError, ValueError) as error:
         raise type(error)(f"Group {number}{path} cannot be made into an array: {error}") from None
     if column.ndim == 0:
@@ -224,18 +226,8 @@ def _take_apart(node: Any, path: str, found: dict[str, np.ndarray], number: int,
     return len(found) - 1
 
 
-def _like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
-    return model._make(items) if hasattr(model, "_make") else tuple(items)
-
-
-def _builder(outline: Any) -> Build:
-    if isinstance(outline, dict):
-        named = {key: _builder(child) for key, child in outline.items()}
-        return lambda columns: {key: build(columns) for key, build in named.items()}
-    if isinstance(outline, tuple):
-        parts = [_builder(child) for child in outline]
-        return lambda columns: _like(outline, [build(columns) for build in parts])
-    return lambda columns: columns[outline]
+def _build(outline: Any, columns: Columns) -> Any:
+    return map_leaves(lambda position, _: columns[position], outline)
 
 
 def _require_alike(

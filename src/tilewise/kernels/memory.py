@@ -1,4 +1,7 @@
-"""Raw memory access for kernels that move bytes, so that one compiled loop serves every dtype and layout."""
+"""Raw memory access for kernels that move bytes, so that one compiled loop serves every dtype and layout.
+
+An address does not keep its array alive. Whoever passes one to a kernel holds the array until the kernel returns.
+"""
 
 from typing import Any
 

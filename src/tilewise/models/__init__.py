@@ -1,1 +1,1 @@
-"""Turning a model into a callable on NumPy arrays."""
+"""A model as a callable on NumPy arrays."""

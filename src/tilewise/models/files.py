@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.models.runner import Outputs, as_runner
+from tilewise.models.choosing import as_runner
+from tilewise.models.runner import Outputs
 
 #: A model, and its input's shape, with None for each length that is free.
 Loaded = tuple[Callable[[np.ndarray], Outputs], list[int | None]]
@@ -24,9 +25,8 @@ def _onnx(path: Path, device: str | None) -> Loaded:
         raise ValueError(f'device="{device}" is not one that this onnxruntime has. Use device="cpu".')
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # Its errors are raised as well.
-    options.intra_op_num_threads = int(
-        os.environ.get("OMP_NUM_THREADS") or 0
-    )  # A worker's share of the cores.
+    # In a worker, this variable holds its share of the cores.
+    options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS") or 0)
     providers = [(provider, {"device_id": number} if number else {})]
     session = runtime.InferenceSession(path, options, providers=providers)
     entry = _only(session.get_inputs())
@@ -97,13 +97,9 @@ class FileModel:
                 f"{batch.shape[1:]}. Change --size, or rearrange the batch with --prepare."
             )
         step = (shape[0] if shape else None) or len(batch)
-        parts = [
-            run(
-                batch[at : at + step]
-                if at + step <= len(batch)
-                else np.resize(batch[at:], (step, *batch.shape[1:]))
-            )
-            for at in range(0, len(batch), step)
-        ]
+        parts = []
+        for at in range(0, len(batch), step):
+            some = batch[at : at + step]
+            parts.append(run(some if len(some) == step else np.resize(some, (step, *batch.shape[1:]))))
         outputs = {key: np.concatenate([part[key] for part in parts])[: len(batch)] for key in parts[0]}
         return outputs if len(outputs) > 1 else outputs.popitem()[1]

@@ -1,11 +1,13 @@
 """Any model as a function from NumPy arrays to NumPy arrays."""
 
-import sys
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
+
+from tilewise.models.arrays import to_numpy
 
 #: A model's outputs by key, position or field name. A lone array's key is None.
 Outputs = dict[Any, np.ndarray]
@@ -28,20 +30,6 @@ class Runner:
         return lambda: outputs
 
 
-def as_runner(model: Any, device: Any) -> Runner:
-    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        from tilewise.models.torch import torch_runner
-
-        return torch_runner(model, device)
-    if not callable(model):
-        raise TypeError(f"model must be a function or a torch.nn.Module, not a {type(model).__name__}.")
-    if device is not None:
-        raise ValueError(
-            f"device={device!r} applies only to a torch.nn.Module. A function moves its own input."
-        )
-    return Runner(model)
-
-
 def named(result: Any) -> dict[Any, Any]:
     """A model's result as a dict, without its None entries."""
     if isinstance(result, tuple):
@@ -55,12 +43,13 @@ def named(result: Any) -> dict[Any, Any]:
 
 
 def as_outputs(result: Any) -> Outputs:
-    return {key: to_numpy(value) for key, value in named(result).items()}
+    return {key: returned_array(value) for key, value in named(result).items()}
 
 
-def to_numpy(value: Any) -> np.ndarray:
-    if "torch" in sys.modules and isinstance(value, (torch := sys.modules["torch"]).Tensor):
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    if np.ma.is_masked(value) and value.dtype.kind == "f":
-        return value.filled(np.nan)
-    return np.asarray(value)
+def returned_array(value: Any) -> np.ndarray:
+    """What the user's model or `finish` returned, as an array."""
+    if isinstance(value, np.ma.MaskedArray) and value.dtype.kind not in "fc":
+        if np.ma.is_masked(value):
+            warnings.warn(f"The mask of a {value.dtype} output is lost. Use .filled(value).", stacklevel=2)
+        value = value.data
+    return to_numpy(value)

@@ -10,16 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from tilewise.models.arrays import map_leaves
 from tilewise.models.runner import Outputs, Runner, as_outputs, named
-
-
-def _each(fn: Callable[[Any], Any], value: Any) -> Any:
-    """`fn` on every array in nested dicts, tuples and lists."""
-    if isinstance(value, Mapping):
-        return {key: _each(fn, item) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)(_each(fn, item) for item in value)
-    return fn(value) if isinstance(value, np.ndarray | torch.Tensor) else value
 
 
 class TorchRunner(Runner):
@@ -55,19 +47,22 @@ class TorchRunner(Runner):
     def _upload(self, tensor: Any) -> Any:
         return tensor.to(self._device)
 
-    def _input(self, value: Any) -> Any:
+    def _input(self, value: Any, _: object) -> Any:
         """Integers travel as they are, and are converted on the device. An integer tensor is meant so, and stays."""
         if isinstance(value, np.ndarray):
             tensor = self._upload(torch.from_numpy(np.require(value, requirements=["C", "W"])))
-        else:
+        elif isinstance(value, torch.Tensor):
             tensor = self._upload(value)
+        else:
+            return value
         if tensor.is_floating_point():
             return tensor.to(self._dtype or tensor.dtype)
         converts = isinstance(value, np.ndarray) and not tensor.is_complex()
         return tensor.to(self._dtype or torch.get_default_dtype()) if converts else tensor
 
     def _call(self, inputs: Any) -> dict[Any, Any]:
-        result = self._module(_each(self._input, inputs))
+        inputs = map_leaves(self._input, inputs, lambda v: isinstance(v, Mapping) or type(v) in (tuple, list))
+        result = self._module(inputs)
         return named(tuple(result) if isinstance(result, list) else result)
 
     def start(self, inputs: Any) -> Callable[[], Outputs]:

@@ -31,17 +31,19 @@ def format_size(size: float) -> str:
     return str(humanfriendly.format_size(int(size)))
 
 
+class BudgetTooSmall(ValueError):
+    """The job cannot run within the `memory` that the user gave."""
+
+
 def settle_budget(memory: int | None, least: int) -> int:
     """The bytes that a job may use, given what the user asked for and the least that works."""
     if memory is None:
         return max(DEFAULT_MEMORY, least)
     if memory < least:
-        refusal = ValueError(
+        raise BudgetTooSmall(
             f"memory={memory} ({format_size(memory)}) is too small for this job. "
             f'The least that works is {least} bytes: pass memory="{-(-least // 10**6)}MB" or more.'
         )
-        refusal.least = least  # type: ignore[attr-defined]
-        raise refusal
     return memory
 
 

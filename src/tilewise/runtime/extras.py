@@ -1,5 +1,6 @@
 """Optional dependencies."""
 
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -13,3 +14,8 @@ def require(module: str, extra: str) -> Any:
             f'{error.name} is not installed. Install it with: pip install "tilewise[{extra}]"',
             name=error.name,
         ) from error
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing: a library that is not loaded has made no objects."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

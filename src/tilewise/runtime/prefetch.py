@@ -4,13 +4,14 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from tilewise.runtime.forks import PerProcess
 
 T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
+
 
 #: For reads, which mostly wait. A read never waits for other work in this pool.
 READERS = PerProcess(partial(ThreadPoolExecutor, 32, "tilewise-read"))
@@ -18,16 +19,22 @@ READERS = PerProcess(partial(ThreadPoolExecutor, 32, "tilewise-read"))
 # Threads are used again, each in one role: glibc would give every new one an arena, and keep its freed batches there.
 _IDLE: PerProcess[dict[str | None, list[ThreadPoolExecutor]]] = PerProcess(partial(defaultdict, list))
 
-_MOST_AHEAD = 64
+_MOST_STARTED = 64
+_MOST_BYTES_AHEAD = 2**25
 
 
-class Pending(Protocol[T_co]):
-    """Work whose reads have started. `cost` is the bytes that starting it brought into memory."""
+@dataclass(slots=True)
+class Pending(Generic[T]):
+    """Work whose reads have started. `finish` waits for its result, and `cost` is the bytes that they bring in."""
 
-    @property
-    def cost(self) -> int: ...
+    finish: Callable[[], T]
+    cost: int = 0
 
-    def finish(self) -> T_co: ...
+
+def read_ahead(room: int) -> tuple[int, int]:
+    """How many of `room` bytes to keep reading ahead, and how many those reads hold while they are decoded."""
+    ahead = min(room // 16, _MOST_BYTES_AHEAD)
+    return ahead, 3 * ahead
 
 
 def look_ahead(started: Iterable[Pending[T]], budget: int) -> Iterator[T]:
@@ -37,7 +44,7 @@ def look_ahead(started: Iterable[Pending[T]], budget: int) -> Iterator[T]:
     for item in started:
         ahead += item.cost if queue else 0
         queue.append(item)
-        while queue and (ahead >= budget or len(queue) > _MOST_AHEAD):
+        while queue and (ahead >= budget or len(queue) > _MOST_STARTED):
             yield queue.popleft().finish()
             ahead -= queue[0].cost if queue else 0
     while queue:

@@ -4,11 +4,13 @@ import sys
 from typing import Any
 
 
-def progress_bar(progress: bool | None, description: str, total: int | None, unit: str) -> Any:
+def progress_bar(progress: bool | None, description: str, total: int | None, unit: str, done: int) -> Any:
     """A tqdm bar on stderr. With `progress=None` it shows only on terminals and in notebooks."""
     from tqdm.auto import tqdm
 
     if progress is None:
         progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     large = total is None or total >= 10_000
-    return tqdm(desc=description, total=total, unit=f" {unit}", unit_scale=large, disable=not progress)
+    return tqdm(
+        desc=description, total=total, initial=done, unit=f" {unit}", unit_scale=large, disable=not progress
+    )

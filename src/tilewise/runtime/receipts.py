@@ -1,4 +1,4 @@
-"""What a running task tells the driver: its progress, and any parcels of results."""
+"""What a running task tells the driver: its progress, its value, and any cells of a result in memory."""
 
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -14,7 +14,7 @@ class Receipt:
     report: Callable[[int], Any] | None = None
     cancelled: Callable[[], bool] | None = None
     units: int = 0
-    parcels: list[Callable[[], None]] = field(default_factory=list)
+    parcels: list[Any] = field(default_factory=list)
     value: Any = None
 
 
@@ -36,14 +36,18 @@ def advance(units: int = 0) -> None:
         return
     if receipt.cancelled is not None and receipt.cancelled():
         raise CancelledError
-    if receipt.report is None:
-        receipt.units += units
-    elif units:
+    receipt.units += units
+    if receipt.report is not None and units:
         receipt.report(units)
 
 
-def post(parcel: Callable[[], None]) -> None:
-    """From inside a task: have the driver call `parcel()` when the task ends."""
+def units_done() -> int:
+    """From inside a task: its progress so far."""
+    return receipt.units if (receipt := _CURRENT.get()) else 0
+
+
+def post(parcel: Any) -> None:
+    """From inside a task: send `parcel` to the driver when the task ends."""
     receipt = _CURRENT.get()
     assert receipt is not None
     receipt.parcels.append(parcel)

@@ -1,9 +1,9 @@
 """Sending a job's function to other processes once, and bringing their exceptions back as they were."""
 
+import io
 import pickle
 import threading
 import traceback
-import types
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,39 +11,35 @@ from typing import Any
 
 import cloudpickle
 
+from tilewise.runtime.extras import is_instance
 from tilewise.runtime.receipts import Receipt, run_task
 
 
-def pack(value: Any, what: str) -> bytes:
+class _Pickler(cloudpickle.Pickler):
+    """It notes the futures that it meets: they stand for data that only a Dask cluster can give."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.futures: list[Any] = []
+
+    def reducer_override(self, part: Any) -> Any:
+        if is_instance(part, "distributed", "Future"):
+            self.futures.append(part)
+        return super().reducer_override(part)
+
+
+def pack(value: Any, what: str) -> tuple[bytes, list[Any]]:
+    """The pickle of `value`, and the Dask futures in it."""
+    file = io.BytesIO()
+    pickler = _Pickler(file)
     try:
-        return bytes(cloudpickle.dumps(value))
+        pickler.dump(value)
     except Exception as error:
         raise TypeError(
             f"{what} cannot be pickled for other processes: {error}. Open files, locks and connections "
             'inside the function, or use executor="threads".'
         ) from error
-
-
-def parts_of(value: Any) -> list[Any]:
-    """The objects that `value` is made of, as far as it pickles. Arrays' cells are not copied."""
-    parts: list[Any] = []
-
-    class Walker(cloudpickle.Pickler):
-        def reducer_override(self, part: Any) -> Any:
-            parts.append(part)
-            if type(part).__module__ != "numpy" or isinstance(part, type):
-                try:
-                    special = super().reducer_override(part)
-                    plain = special is NotImplemented and not callable(part)
-                    return (
-                        part.__reduce_ex__(5) if plain and type(part) not in self.dispatch_table else special
-                    )
-                except Exception:
-                    pass
-            return int, ()
-
-    Walker(types.SimpleNamespace(write=lambda data: None)).dump(value)
-    return parts
+    return file.getvalue(), pickler.futures
 
 
 class WorkerTraceback(Exception):
@@ -59,17 +55,16 @@ class Failure:
     def of(cls, error: BaseException) -> "Failure":
         trace = "".join(traceback.format_exception(error))
         # The usual pickle calls the class with `args`, which fails for many a user's exception.
+        problem: object = "it came back with another message"
         for form in (error, _Rebuilt(error)):
             try:
                 pickled = cloudpickle.dumps(form)
                 if str(pickle.loads(pickled)) == str(error):
                     return cls(pickled, trace)
-            except Exception:
-                continue
-        return cls(pickle.dumps(RuntimeError("".join(traceback.format_exception_only(error)))), trace)
-
-    def throw(self) -> None:
-        raise pickle.loads(self.pickled) from WorkerTraceback("\n" + self.trace)
+            except Exception as reason:
+                problem = reason
+        text = "".join(traceback.format_exception_only(error))
+        return cls(pickle.dumps(RuntimeError(f"{text}It cannot be pickled: {problem}")), trace)
 
 
 @dataclass
@@ -125,5 +120,5 @@ def forget(token: str) -> bool:
 def unpack(answer: bytes) -> Receipt:
     outcome = pickle.loads(answer)
     if isinstance(outcome, Failure):
-        outcome.throw()
+        raise pickle.loads(outcome.pickled) from WorkerTraceback("\n" + outcome.trace)
     return outcome

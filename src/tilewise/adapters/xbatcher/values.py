@@ -12,6 +12,7 @@ from tilewise.adapters.xbatcher.layout import BatchLayout, Origins, Selector
 from tilewise.geometry.grid import Grid
 from tilewise.jobs.windows.cutter import Cutter
 from tilewise.runtime.budget import DEFAULT_MEMORY
+from tilewise.storage.sources.cache import BlockCache
 from tilewise.storage.sources.wrapping import as_source
 
 _ALL = slice(None)
@@ -73,14 +74,14 @@ class Values:
 
 
 class GatheredValues(Values):
-    """Cuts with a `Cutter`, which reads each chunk of a lazy variable once while it fits in `memory`."""
+    """Cuts with a `Cutter`, which reads each chunk of a lazy variable once while it stays in `cache`."""
 
-    def __init__(self, variable: xr.Variable, layout: BatchLayout, memory: int) -> None:
+    def __init__(self, variable: xr.Variable, layout: BatchLayout, cache: BlockCache) -> None:
         super().__init__(variable, layout, load=False, concat=False)
         columns = [self._cut_dims.index(dim) if dim in layout.sizes else -1 for dim in variable.dims]
         spans = [layout.sizes[dim] for dim in self._cut_dims]
         self._source = as_source(variable)
-        self._cutter = Cutter(self._source, columns, spans, memory=memory)
+        self._cutter = Cutter(self._source, columns, spans, cache=cache)
         # Without chunks there is no decoding to share, and a large window is read fastest in one piece.
         large = math.prod(self._cutter.shape) >= math.prod(self._cutter.block)
         self._read_whole = large and self._source.chunks is None
@@ -110,27 +111,15 @@ def open_values(
     variables: Mapping[Hashable, xr.Variable], layout: BatchLayout, *, concat: bool, load: Container[Hashable]
 ) -> dict[Hashable, Values]:
     """How to cut each variable. Those in `load` end up in memory, and share one budget for their chunks."""
-    cut = {
-        name: variable
-        for name, variable in variables.items()
-        if layout.sizes.keys() & set(variable.dims) and _has_plain_cells(variable)
-    }
-    memory = _shares({name: v.nbytes for name, v in cut.items() if name in load and not v._in_memory})
-    return {
-        name: GatheredValues(variable, layout, memory.get(name, DEFAULT_MEMORY))
-        if name in memory or (concat and name in cut and variable._in_memory and variable.ndim > 1)
-        else Values(variable, layout, load=name in load, concat=concat)
-        for name, variable in variables.items()
-    }
-
-
-def _shares(sizes: Mapping[Hashable, int]) -> dict[Hashable, int]:
-    """Equal shares of the budget. What a small variable cannot use goes to the larger ones."""
-    shares, left = {}, DEFAULT_MEMORY
-    for done, name in enumerate(sorted(sizes, key=sizes.__getitem__)):
-        shares[name] = left // (len(sizes) - done)
-        left -= min(shares[name], sizes[name])
-    return shares
+    cache, values = BlockCache(DEFAULT_MEMORY), dict[Hashable, Values]()
+    for name, variable in variables.items():
+        is_cut = layout.sizes.keys() & set(variable.dims) and _has_plain_cells(variable)
+        worth_gathering = (concat and variable.ndim > 1) if variable._in_memory else name in load
+        if is_cut and worth_gathering:
+            values[name] = GatheredValues(variable, layout, cache)
+        else:
+            values[name] = Values(variable, layout, load=name in load, concat=concat)
+    return values
 
 
 def merge_axes(

@@ -1,6 +1,8 @@
 """`.batches(…)` for windows and tables: order, ranks and resumable iteration."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -8,8 +10,10 @@ import numpy as np
 from tilewise.geometry.boxes import ceil_div
 from tilewise.geometry.permutation import derive_key, fresh_seed
 from tilewise.jobs.batches.batch import Batch
+from tilewise.models.arrays import leaves
 from tilewise.runtime.budget import parse_memory, whole_number
 from tilewise.runtime.prefetch import Pending, look_ahead
+from tilewise.storage.sources.base import Source
 
 #: Positions in an epoch to item numbers.
 Order = Callable[[np.ndarray], np.ndarray]
@@ -32,13 +36,90 @@ class Reader(Protocol):
         """Start reading the items with these valid, non-negative numbers."""
 
 
-class Batched(Protocol):
-    """What `Batches` and `tilewise.torch` need of `Windows` and `Table`."""
+class Batched(ABC):
+    """What `Windows` and `Table` share: numbered items that are read in batches."""
 
+    @abstractmethod
     def __len__(self) -> int: ...
 
+    @abstractmethod
+    def _sources(self) -> list[Source]:
+        """The arrays that items are read from."""
+
+    @abstractmethod
     def _reader(self, n: int, memory: int | None) -> Reader:
         """For batches of up to `n` items. It refuses a budget that is too small."""
+
+    def batches(
+        self,
+        n: int,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        epoch: int = 0,
+        drop_last: bool = False,
+        rank: int = 0,
+        world_size: int = 1,
+        memory: int | str | None = None,
+    ) -> "Batches":
+        """Every window or row once, `n` at a time.
+
+        Args:
+            n: Items in a batch.
+            shuffle: Over all items if the source is in memory or fits `memory`; otherwise over as many
+                random chunks at a time as fit.
+            seed: With it, the order depends only on the arguments and the source's shape, dtype and chunks.
+                Without it, each pass is shuffled afresh.
+            epoch: Gives another order for the same seed.
+            drop_last: Drop a short last batch, and any items that ranks cannot share equally. Otherwise up
+                to `world_size - 1` items are repeated.
+            rank: This process's number among `world_size`.
+            world_size: How many processes share the epoch.
+            memory: The budget for decoded chunks and one batch: bytes, or text such as "2GB". Default: 1 GiB.
+
+        Returns:
+            A sequence of `Batch`. Its iterators have `state_dict()` and `load_state_dict()`.
+        """
+        budget = parse_memory(memory)
+        settings = _Settings(
+            count=len(self),
+            n=whole_number("The batch size", n),
+            shuffle=bool(shuffle),
+            epoch=whole_number("epoch", epoch, 0),
+            drop_last=bool(drop_last),
+            rank=whole_number("rank", rank, 0),
+            world_size=whole_number("world_size", world_size),
+            memory=budget if shuffle else None,
+        )
+        if rank >= world_size:
+            raise ValueError(f"rank={rank} must be below world_size={world_size}.")
+        if shuffle and seed is None and world_size > 1:
+            raise ValueError(
+                "Shuffling over several ranks needs the same seed on each, or they would overlap. Pass seed=0."
+            )
+        reader = self._reader(min(settings.n, max(len(settings.positions), 1)), budget)
+        return Batches(reader, settings, None if seed is None else whole_number("seed", seed, None))
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """All that a rank's order depends on, besides the seed. A saved state records it."""
+
+    count: int
+    n: int
+    shuffle: bool
+    epoch: int
+    drop_last: bool
+    rank: int
+    world_size: int
+    memory: int | None
+
+    @property
+    def positions(self) -> range:
+        """Each rank takes one stretch of the epoch, so that ranks seldom read the same chunk."""
+        share = self.count // self.world_size if self.drop_last else ceil_div(self.count, self.world_size)
+        dropped = share % self.n if self.drop_last else 0
+        return range(self.rank * share, (self.rank + 1) * share - dropped)
 
 
 def item_number(index: Any, count: int, what: str) -> int:
@@ -51,50 +132,18 @@ def item_number(index: Any, count: int, what: str) -> int:
 class Batches:
     """One rank's batches for one epoch. It has `len`, `[i]` and resumable iterators."""
 
-    def __init__(
-        self,
-        items: Batched,
-        n: int,
-        *,
-        shuffle: bool = False,
-        seed: int | None = None,
-        epoch: int = 0,
-        drop_last: bool = False,
-        rank: int = 0,
-        world_size: int = 1,
-        memory: int | str | None = None,
-    ) -> None:
-        self._n, self._count = whole_number("The batch size", n), len(items)
-        self._seed = None if seed is None else whole_number("seed", seed, None)
-        self._shuffle, self._epoch = bool(shuffle), whole_number("epoch", epoch, 0)
-        rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size)
-        if rank >= world_size:
-            raise ValueError(f"rank={rank} must be below world_size={world_size}.")
-        if shuffle and seed is None and world_size > 1:
-            raise ValueError(
-                "Shuffling over several ranks needs the same seed on each, or they would overlap. Pass seed=0."
-            )
-        # Each rank takes one stretch of the order, so that ranks seldom read the same chunk.
-        share = self._count // world_size if drop_last else ceil_div(self._count, world_size)
-        self._first, self._share = rank * share, share - share % self._n if drop_last else share
-        self._reader = items._reader(min(self._n, max(share, 1)), parse_memory(memory))
-        self._settings = {
-            "count": self._count,
-            "n": self._n,
-            "shuffle": self._shuffle,
-            "epoch": self._epoch,
-            "drop_last": bool(drop_last),
-            "rank": rank,
-            "world_size": world_size,
-            "memory": parse_memory(memory) if shuffle else None,
-        }
-        self._indexed = _Pass(self, self._new_seed())
+    def __init__(self, reader: Reader, settings: _Settings, seed: int | None) -> None:
+        self._reader, self._settings, self._seed = reader, settings, seed
+        self._indexed = self._pass(self._new_seed())
+
+    def _pass(self, seed: int) -> "_Pass":
+        return _Pass(self._reader, self._settings, seed, self._settings.positions, self._settings.n)
 
     def _new_seed(self) -> int:
         return fresh_seed() if self._seed is None else self._seed
 
     def __len__(self) -> int:
-        return ceil_div(self._share, self._n)
+        return ceil_div(len(self._settings.positions), self._settings.n)
 
     def __getitem__(self, index: int) -> Batch:
         return self._indexed.start(item_number(index, len(self), "batch")).finish()
@@ -103,32 +152,29 @@ class Batches:
         return BatchIterator(self)
 
     def __repr__(self) -> str:
-        return f"Batches({len(self):,} of up to {self._n}{', shuffled' * self._shuffle})"
+        return f"Batches({len(self):,} of up to {self._settings.n}{', shuffled' if self._settings.shuffle else ''})"
 
     def _part(self, part: int, parts: int) -> Iterator[Batch]:
         """One of several equal stretches of this rank's share, for a DataLoader's workers, in handy batches."""
-        start, stop = self._share * part // parts, self._share * (part + 1) // parts
-        if start == stop:
+        share = self._settings.positions
+        own = share[len(share) * part // parts : len(share) * (part + 1) // parts]
+        if not own:
             return
         seed = self._new_seed()
-        first = _Pass(self, seed, start, start + 1).start(0).finish()
+        first = _Pass(self._reader, self._settings, seed, own, 1).start(0).finish()
         yield first
-        n = min(max(_HANDY_BYTES // max(_size(first.data), 1), 1), _SLAB)
-        yield from _Pass(self, seed, start + 1, stop, n).batches(0)
+        size = sum(leaf.nbytes if isinstance(leaf, np.ndarray) else len(leaf) for leaf in leaves(first.data))
+        n = min(max(_HANDY_BYTES // max(size, 1), 1), _SLAB)
+        yield from _Pass(self._reader, self._settings, seed, own[1:], n).batches(0)
 
 
 class _Pass:
-    """The batches of one order, from position `start` to `stop` of the rank's share."""
+    """Batches of `n` items, from these positions of one epoch."""
 
-    def __init__(
-        self, batches: Batches, seed: int, start: int = 0, stop: int | None = None, n: int = 0
-    ) -> None:
-        self._reader, self._n, self._count = batches._reader, n or batches._n, batches._count
-        self._key = derive_key(seed, batches._epoch) if batches._shuffle else None
-        self._start, self._stop = (
-            batches._first + start,
-            batches._first + (batches._share if stop is None else stop),
-        )
+    def __init__(self, reader: Reader, settings: _Settings, seed: int, positions: range, n: int) -> None:
+        self._reader, self._n, self._count = reader, n, settings.count
+        self._key = derive_key(seed, settings.epoch) if settings.shuffle else None
+        self._start, self._stop = positions.start, positions.stop
         self._order: Order | None = None
         self._slab = 0, np.empty(0, np.int64)
 
@@ -163,7 +209,7 @@ class BatchIterator:
 
     def _go(self, seed: int, position: int) -> None:
         self._seed, self._position = seed, position
-        self._rest = _Pass(self._batches, seed).batches(position)
+        self._rest = self._batches._pass(seed).batches(position)
 
     def __iter__(self) -> Self:
         return self
@@ -181,22 +227,21 @@ class BatchIterator:
 
     def state_dict(self) -> dict[str, Any]:
         """Where this pass stands, as a few plain values."""
-        return {"format": 1, **self._batches._settings, "seed": self._seed, "position": self._position}
+        return {
+            "format": 1,
+            **asdict(self._batches._settings),
+            "seed": self._seed,
+            "position": self._position,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Carry on from `state`, without reading the batches before it."""
         batches = self._batches
-        seeded = {"seed": batches._seed} if batches._shuffle and batches._seed is not None else {}
-        for name, value in {"format": 1, **batches._settings, **seeded}.items():
+        seeded = {"seed": batches._seed} if batches._settings.shuffle and batches._seed is not None else {}
+        for name, value in {"format": 1, **asdict(batches._settings), **seeded}.items():
             if state.get(name) != value:
                 raise ValueError(
                     f"The state was saved with {name}={state.get(name)!r}, but these batches have {name}={value!r}. "
                     "Make them with the same source and arguments."
                 )
         self._go(state["seed"], whole_number("position", state["position"], 0))
-
-
-def _size(data: Any) -> int:
-    if isinstance(data, dict | list):
-        return sum(map(_size, data.values() if isinstance(data, dict) else data))
-    return data.nbytes if isinstance(data, np.ndarray) else len(data)

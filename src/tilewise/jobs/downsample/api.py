@@ -13,13 +13,14 @@ from tilewise.coords.regrid import Move, bare, regrid
 from tilewise.engine.dims import extents
 from tilewise.engine.inputs import take_input
 from tilewise.engine.options import Options, Shared, one_of
+from tilewise.engine.plans import Job, job
 from tilewise.engine.results import Result
-from tilewise.engine.stages import Job, Plan, job
 from tilewise.geometry.boxes import whole
-from tilewise.jobs.downsample.cascade import Cascade, Work, plan_work
-from tilewise.jobs.downsample.reduction import Reduction, check_block, held_by
+from tilewise.jobs.downsample.cascade import Cascade, plan_work
+from tilewise.jobs.downsample.reduction import Reduction, check_block
 from tilewise.kernels.reduce import METHODS
-from tilewise.storage.formats.zarr.groups import ResultArray
+from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup
+from tilewise.storage.sources.base import locations_of
 
 
 @job
@@ -50,15 +51,15 @@ def downsample(
     if method is not None:
         one_of("method", method, METHODS)
     moves = {dim: Move.blocks(given.frame.sizes[dim], f) for dim, f in factors.items() if f > 1}
-    arrays, reductions = {}, {}
+    arrays, cascades = {}, {}
     for name, variable in given.variables.items():
-        dtype = variable.source.dtype
-        check_block([factors.get(dim, 1) for dim in variable.dims], variable.source.shape)
+        source = variable.source
+        check_block([factors.get(dim, 1) for dim in variable.dims], source.shape)
         key = "data" if name is None and options.out is not None else name
         if given.several and not moves.keys() & set(variable.dims):
-            reductions[key] = Reduction("nearest")
+            reduction = Reduction("nearest")
         else:
-            reductions[key] = Reduction.of(
+            reduction = Reduction.of(
                 variable, method, ignore, f"Variable {name!r}" if given.several else "The data"
             )
         attrs = {
@@ -67,26 +68,26 @@ def downsample(
             if k not in ("actual_range", "coordinates", "grid_mapping")
         }
         frame = _coarsened(given.frame, variable.dims, moves)
-        arrays[key] = ResultArray(frame, dtype, attrs, held_by(dtype, variable.nodata))
+        arrays[key] = ResultArray(frame, source.dtype, attrs, variable.held_nodata, like=source.array)
+        step = tuple(min(factors.get(dim, 1), max(given.frame.sizes[dim], 1)) for dim in variable.dims)
+        cascades[key] = Cascade(source, whole(source.shape), (step,), (), reduction)
+    group = ResultGroup(arrays, given.attrs)
+    settings = {
+        "factor": factors,
+        "reduction": [c.reduction.settings for c in cascades.values()],
+        **given.geometry(),
+    }
 
-    settings = {"factor": factors, "reduction": [r.settings for r in reductions.values()], **given.geometry()}
-    how: dict[str, Any] = {"labelled": given.labelled, "several": given.several, "attrs": given.attrs}
+    def arrange(options: Options) -> Job:
+        request = options.request("downsample", settings, locations_of(given.sources))
+        result = Result(group, options, request, labelled=given.labelled, several=given.several)
+        filling = [replace(cascade, sinks=(None, result.sinks[key])) for key, cascade in cascades.items()]
+        work = plan_work(filling, options, "downsample", result.at_end)
+        details = {"factor": factors, "method": method or "mean", **result.describe()}
+        plan = work.plan("downsample", options, result.nbytes, details, result.at_end)
+        return Job(plan, partial(result.run, work.stages))
 
-    def arrange(options: Options) -> tuple[Result, Work]:
-        result, cascades = Result(arrays, options, "downsample", settings, given.sources, **how), []
-        for (name, sink), variable in zip(result.sinks.items(), given.variables.values(), strict=True):
-            source, sizes = variable.source, given.frame.sizes
-            if sink.array is not None and source.array is not None:
-                # In the source's memory order, so that nothing is transposed.
-                sink.array = np.empty_like(source.array, sink.dtype, shape=sink.shape)
-            step = tuple(min(factors.get(dim, 1), max(sizes[dim], 1)) for dim in variable.dims)
-            cascades.append(Cascade(source, whole(source.shape), (step,), (None, sink), reductions[name]))
-        return result, plan_work(cascades, options, "downsample", result.least)
-
-    result, work = options.fitting(arrange)
-    details = {"factor": factors, "method": method or "mean", **result.describe()}
-    plan = Plan("downsample", work.tasks, work.bytes_read, result.nbytes, work.memory, details)
-    return Job(plan, partial(result.run, work.stages))
+    return options.fitting(arrange)
 
 
 def _coarsened(frame: Frame, dims: tuple[Hashable, ...], moves: Mapping[Hashable, Move]) -> Frame:
@@ -107,9 +108,8 @@ def _at_centres(
     longitude = str(name).lower() in ("lon", "longitude") or str(coord.attrs.get("units")) == "degrees_east"
     for axis, dim in enumerate(coord.dims):
         if dim in moves and coord.shape[axis] > 1:
-            positions = moves[dim].positions_along(
-                None if (index := frame.index(dim)) is None else index.values
-            )
+            index = frame.index(dim)
+            positions = moves[dim].positions_along(None if index is None else index.values)
             cells = np.minimum(positions.astype(int), coord.shape[axis] - 2)
             low = values.take(cells, axis)
             rise = values.take(cells + 1, axis) - low

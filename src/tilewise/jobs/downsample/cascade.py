@@ -5,23 +5,36 @@ all the source under it, and writes each shard once, when it is whole.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 
 from tilewise.engine.options import Options
-from tilewise.engine.stages import Stage
-from tilewise.geometry.boxes import Box, Shape, as_view, box_shape, box_size, grow, intersect, relative, whole
-from tilewise.geometry.levels import Cover, Nesting, magnify, shrink
+from tilewise.engine.plans import Plan
+from tilewise.engine.stages import Stage, peak_memory
+from tilewise.geometry.boxes import (
+    Box,
+    Shape,
+    Tiling,
+    as_view,
+    box_shape,
+    box_size,
+    grow,
+    intersect,
+    relative,
+    shrink,
+    whole,
+)
+from tilewise.geometry.levels import Nesting, magnify
 from tilewise.jobs.downsample.reduction import Reduction
 from tilewise.kernels.reduce import reduce_blocks, working_bytes
 from tilewise.runtime.budget import settle_budget
 from tilewise.runtime.receipts import advance
-from tilewise.storage.formats.zarr.layout import write_overhead
 from tilewise.storage.sources.base import Source
+from tilewise.storage.stores.bulk import write_overhead
 
 #: Reading less than this at a time costs calls, and reading more spills out of the processor's cache.
 _READ_BYTES = 2**23
@@ -37,7 +50,7 @@ class Cascade:
         cells: The part of the source that holds cells. Blocks are counted from the origin all the same.
         sinks: One for each level, the source's first: None, unless it is to be copied. A level may be
             smaller than its blocks would make it. Unless it is the last, it must be a `Source` too.
-        watch: Is shown the source's cells before they are written.
+        finds_largest: Whether each task that copies the source returns its `largest` value.
     """
 
     source: Source
@@ -45,7 +58,7 @@ class Cascade:
     steps: tuple[Shape, ...]
     sinks: tuple[Any, ...]
     reduction: Reduction
-    watch: Callable[[np.ndarray], None] | None = None
+    finds_largest: bool = False
 
     def part(self, start: int, count: int) -> "Cascade":
         """`count` steps from level `start`, once that is stored."""
@@ -80,6 +93,14 @@ def _memory_order(array: np.ndarray) -> list[int]:
     return sorted(range(array.ndim), key=lambda axis: (array.shape[axis] > 1, -abs(array.strides[axis])))
 
 
+@dataclass
+class _Running:
+    """What one task holds: a buffer for each level, and the largest value that it has seen."""
+
+    buffers: dict[int, np.ndarray] = field(default_factory=dict)
+    largest: int = 0
+
+
 @dataclass(frozen=True)
 class _Pass:
     """One stage. Calling it runs a task."""
@@ -91,21 +112,17 @@ class _Pass:
 
     @classmethod
     def of(cls, cascade: Cascade, nesting: Nesting, read_bytes: int) -> "_Pass":
-        if not nesting.first or cascade.source.array is not None:
-            return cls(cascade, nesting, nesting.span)
-        return cls(
-            cascade,
-            nesting,
-            grow(nesting.tiles[0], nesting.span, read_bytes // cascade.source.dtype.itemsize),
-        )
+        piece = nesting.span
+        if nesting.first and cascade.source.array is None:
+            piece = grow(nesting.tiles[0], piece, read_bytes // cascade.source.dtype.itemsize)
+        return cls(cascade, nesting, piece)
 
     @property
     def memory(self) -> int:
         """The most that one running task holds."""
         cascade, nesting, size = self.cascade, self.nesting, self.cascade.source.dtype.itemsize
         blocks = [
-            math.prod(map(min, step, box_shape(box)))
-            for step, box in zip(nesting.steps, nesting.reach, strict=False)
+            math.prod(map(min, nesting.steps[j], box_shape(box))) for j, box in enumerate(nesting.reach[:-1])
         ]
         total = working_bytes(cascade.reduction.method, max(blocks, default=1))
         if cascade.in_place:
@@ -114,15 +131,19 @@ class _Pass:
             decoded = max(nesting.largest(0, self.piece), nesting.largest(0, nesting.chunk))
             total += decoded * size * cascade.source.overhead
         total += sum(nesting.largest(level) for level in range(1, len(cascade.sinks))) * size
-        stored = [nesting.largest(j, s.shard) for j, s in enumerate(cascade.sinks) if s and s.array is None]
-        return total + (write_overhead(max(stored) * size) if stored else 0)
+        stored = [nesting.largest(j, s.shard) for j, s in enumerate(cascade.sinks) if s and s.in_storage]
+        if stored:
+            return total + write_overhead(max(stored) * size)
+        sent = cascade.sinks[-1].array is None  # The tile's copy in the receipt, and its pickle at both ends.
+        return total + (4 * nesting.largest(len(cascade.steps)) * size if sent else 0)
 
-    def __call__(self, tile: Box) -> None:
-        top = len(self.cascade.steps)
+    def __call__(self, tile: Box) -> dict[str, int]:
+        top, task = len(self.cascade.steps), _Running()
         if self._is_stored(top, tile):
-            self._skip(top, tile)
+            self._skip(top, tile, task)
         else:
-            self._make(top, tile, {})
+            self._make(top, tile, task)
+        return {"largest": task.largest}
 
     def _is_stored(self, level: int, tile: Box) -> bool:
         sink = self.cascade.sinks[level]
@@ -133,35 +154,36 @@ class _Pass:
     def _under(self, level: int, tile: Box) -> Box:
         return intersect(magnify(tile, self.cascade.steps[level - 1]), self.nesting.reach[level - 1])
 
-    def _skip(self, level: int, tile: Box) -> None:
+    def _skip(self, level: int, tile: Box, task: _Running) -> None:
         for finer in range(level, 0, -1):
             tile = self._under(finer, tile)
+        if self.cascade.finds_largest:
+            copy = self.cascade.sinks[0]
+            task.largest = max(task.largest, *(int(copy.read(box).max()) for box in Tiling(tile, copy.shard)))
         advance(box_size(tile))
 
-    def _make(self, level: int, tile: Box, buffers: dict[int, np.ndarray]) -> tuple[Box, np.ndarray]:
+    def _make(self, level: int, tile: Box, task: _Running) -> tuple[Box, np.ndarray]:
         """Store a tile of `level` and all under it. Returns the part that the level has, and its values."""
         sink = self.cascade.sinks[level]
         cells = tile if sink is None else intersect(tile, whole(sink.shape))
         if sink is not None and level < len(self.cascade.steps) and self._is_stored(level, tile):
-            self._skip(level, tile)
+            self._skip(level, tile, task)
             return cells, sink.read(cells)
         if level == 0:
-            return cells, self._read(cells)
+            return cells, self._read(cells, task)
         # The shards at the near edges may start before the cells do.
         box = intersect(magnify(shrink(cells, sink.shard), sink.shard), whole(sink.shape))
         values = None if sink.array is None else sink.array[as_view(box)]
-        step = self.cascade.steps[level - 1]
-        for inner in Cover(
-            self._under(level, tile), self.nesting.tiles[level - 1] if level > 1 else self.piece
-        ):
-            finer, source = self._make(level - 1, inner, buffers)
+        step, reduction = self.cascade.steps[level - 1], self.cascade.reduction
+        inner_tile = self.nesting.tiles[level - 1] if level > 1 else self.piece
+        for inner in Tiling(self._under(level, tile), inner_tile):
+            finer, source = self._make(level - 1, inner, task)
             if values is None:
-                values = self._buffer(level, box, source, buffers)
+                values = self._buffer(level, box, source, task.buffers)
                 if box != cells:
                     values[...] = 0
             for part in _from_block_starts(intersect(finer, magnify(cells, step)), step):
                 out = values[as_view(relative(shrink(part, step), box))]
-                reduction = self.cascade.reduction
                 reduce_blocks(
                     source[as_view(relative(part, finer))], step, reduction.method, reduction.ignore, out
                 )
@@ -171,11 +193,11 @@ class _Pass:
             sink.write(box, values)
         return cells, values[as_view(relative(cells, box))]
 
-    def _read(self, cells: Box) -> np.ndarray:
+    def _read(self, cells: Box, task: _Running) -> np.ndarray:
         source, sink = self.cascade.source, self.cascade.sinks[0]
         values = source.read(cells) if source.array is None or sink else source.array[as_view(cells)]
-        if self.cascade.watch is not None:
-            self.cascade.watch(values)
+        if self.cascade.finds_largest:
+            task.largest = max(task.largest, int(values.max(initial=0)))
         if sink is not None:
             before = [(s.start % n, 0) for s, n in zip(cells, sink.shard, strict=True)]
             box = tuple(slice(s.start - n, s.stop) for s, (n, _) in zip(cells, before, strict=True))
@@ -188,9 +210,8 @@ class _Pass:
         if level not in buffers:
             buffers[level] = np.empty(self.nesting.largest(level), self.cascade.source.dtype)
         order, shape = _memory_order(like), box_shape(box)
-        return (
-            buffers[level][: math.prod(shape)].reshape([shape[a] for a in order]).transpose(np.argsort(order))
-        )
+        cells = buffers[level][: math.prod(shape)]
+        return cells.reshape([shape[a] for a in order]).transpose(np.argsort(order))
 
 
 def _from_block_starts(box: Box, step: Shape) -> list[Box]:
@@ -203,67 +224,62 @@ def _from_block_starts(box: Box, step: Shape) -> list[Box]:
 
 @dataclass(frozen=True)
 class Work:
-    """The stages of some cascades, with the figures of their plan."""
+    """The stages of some cascades, and the bytes that they decode from the sources."""
 
     stages: list[Stage]
-    tasks: int
     bytes_read: int
-    memory: int
+
+    def plan(
+        self, name: str, options: Options, written: int, details: dict[str, Any], at_end: int = 0
+    ) -> Plan:
+        tasks, memory = sum(stage.count or 0 for stage in self.stages), peak_memory(self.stages, options)
+        return Plan(name, tasks, self.bytes_read, written, max(memory, at_end), details)
 
 
-def plan_work(cascades: Sequence[Cascade], options: Options, name: str, least: int = 0) -> Work:
-    """Cut each cascade into stages that fit the budget. `least` is what the rest of the job needs."""
+def plan_work(cascades: Sequence[Cascade], options: Options, name: str, at_end: int = 0) -> Work:
+    """Cut each cascade into stages that fit the budget. `at_end` is what finishing the output needs."""
     cascades = [cascade for cascade in cascades if box_size(cascade.cells)]
     single = [c.part(start, 1) for c in cascades for start in range(max(len(c.steps), 1))]
     budget = settle_budget(
-        options.memory, max([least, *(_Pass.of(c, c.nesting(), 0).memory for c in single)])
+        options.memory, max([at_end, *(_Pass.of(c, c.nesting(), 0).memory for c in single)])
     )
-    stages, tasks, bytes_read, memory = [], 0, 0, least
+    stages, bytes_read = [], 0
     for cascade in cascades:
         start = 0
         while start < max(len(cascade.steps), 1):
-            run, slots = _deepest(cascade, start, budget, options)
-            cover = run.nesting.tasks
-            title = name if start == 0 else f"{name}, from level {start}"
-            stages.append(Stage(title, cover, run, box_size(run.cascade.cells), "cell", slots))
-            tasks += len(cover)
-            bytes_read += run.nesting.cells_decoded * cascade.source.dtype.itemsize * (start == 0)
-            memory = max(
-                memory,
-                run.memory
-                * min(slots or options.executor.per_machine, options.executor.per_machine, len(cover)),
+            run = _deepest(cascade, start, budget, options)
+            title, tasks = f"{name}, from level {start}" if start else name, run.nesting.tasks
+            stages.append(
+                Stage(title, tasks, run, len(tasks), box_size(run.cascade.cells), "cell", run.memory)
             )
+            if start == 0:
+                bytes_read += run.nesting.cells_decoded * cascade.source.dtype.itemsize
             start += max(len(run.cascade.steps), 1)
-    return Work(stages, tasks, bytes_read, memory)
+    return Work(stages, bytes_read)
 
 
-def _deepest(cascade: Cascade, start: int, budget: int, options: Options) -> tuple[_Pass, int | None]:
+def _deepest(cascade: Cascade, start: int, budget: int, options: Options) -> _Pass:
     """The stage from level `start`, with all the levels that fit and still leave tasks for every worker."""
     executor, size = options.executor, cascade.source.dtype.itemsize
     first = cascade.part(start, 1)
     # Fewer tasks at once may be worth it, if each then holds enough to decode its chunks only once.
-    counts = {
-        max(executor.per_machine >> halvings, 1) for halvings in range(executor.per_machine.bit_length())
-    }
+    counts = {executor.per_machine >> halvings for halvings in range(executor.per_machine.bit_length())}
     choices = [(_widest(first, budget // n, executor.workers), n) for n in counts]
-    run, slots = min(
+    run, together = min(
         ((run, n) for run, n in choices if n == 1 or run.memory * n <= budget),
         key=lambda choice: choice[0].nesting.cells_decoded * (1 + 1 / choice[1]),
     )
-    enough = (
-        1
-        if box_size(first.cells) * size <= _READ_BYTES
-        else min(4 * executor.workers, len(run.nesting.tasks))
-    )
+    small = box_size(first.cells) * size <= _READ_BYTES
+    enough = 1 if small else min(4 * executor.workers, len(run.nesting.tasks))
     for count in range(2, len(cascade.steps) - start + 1):
         deeper = cascade.part(start, count)
         wider = _Pass(deeper, deeper.nesting(run.nesting.seed), run.piece)
         tasks = len(wider.nesting.tasks)
         too_few = tasks < enough and executor.workers > 1
-        if wider.memory * slots > budget or too_few or box_size(first.cells) * size > _TASK_BYTES * tasks:
+        if wider.memory * together > budget or too_few or box_size(first.cells) * size > _TASK_BYTES * tasks:
             break
         run = wider
-    return run, 1 if len(run.nesting.tasks) == 1 else None if slots == executor.per_machine else slots
+    return run
 
 
 def _widest(cascade: Cascade, budget: int, workers: int) -> _Pass:

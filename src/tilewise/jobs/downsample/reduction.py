@@ -11,8 +11,8 @@ import numpy as np
 
 from tilewise.engine.inputs import Variable
 from tilewise.engine.options import one_of
+from tilewise.engine.values import held_by
 from tilewise.kernels.reduce import MAX_BLOCK, METHODS
-from tilewise.storage.formats.pyramids.levels import LABELS_MARK
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Reduction:
 
     @classmethod
     def of(cls, variable: Variable, method: Any, ignore: Any, what: str = "The data") -> "Reduction":
-        dtype = variable.source.dtype
+        dtype, by_nodata = variable.source.dtype, isinstance(ignore, str) and ignore == "nodata"
         if method is None and dtype.kind in "biu":
             raise ValueError(
                 f"{what} is {dtype}, so it may be labels, and needs a method. "
@@ -31,33 +31,29 @@ class Reduction:
             )
         method = one_of("method", "mean" if method is None else method, METHODS)
         if dtype.kind not in "biuf":
-            if method != "nearest" or not (
-                ignore is None or (isinstance(ignore, str) and ignore == "nodata")
-            ):
+            if method != "nearest" or not (ignore is None or by_nodata):
                 raise TypeError(
                     f"{what} is {dtype}, and only booleans, integers and floats can be reduced. "
                     'Use method="nearest" with no ignore, or convert it.'
                 )
             return cls(method)
-        if method in ("mean", "median") and is_labels(variable):
+        if method in ("mean", "median") and variable.is_labels:
             warnings.warn(
                 f'{what} is marked as labels, and their {method} can be a label that is not there. Use method="mode".',
                 stacklevel=4,
             )
-        if isinstance(ignore, str) and ignore == "nodata":
-            return cls(method, held_by(dtype, variable.nodata))
+        if by_nodata:
+            return cls(method, variable.held_nodata)
         if ignore is None:
             return cls(method)
         if not isinstance(ignore, numbers.Real | np.bool_):
             raise TypeError(f'ignore must be one number, "nodata" or None, not {ignore!r}.')
         if (value := held_by(dtype, ignore)) is None:
-            limits = (
-                ""
-                if dtype.kind == "b"
-                else "{0.min} to {0.max}".format((np.finfo if dtype.kind == "f" else np.iinfo)(dtype))
-            )
+            limits = "False and True"
+            if dtype.kind != "b":
+                limits = "{0.min} to {0.max}".format((np.finfo if dtype.kind == "f" else np.iinfo)(dtype))
             raise ValueError(
-                f"ignore={ignore!r} cannot occur in {dtype} data, which holds {limits or 'False and True'}. "
+                f"ignore={ignore!r} cannot occur in {dtype} data, which holds {limits}. "
                 "Give one of its values, or ignore=None."
             )
         return cls(method, value)
@@ -65,25 +61,6 @@ class Reduction:
     @property
     def settings(self) -> dict[str, Any]:
         return {"method": self.method, "ignore": None if self.ignore is None else str(self.ignore)}
-
-
-def is_labels(variable: Variable) -> bool:
-    """Whether OME-Zarr, webknossos or CF metadata says that the values are classes or ids."""
-    key, value = LABELS_MARK
-    return str(variable.attrs.get(key)) == value or "flag_meanings" in variable.attrs
-
-
-def held_by(dtype: np.dtype, value: Any) -> Any:
-    """`value` as a scalar of `dtype`, or None if it is not one. Floats may round, but not overflow."""
-    number = isinstance(value, numbers.Real | np.bool_)
-    if dtype.kind not in "biuf" or not number:
-        return None
-    try:
-        with np.errstate(over="raise"):
-            held = dtype.type(value if dtype.kind == "f" else int(value))
-    except (OverflowError, FloatingPointError, ValueError):
-        return None
-    return held if dtype.kind == "f" or int(held) == value else None
 
 
 def check_block(factors: Sequence[int], shape: Sequence[int]) -> None:

@@ -9,8 +9,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from tilewise.engine.options import Options, Shared
+from tilewise.engine.plans import Job, Plan, job
 from tilewise.engine.results import Result, earlier_settings
-from tilewise.engine.stages import Job, Plan, Stage, job
+from tilewise.engine.stages import Stage, peak_memory
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.predict.assembly import Signature, StitchedOutput, signature_of, stitched_outputs
 from tilewise.jobs.predict.budget import Schedule, schedule
@@ -19,10 +20,13 @@ from tilewise.jobs.predict.settings import Settings
 from tilewise.jobs.predict.worker import Model, Worker, blaming
 from tilewise.jobs.windows.api import Windows, require_windows
 from tilewise.jobs.windows.reader import Footprint, WindowReader
-from tilewise.models.runner import Outputs, as_runner
-from tilewise.runtime.budget import require_fits, whole_number
+from tilewise.models.choosing import as_runner
+from tilewise.models.runner import Outputs
+from tilewise.runtime.budget import whole_number
 from tilewise.storage.formats import geotiff
-from tilewise.storage.outputs.file import file_format
+from tilewise.storage.formats.table import file_format
+from tilewise.storage.formats.zarr.groups import ResultGroup
+from tilewise.storage.sources.base import locations_of
 
 # Handing a smaller batch from one thread to another costs more than cutting it.
 _LEAST_THREADED_BATCH = 2**19
@@ -82,53 +86,56 @@ def predict(
     settings = Settings(placement, dims, scale, anchor, expand, blend, finish, mask, fill, dtype, name)
     if prepare is not None and not callable(prepare):
         raise TypeError(f"prepare must be a function of a Batch, not {prepare!r}.")
-    user = Model(as_runner(model, device), prepare)
-    return _plan(
-        user, windows, min(whole_number("batch_size", batch_size), max(len(windows), 1)), settings, options
-    )
+    batch_size = min(whole_number("batch_size", batch_size), max(len(windows), 1))
+    return _plan(Model(as_runner(model, device), prepare), windows, batch_size, settings, options)
 
 
 def _plan(model: Model, windows: Windows, batch_size: int, settings: Settings, options: Options) -> Job:
-    data, placement, remote = windows._input, windows._placement, not options.executor.shares_memory
-    footprint = Footprint(data, placement)
+    data, remote = windows._input, not options.executor.shares_memory
+    footprint = Footprint(data, windows._placement)
     batch = batch_size * footprint.window
-    require_fits(batch, f"A batch of {batch_size} windows", "Use a smaller batch_size.")
     # A budget that is too small is refused below, once the output's size tells the least that works.
-    reader = windows._reader(batch_size, options.memory and max(options.memory // 2, batch + footprint.least))
+    memory = options.memory and max(options.memory // 2, batch + footprint.least)
+    reader = WindowReader.within(footprint, batch_size, memory)
     if "model output" in (earlier := earlier_settings(options) or {}):
-        first, signature = (
-            None,
-            [(key, tuple(shape), np.dtype(kind)) for key, shape, kind in earlier["model output"]],
-        )
+        first = None
+        signature = [(key, tuple(shape), np.dtype(kind)) for key, shape, kind in earlier["model output"]]
     else:
         first, signature = _first_outputs(model, windows, reader, batch_size)
     stitched = stitched_outputs(settings, signature, first)
+    to_geotiff = options.out is not None and file_format(options.out) is geotiff
     for output in stitched:
-        output.geometry.check_spacing(
-            options.out is not None and file_format(options.out) is geotiff, stacklevel=4
-        )
-    arrays = {output.name: output.array() for output in stitched}
-    compared = data.geometry() | placement.settings() | _comparable(settings, stitched)
-    how: dict[str, Any] = {"labelled": data.labelled, "several": signature[0][0] is not None}
+        output.geometry.check_spacing(to_geotiff, stacklevel=4)
+    group = ResultGroup({output.name: output.array() for output in stitched}, {})
+    compared = data.geometry() | windows._placement.settings() | _comparable(settings, stitched)
+    sources = data.sources + ([settings.mask.source] if settings.mask else [])
     outputs = batch_size * sum(math.prod(shape) * kind.itemsize for _, shape, kind in signature)
     # Batches being cut, in use and prepared; outputs from planning, in use, and being converted.
     fixed = 3 * batch + (3 + model.runner.ahead + remote) * outputs + min(PIECE, 8 * outputs)
 
     def arrange(options: Options) -> tuple[Result, Schedule]:
-        sources = [data.sources, settings.mask]
-        result = Result(arrays, options, "predict", compared | {"model output": signature}, sources, **how)
+        request = options.request("predict", compared | {"model output": signature}, locations_of(sources))
+        result = Result(group, options, request, labelled=data.labelled, several=signature[0][0] is not None)
         held = fixed + result.overhead
-        return result, schedule(stitched, result.sinks, footprint, batch_size, held, result.least, options)
+        return result, schedule(stitched, result.sinks, footprint, batch_size, held, result.at_end, options)
 
     result, plan = options.fitting(arrange)
-    reader.resize(plan.cache, plan.ahead, plan.band)
-    threaded = not remote and options.executor.workers > 1 and batch >= _LEAST_THREADED_BATCH
-    first = first if len(windows) else None
+    reader.cache.resize(plan.cache)
     worker = Worker(
-        model, placement, reader, stitched, result.sinks, signature, first, batch_size, threaded, remote
+        model,
+        WindowReader(footprint, reader.cache, plan.ahead),
+        stitched,
+        result.sinks,
+        signature,
+        first=first if len(windows) else None,
+        batch_size=batch_size,
+        threaded=not remote and options.executor.workers > 1 and batch >= _LEAST_THREADED_BATCH,
+        remote=remote,
     )
     computed = len(windows) if plan.merged else sum(grid.computed() for grid in plan.groups)
-    stage = Stage("predict", plan.tasks(), worker, computed, "windows", plan.slots)
+    stage = Stage(
+        "predict", plan.tasks(), worker, plan.count, computed, "windows", plan.memory, serial=not remote
+    )
 
     def run() -> Any:
         with nullcontext() if remote else model.runner.ready():
@@ -136,13 +143,9 @@ def _plan(model: Model, windows: Windows, batch_size: int, settings: Settings, o
 
     again = computed - len(windows)
     share = again / max(len(windows), 1)
-    details = {
-        "windows": f"{len(windows):,}, and {again:,} ({share:.1%}) computed again at task borders",
-        **result.describe(),
-    }
-    tasks = 1 if plan.merged else sum(map(len, plan.groups))
-    read = plan.groups[0].bytes_read(footprint)
-    return Job(Plan("predict", tasks, read, result.nbytes, plan.memory, details), run)
+    details = {"windows": f"{len(windows):,}, and {again:,} ({share:.1%}) computed again at task borders"}
+    read, peak = plan.groups[0].bytes_read(footprint), max(peak_memory([stage], options), result.at_end)
+    return Job(Plan("predict", plan.count, read, result.nbytes, peak, details | result.describe()), run)
 
 
 def _first_outputs(model: Model, windows: Windows, reader: WindowReader, n: int) -> tuple[Outputs, Signature]:

@@ -8,32 +8,35 @@ from tilewise.jobs.predict.assembly import StitchedOutput
 from tilewise.jobs.predict.tasks import OwnedBoxes, TaskGrid
 from tilewise.jobs.windows.reader import Footprint
 from tilewise.runtime.budget import settle_budget
+from tilewise.runtime.prefetch import read_ahead
 from tilewise.storage.sources.base import Sink
 
 # The allocator keeps freed blocks, in an arena for each thread: about this much on top of what is in use.
 _SLACK = 1.25
 # Over a long job that has come to nearly a third, so the plan promises less than tasks are sized for.
 _MOST_SLACK = 1.5
-_MOST_AHEAD = 2**24
+
 #: Source bytes in a task for other processes, so that a lost worker loses little.
 _LARGEST_REMOTE_TASK = 2**32
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """`slots` tasks at a time, each with `cache` bytes of blocks, of which `ahead` are for later batches."""
+    """Each task has `memory` bytes. `cache` of them hold blocks, of which `ahead` are for later batches."""
 
     groups: list[TaskGrid]
-    slots: int
     cache: int
     ahead: int
-    band: list[int]
     memory: int
 
     @property
     def merged(self) -> bool:
         """Whether one task does everything."""
         return all(len(grid) == 1 for grid in self.groups)
+
+    @property
+    def count(self) -> int:
+        return 1 if self.merged else sum(map(len, self.groups))
 
     def tasks(self) -> Iterator[OwnedBoxes]:
         tasks = (task for grid in self.groups for task in grid)
@@ -50,8 +53,7 @@ def schedule(
     options: Options,
 ) -> Schedule:
     """`fixed` is the bytes of a task's batches and writing, and `at_end` those of finishing the output."""
-    executor = options.executor
-    remote = not executor.shares_memory
+    remote = not options.executor.shares_memory
     kinds = [[p for p in stitched if p.geometry.per_point == kind] for kind in (False, True)]
     groups = [TaskGrid(kind, sinks) for kind in kinds if kind]
     smallest = [TaskGrid(grid.stitched, sinks, (1,) * len(grid.most)) for grid in groups]
@@ -59,11 +61,10 @@ def schedule(
     least = int(_SLACK * (fixed + footprint.least + least_buffers)) + 1
     budget = settle_budget(options.memory, max(least, at_end))
     # On threads the model takes one batch at a time, so one task gets the whole budget.
-    together = min(executor.per_machine, budget // least) if remote else 1
-    slots = executor.workers * together // executor.per_machine if remote else 1
+    together, slots = options.slots(least) if remote else (1, 1)
     room = int(budget / _SLACK) // together - fixed - footprint.least
-    ahead = min((room - least_buffers) // 32, _MOST_AHEAD) if footprint.blocks else 0
-    room -= 3 * ahead
+    ahead, decoding = read_ahead(room - least_buffers if footprint.blocks else 0)
+    room -= decoding
 
     def needed(grid: TaskGrid) -> int:
         return grid.buffers(remote) + footprint.all_held(grid.band(batch_size))
@@ -82,11 +83,12 @@ def schedule(
             grid = grid.split(axis)
         groups[i] = grid
     buffers = sum(grid.buffers(remote) for grid in groups)
-    band = groups[0].band(batch_size)
-    cache = max(min(footprint.all_held(band), room - buffers), 0)
-    used = fixed + footprint.least + buffers + cache + 3 * ahead
-    memory = min(max(int(_MOST_SLACK * used) * together, at_end), budget)
-    return Schedule(groups, slots, cache + ahead, ahead, band, memory)
+    cache = max(min(footprint.all_held(groups[0].band(batch_size)), room - buffers), 0)
+    used = fixed + footprint.least + buffers + cache + decoding
+    one_each = sum(map(footprint.block, footprint.blocks))
+    return Schedule(
+        groups, max(cache + ahead, one_each), ahead, min(int(_MOST_SLACK * used), budget // together)
+    )
 
 
 def _next_axis(grid: TaskGrid, across: Sequence[int], remote: bool, share: int) -> int | None:

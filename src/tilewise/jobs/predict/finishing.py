@@ -14,7 +14,7 @@ from tilewise.jobs.predict.settings import Settings, is_supported
 from tilewise.jobs.windows.cutter import Cutter
 from tilewise.jobs.windows.masks import Mask
 from tilewise.kernels import blend
-from tilewise.models.runner import to_numpy
+from tilewise.models.runner import returned_array
 
 
 class Finisher:
@@ -99,7 +99,7 @@ class Finisher:
 
     def _call(self, block: np.ndarray) -> np.ndarray:
         try:
-            return to_numpy(self._finish(block))
+            return returned_array(self._finish(block))
         except Exception as error:
             error.add_note(
                 f"Raised by finish, for a block of {dict(zip(self._geometry.dims, block.shape, strict=True))}."

@@ -12,7 +12,7 @@ import numpy as np
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import Move, regrid
 from tilewise.coords.windowed import WINDOW, frame_of_windows
-from tilewise.geometry.boxes import Shape, ceil_div
+from tilewise.geometry.boxes import Box, Shape, ceil_div
 from tilewise.geometry.grid import WindowAxis
 from tilewise.jobs.predict.axes import find_windowed, insert_lacking, name_new_axes
 from tilewise.jobs.predict.settings import Choices, Settings, is_supported, require_whole
@@ -176,6 +176,11 @@ class OutputGeometry:
         return StitchedAxis(
             column, cells, rate, False, Move(length, float((1 / rate - 1) / 2), float(1 / rate))
         )
+
+    def needs(self, box: Box) -> list[tuple[int, int]]:
+        """Along each stitched axis, the range of the origins of the windows that touch `box`."""
+        spans = dict(zip(self.dims, box, strict=True))
+        return [a.needs(self.placement, spans[d].start, spans[d].stop) for d, a in self.stitched_axes.items()]
 
     def tiles(self, values: np.ndarray) -> np.ndarray:
         """A batch of this output as a view of shape `(n, *tile)`."""

@@ -14,6 +14,7 @@ from tilewise.engine.values import fitting_value
 from tilewise.geometry.boxes import ceil_div
 from tilewise.jobs.windows.masks import Mask, take_mask
 from tilewise.jobs.windows.placement import Placement
+from tilewise.models.arrays import leaves
 
 BLENDS = ("mean", "hann", "gaussian", "max", "nearest")
 
@@ -28,23 +29,24 @@ class Choices:
     finish: Any
 
 
+@dataclass
 class Settings:
-    def __init__(
-        self,
-        placement: Placement,
-        dims: Any,
-        scale: Any,
-        anchor: Any,
-        expand: bool,
-        blend: Any,
-        finish: Any,
-        mask: Any,
-        fill: Any,
-        dtype: Any,
-        name: str,
-    ) -> None:
-        self.placement, self.expand, self.fill, self.name = placement, bool(expand), fill, name
-        self._given = {"dims": dims, "scale": scale, "blend": blend, "finish": finish}
+    """The keywords as the user gave them, but for `anchor`, `mask` and `dtype`, which are parsed."""
+
+    placement: Placement
+    dims: Any
+    scale: Any
+    anchor: Any
+    expand: bool
+    blend: Any
+    finish: Any
+    mask: Any
+    fill: Any
+    dtype: Any
+    name: str
+
+    def __post_init__(self) -> None:
+        placement, anchor, dtype, fill, name = self.placement, self.anchor, self.dtype, self.fill, self.name
         self._sizes = dict(zip(placement.dims, placement.size, strict=True))
         if not isinstance(name, str) or not name:
             raise TypeError(f"name must be some text, not {name!r}.")
@@ -55,9 +57,9 @@ class Settings:
         self.anchor = per_windowed("anchor", anchor or {}, placement.frame, self._sizes)
         for value in self.anchor.values():
             one_of("anchor", value, ("first", "last", "next"))
-        for value in _values(blend):
+        for value in leaves(self.blend, _has_entries):
             one_of("blend", value, (*BLENDS, None))
-        for value in _values(finish):
+        for value in leaves(self.finish, _has_entries):
             if not (value is None or callable(value) or (isinstance(value, str) and value == "argmax")):
                 raise ValueError(f'finish={value!r} is unknown. Use "argmax" or a function.')
         self.dtype = None if dtype is None else np.dtype(dtype).newbyteorder("=")
@@ -67,10 +69,10 @@ class Settings:
             raise TypeError(f"fill must be a number, not {fill!r}.")
         if fill is not None and self.dtype is not None:
             fitting_value("fill", fill, self.dtype)
-        factors = [_fraction(factor) for value in _values(scale) for factor in _values(value)]
-        if isinstance(scale, numbers.Real):
-            self._scale(scale)
-        self.mask = None if mask is None else self._mask(mask, factors)
+        factors = [_fraction(factor) for factor in leaves(self.scale, _has_entries)]
+        if isinstance(self.scale, numbers.Real):
+            self._scale(self.scale)
+        self.mask = None if self.mask is None else self._mask(self.mask, factors)
 
     def _mask(self, mask: Any, factors: list[Fraction]) -> Mask:
         """It lies on the source's cells or on the result's, whose number is not settled yet."""
@@ -85,12 +87,14 @@ class Settings:
         return self.name if key is None else f"{self.name}_{key}" if isinstance(key, int) else key
 
     def choices(self, key: Any, keys: Sequence[Any]) -> Choices:
-        dims, scale, blend, finish = (self._own(keyword, key, keys) for keyword in self._given)
+        dims, scale, blend, finish = (
+            self._own(name, key, keys) for name in ("dims", "scale", "blend", "finish")
+        )
         dims = None if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
         return Choices(dims, self._scale(1 if scale is None else scale), blend, finish)
 
     def _own(self, keyword: str, key: Any, keys: Sequence[Any]) -> Any:
-        value = self._given[keyword]
+        value = getattr(self, keyword)
         if isinstance(value, tuple | list):
             plain = keyword == "dims" and all(isinstance(dim, str) for dim in value)
             if plain or (keyword == "scale" and not isinstance(key, int)):
@@ -118,20 +122,22 @@ class Settings:
         }
         for column, (dim, axis) in enumerate(zip(placement.dims, placement.grid.axes, strict=True)):
             factor = factors.setdefault(dim, Fraction(1))
-            if placement.scattered is None:
-                origins = (
-                    np.array([min(axis.stride, axis.last), axis.last]) if axis.count else np.empty(0, int)
-                )
-            else:
-                origins = np.empty(0, int)  # They matter only to outputs that are stitched.
-            parts = {"size": [axis.size], "halo": [placement.halo[column]], "origin": origins.tolist()}
+            # The origins of scattered windows matter only to outputs that are stitched, which check them.
+            origins = (
+                [min(axis.stride, axis.last), axis.last] if placement.scattered is None and axis.count else []
+            )
+            parts = {"size": [axis.size], "halo": [placement.halo[column]], "origin": origins}
             for part, values in parts.items():
                 require_whole(dim, part, np.array(values, int), factor)
         return factors
 
     def comparable(self) -> dict[str, Any]:
         """What resuming compares, besides each output's own settings."""
-        return {"anchor": self.anchor, "expand": self.expand, "mask": self.mask and self.mask.fingerprint()}
+        return {
+            "anchor": self.anchor,
+            "expand": bool(self.expand),
+            "mask": self.mask and self.mask.fingerprint(),
+        }
 
 
 def require_whole(dim: Hashable, part: str, values: np.ndarray, factor: Fraction) -> None:
@@ -147,14 +153,8 @@ def is_supported(dtype: np.dtype) -> bool:
     return dtype.kind in "biufc" and dtype.char not in "gG"
 
 
-def _values(value: Any) -> list[Any]:
-    return list(
-        value.values()
-        if isinstance(value, Mapping)
-        else value
-        if isinstance(value, tuple | list)
-        else [value]
-    )
+def _has_entries(value: Any) -> bool:
+    return isinstance(value, Mapping | tuple | list)
 
 
 def _fraction(factor: Any) -> Fraction:

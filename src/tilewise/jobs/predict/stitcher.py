@@ -13,6 +13,7 @@ from tilewise.jobs.predict.settings import Settings
 from tilewise.jobs.windows.api import Windows, require_windows
 from tilewise.models.runner import Outputs, as_outputs
 from tilewise.runtime.budget import require_fits
+from tilewise.storage.formats.zarr.groups import ResultGroup
 
 
 class Stitcher:
@@ -72,10 +73,9 @@ class Stitcher:
             output.geometry.check_spacing(False, stacklevel=3)
         size = sum(np.prod(p.geometry.shape, dtype=object) * p.blend.canvas_dtype.itemsize for p in stitched)
         require_fits(size, "The result", 'Use tw.predict with out="result.zarr" to stream it to storage.')
-        arrays = {output.name: output.array() for output in stitched}
-        self._result = Result(
-            arrays, Options.of({}), "predict", {}, (), labelled=self._labelled, several=None not in outputs
-        )
+        group, options = ResultGroup({output.name: output.array() for output in stitched}, {}), Options.of({})
+        request = options.request("predict", {})
+        self._result = Result(group, options, request, labelled=self._labelled, several=None not in outputs)
         self._canvases = {
             p.geometry.key: p.canvas(self._result.sinks[p.name], whole(p.geometry.shape), False)
             for p in stitched
@@ -92,5 +92,5 @@ class Stitcher:
         if self._finished is None:
             for canvas in self._canvases.values():
                 canvas.close()
-            self._finished = self._result.in_memory()
+            self._finished = self._result.for_user()
         return self._finished

@@ -153,17 +153,19 @@ class TaskGrid:
         total = 0
         for output in self.stitched:
             sink, extent = self._sinks[output.name], self._extent(output)
-            if not remote and output.in_place(sink, whole(extent)):
+            if output.in_place(sink, whole(extent)):
                 continue
             rows = max(extent[output.blend.slide], 1)
             row = box_size(output.finisher.box(whole(extent))) // rows * sink.dtype.itemsize
             blended_row = math.prod(extent) // rows * output.blend.canvas_dtype.itemsize
             total += output.blend.memory(extent) + 4 * min(max(PIECE, blended_row), blended_row * rows)
-            if sink.array is None:
+            if sink.in_storage:
                 total += row * min(
                     2 * output.strip_height(sink), 2 * rows if rows > output.strip_height(sink) else rows
                 )
-            elif remote:  # The strip, its copy in the receipt, and that receipt's pickle at both ends.
+            if (
+                not sink.in_storage and remote
+            ):  # The strip, its copy in the receipt, and that receipt's pickle at both ends.
                 total += 5 * row * rows
         return total
 

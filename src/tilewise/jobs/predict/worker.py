@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.geometry.boxes import Box, Tiling, box_size
+from tilewise.geometry.boxes import Box, box_size
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.predict.assembly import Signature, StitchedOutput, require_signature
 from tilewise.jobs.predict.tasks import OwnedBoxes
@@ -21,6 +21,7 @@ from tilewise.runtime.forks import PerProcess
 from tilewise.runtime.prefetch import Background, look_ahead, one_ahead
 from tilewise.runtime.receipts import advance
 from tilewise.storage.sources.base import Sink
+from tilewise.storage.sources.cache import BlockCache
 
 _SLAB = 2**14
 
@@ -53,28 +54,23 @@ class _Unfinished:
     """Which of the shards in a task's box of one output are still to be written."""
 
     def __init__(self, output: StitchedOutput, sink: Sink, box: Box) -> None:
-        self._stitched_axes, self._sizes = output.geometry.stitched_axes, output.finisher.sizes
+        axes, dims = output.geometry.stitched_axes, list(output.finisher.sizes)
+        self._axes = list(axes.values())
         spans = dict(zip(output.geometry.dims, box, strict=True))
-        shard = dict(zip(self._sizes, sink.shard, strict=True))
-        self._starts = np.array([spans[dim].start for dim in self._stitched_axes])
-        self._units = np.array([shard[dim] for dim in self._stitched_axes])
+        shard = dict(zip(dims, sink.shard, strict=True))
+        self._starts = np.array([spans[dim].start for dim in axes])
+        self._units = np.array([shard[dim] for dim in axes])
         stored = sink.stored(output.finisher.box(box))
         if stored is None or not stored.any():
-            self._units, todo = (
-                np.array([spans[d].stop for d in self._stitched_axes]) - self._starts,
-                np.ones([1] * len(self._stitched_axes), bool),
-            )
+            # The whole box is one unfinished unit.
+            self._units = np.array([spans[dim].stop for dim in axes]) - self._starts
+            todo = np.ones([1] * len(axes), bool)
         else:
-            dims = list(self._sizes)
-            todo = ~stored.transpose(
-                [
-                    dims.index(d)
-                    for d in (*self._stitched_axes, *(d for d in dims if d not in self._stitched_axes))
-                ]
-            )
-            todo = np.asarray(todo.reshape(*todo.shape[: len(self._stitched_axes)], -1).any(axis=-1))
+            todo = np.moveaxis(~stored, [dims.index(dim) for dim in axes], range(len(axes)))
+            todo = np.asarray(todo.reshape(*todo.shape[: len(axes)], -1).any(axis=-1))
+        # A summed-area table, so that the unfinished shards under a window are counted from its corners.
         self._sums = np.pad(todo, [(1, 0)] * todo.ndim).astype(np.int64)
-        for axis, dim in enumerate(self._stitched_axes):
+        for axis, dim in enumerate(axes):
             np.cumsum(self._sums, axis, out=self._sums)
             used = np.flatnonzero(todo.any(axis=tuple(a for a in range(todo.ndim) if a != axis)))
             first, last = (used[0], used[-1] + 1) if used.size else (0, 0)
@@ -84,17 +80,13 @@ class _Unfinished:
         self.box: Box = tuple(spans.values())
 
     def touched_by(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
-        starts = (
-            np.array([along.origins(index, origins) for along in self._stitched_axes.values()]).T
-            - self._starts
-        )
-        stops = starts + [along.cells.size for along in self._stitched_axes.values()]
+        starts = np.array([along.origins(index, origins) for along in self._axes]).T - self._starts
+        stops = starts + [along.cells.size for along in self._axes]
         ends = np.clip([starts // self._units, -(-stops // self._units)], 0, np.array(self._sums.shape) - 1)
-        axes = range(len(self._stitched_axes))
+        axes = range(len(self._axes))
         corners = itertools.product((0, 1), repeat=len(axes))
-        return np.greater(
-            sum((-1) ** sum(c) * self._sums[tuple(ends[1 - c[a], :, a] for a in axes)] for c in corners), 0
-        )
+        counts = [(-1) ** sum(c) * self._sums[tuple(ends[1 - c[a], :, a] for a in axes)] for c in corners]
+        return np.greater(sum(counts), 0)
 
 
 @dataclass
@@ -108,7 +100,6 @@ class Worker:
     """
 
     model: Model
-    placement: Placement
     reader: WindowReader
     stitched: Sequence[StitchedOutput]
     sinks: Mapping[Hashable, Sink]
@@ -118,6 +109,10 @@ class Worker:
     threaded: bool
     remote: bool
     _turn: PerProcess[Any] = field(default_factory=lambda: PerProcess(threading.Lock))
+
+    @property
+    def placement(self) -> Placement:
+        return self.reader.footprint.placement
 
     def __call__(self, task: OwnedBoxes) -> None:
         todo = {
@@ -137,16 +132,7 @@ class Worker:
     def _candidates(self, stitched: Sequence[StitchedOutput], task: OwnedBoxes) -> Iterator[np.ndarray]:
         """In order, the windows around the task's boxes."""
         placement = self.placement
-        needs = np.array(
-            [
-                [
-                    along.needs(placement, span.start, span.stop)
-                    for dim, along in p.geometry.stitched_axes.items()
-                    for span in [task[p.name][p.geometry.dims.index(dim)]]
-                ]
-                for p in stitched
-            ]
-        )
+        needs = np.array([p.geometry.needs(task[p.name]) for p in stitched])
         start, stop = needs[..., 0].min(axis=0), needs[..., 1].max(axis=0)
         if stitched[0].geometry.per_point:
             yield from (np.arange(at, min(at + _SLAB, stop[0])) for at in range(start[0], stop[0], _SLAB))
@@ -155,8 +141,8 @@ class Worker:
         else:
             spans = zip(placement.grid.axes, start, stop, strict=True)
             block = tuple(slice(int(axis.before(a)), int(axis.before(b))) for axis, a, b in spans)
-            for (some,) in Tiling((box_size(block),), (_SLAB,)):
-                yield placement.numbers(block, some.start, some.stop)
+            for first in range(0, box_size(block), _SLAB):
+                yield placement.numbers(block, first, min(first + _SLAB, box_size(block)))
 
     def _windows(
         self, stitched: Sequence[StitchedOutput], task: OwnedBoxes, todo: Mapping[Hashable, _Unfinished]
@@ -180,15 +166,14 @@ class Worker:
         for index in windows:
             old, fresh = np.split(index, [np.searchsorted(index, known)])
             if self.first and len(old):
-                yield (
-                    old,
-                    self.first
-                    if len(old) == known
-                    else {key: values[old] for key, values in self.first.items()},
-                )
+                yield old, (self.first if len(old) == known else {k: v[old] for k, v in self.first.items()})
             if len(fresh):
                 break
-        reader = self.reader.with_own_cache() if self.remote else self.reader
+        reader = self.reader
+        if (
+            self.remote
+        ):  # Several tasks may run on this one copy, and each was planned with a cache of its own.
+            reader = WindowReader(reader.footprint, BlockCache(reader.cache.memory), reader.ahead)
         started = map(reader.start, _in_batches(fresh, windows, self.batch_size))
         yield from self._through_model(one_ahead(look_ahead(started, reader.ahead), cutter))
 
@@ -224,7 +209,6 @@ def _in_batches(first: np.ndarray, rest: Iterator[np.ndarray], n: int) -> Iterat
         full = len(held) if more is None else len(held) - len(held) % n
         for at in range(0, full, n):
             index = held[at : min(at + n, full)]
-            yield (
-                range(int(index[0]), int(index[-1]) + 1) if index[-1] - index[0] + 1 == len(index) else index
-            )
+            consecutive = index[-1] - index[0] + 1 == len(index)
+            yield range(int(index[0]), int(index[-1]) + 1) if consecutive else index
         held = None if more is None else np.concatenate([held[full:], more])

@@ -1,7 +1,6 @@
 """`tw.pyramid`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Unpack
@@ -11,22 +10,23 @@ import numpy as np
 from tilewise.coords.frame import Frame
 from tilewise.engine.inputs import Variable, take_input
 from tilewise.engine.options import Options, SharedButOut, one_of
-from tilewise.engine.stages import Job, Plan, job, run_stages
-from tilewise.geometry.boxes import box_size
-from tilewise.geometry.levels import Cover
+from tilewise.engine.plans import Job, job
+from tilewise.engine.stages import run_stages
+from tilewise.engine.values import held_by
+from tilewise.geometry.boxes import box_size, stops
 from tilewise.jobs.downsample.cascade import Cascade, plan_work
-from tilewise.jobs.downsample.reduction import Reduction, held_by, is_labels
+from tilewise.jobs.downsample.reduction import Reduction
 from tilewise.jobs.pyramid import placing
 from tilewise.jobs.pyramid.axes import Named, check_levels, choose_steps, name_axes, rulers
 from tilewise.jobs.pyramid.extend import extend
-from tilewise.jobs.pyramid.largest import Largest
 from tilewise.jobs.pyramid.layout import LevelLayouts, level_rows
 from tilewise.jobs.pyramid.placing import NewPyramid
 from tilewise.storage.formats.pyramids import extras, multiscale, ome, webknossos
 from tilewise.storage.formats.pyramids.levels import LABELS_MARK, Multiscale
+from tilewise.storage.formats.table import file_format
 from tilewise.storage.formats.zarr import documents
 from tilewise.storage.formats.zarr.groups import check_name
-from tilewise.storage.outputs.file import file_format
+from tilewise.storage.outputs.zarr import ZarrOutput
 from tilewise.storage.sources.rearranged import Rearranged
 
 
@@ -88,7 +88,7 @@ def pyramid(
     if label is not None and dtype.kind == "f":
         raise TypeError(f"Labels must be integers, not {dtype}. Convert them, or leave out label=.")
     reduction = Reduction.of(variable, "mode" if label is not None and method is None else method, ignore)
-    kept = is_labels(variable) and reduction.method not in ("mean", "median")
+    kept = variable.is_labels and reduction.method not in ("mean", "median")
     labels = dtype.kind != "f" and (label is not None or reduction.method == "mode" or kept)
 
     image = None if label is None else _image_for(label, options)
@@ -110,17 +110,16 @@ def pyramid(
         flipped = [letter for letter, ruler in measures.items() if ruler.flipped and layout == ome.LAYOUT]
         own = _extras(frame, named, variable, flipped, placed) | ({"name": str(name)} if name else {})
     own["method"] = reduction.method
-    target = replace(
-        target, pyramid=replace(target.pyramid, labels=labels, method=reduction.method, extras=own)
-    )
+    stored = replace(target.pyramid, labels=labels, method=reduction.method, extras=own)
+    target = replace(target, pyramid=stored)
     if dtype.kind == "b" and (label is not None or target.dataset is not None):
         dtype = np.dtype(np.uint8)
         reduction = replace(reduction, ignore=held_by(dtype, reduction.ignore))
     if target.dataset is not None:
         placing.require_webknossos_holds(target, dtype)
 
-    stored, cells = target.pyramid, target.cells[0]
-    layouts = LevelLayouts(stored, tuple(span.stop for span in cells), dtype, options, named)
+    cells = target.cells[0]
+    layouts = LevelLayouts(stored, stops(cells), dtype, options, named)
     if image is None:
         count = None if levels is None else levels - 1
         for step in choose_steps(stored.axes, stored.levels[0], cells, layouts.chunk, named, factors, count):
@@ -159,7 +158,7 @@ def _extras(
     if not placed:
         frame = replace(frame, coords={n: v for n, v in frame.coords.items() if n != frame.grid_mapping})
     attrs = {key: value for key, value in variable.attrs.items() if (key, str(value)) != LABELS_MARK}
-    nodata = held_by(variable.source.dtype, variable.nodata)
+    nodata = variable.held_nodata
     return extras.pack(frame, named, list("zyx"), flipped, attrs, nodata)
 
 
@@ -180,7 +179,8 @@ def _writing(
         "units": [axis.unit for axis in stored.axes],
         "origin": [stored.levels[0].translation, [span.start for span in cascade.cells]],
     }
-    output = options.zarr_output("pyramid", settings, cascade.source, consolidate=False)
+    request = options.request("pyramid", settings, cascade.source.locations())
+    output = ZarrOutput(target.root, request, consolidate=False)
 
     def path(url: str) -> str:
         return url.removeprefix(target.root.url).lstrip("/")
@@ -190,34 +190,26 @@ def _writing(
     attributes = ome.attributes(stored, stored.location.name, attached=image is not None and dataset is None)
     group.attrs.update(attributes | {extras.ATTRIBUTE: stored.extras})
     for level, box in zip(stored.levels, target.cells, strict=True):
-        keywords = layouts.describe(tuple(span.stop for span in box), output.shard_bytes)
-        group.create_array(level.location.name, **keywords)
+        group.create_array(level.location.name, **layouts.describe(box, output.shard_bytes))
     sinks = tuple(output.sink(path(level.location.url)) for level in stored.levels)
-    largest = Largest() if dataset is not None and stored.labels else None
-    work = plan_work([replace(cascade, sinks=sinks, watch=largest)], options, "pyramid")
+    # webknossos wants to know a label layer's largest id.
+    finds_largest = dataset is not None and stored.labels
+    work = plan_work([replace(cascade, sinks=sinks, finds_largest=finds_largest)], options, "pyramid")
 
-    def with_layer(into: webknossos.Dataset) -> webknossos.Dataset:
-        if largest is not None and (
-            output.resuming or output.finished
-        ):  # An earlier run saw some of the ids.
-            finest = output.sink(path(stored.levels[0].location.url))
-            for box in Cover(cascade.cells, finest.shard):
-                largest(finest.read(box))
-        return into.with_new_layer(stored, cascade.cells, dtype, None if largest is None else largest.value)
+    def describe_layer(values: Iterator[Any]) -> None:
+        largest = max(int(value["largest"]) for value in values) if finds_largest else None
+        group.attrs[extras.ATTRIBUTE] = stored.extras | {"largest": largest}
+        if dataset is not None and image is None:
+            properties = dataset.with_new_layer(stored, cascade.cells, dtype, largest).properties
+            output.add_file(webknossos.PROPERTIES, documents.encoded(properties))
 
-    @contextmanager
-    def writing() -> Iterator[None]:
-        with output.writing():
-            yield
-            if dataset is not None and image is None:
-                output.files[webknossos.PROPERTIES] = documents.encoded(with_layer(dataset).properties)
+    if dataset is not None:
+        work.stages[0] = replace(work.stages[0], collect=describe_layer, keep=finds_largest)
 
     def run() -> list[Any]:
-        if not output.finished:
-            run_stages(work.stages, options, writing())
+        run_stages(work.stages, options, output)
         if image is not None and dataset is not None:
-            output.building = output.location
-            webknossos.update(dataset.location, with_layer)
+            webknossos.list_label(stored, cascade.cells, dtype)
         elif image is not None:
             ome.list_label(image, stored)
         return multiscale.all_levels(stored.location)
@@ -225,4 +217,4 @@ def _writing(
     details = {"out": stored.location, "layout": stored.layout, "axes": "".join(stored.names)}
     rows = {**details, "method": stored.method, **level_rows(0, target.cells, sinks)}
     written = sum(map(box_size, target.cells)) * dtype.itemsize
-    return Job(Plan("pyramid", work.tasks, work.bytes_read, written, work.memory, rows), run)
+    return Job(work.plan("pyramid", options, written, rows), run)

@@ -12,8 +12,8 @@ from tilewise.coords.affine import cell_size
 from tilewise.coords.frame import Frame
 from tilewise.coords.positions import is_regular, regular_step
 from tilewise.engine.dims import is_sequence
-from tilewise.geometry.boxes import Box, Shape, box_shape
-from tilewise.geometry.levels import next_step, shrink
+from tilewise.geometry.boxes import Box, Shape, box_shape, shrink
+from tilewise.geometry.levels import next_step
 from tilewise.jobs.downsample.reduction import check_block
 from tilewise.runtime.budget import whole_number
 from tilewise.storage.formats.pyramids.levels import KINDS, Level, Multiscale, PyramidAxis

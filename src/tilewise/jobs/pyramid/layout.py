@@ -4,15 +4,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from zarr.codecs import TransposeCodec
 
 from tilewise.coords.frame import Frame
-from tilewise.engine.dims import extents
+from tilewise.engine.dims import piece_lengths
 from tilewise.engine.options import Options
-from tilewise.geometry.boxes import Box, Shape, box_shape, grow
+from tilewise.geometry.boxes import Box, Shape, box_shape, grow, stops
 from tilewise.storage.formats.pyramids import webknossos
 from tilewise.storage.formats.pyramids.levels import Multiscale
-from tilewise.storage.formats.zarr.layout import choose_layout
-from tilewise.storage.outputs.levels import describe_level
+from tilewise.storage.formats.zarr.layout import choose_layout, compressors
 
 #: Cells in a default chunk: 512² or 64³, which a viewer can fetch one by one. webknossos reads 32³.
 _CHUNK_CELLS, _WEBKNOSSOS_CHUNK = 2**18, 32
@@ -33,20 +33,12 @@ class LevelLayouts:
         self._pyramid, self._dtype, self._compression = pyramid, dtype, options.compression
         spatial = pyramid.spatial
         self._order = [spatial, *([a] for a in reversed(range(len(shape))) if a not in spatial)]
-        frame = Frame(
-            dict(zip(pyramid.names, shape, strict=True)), {}, tuple(pyramid.names[a] for a in spatial)
-        )
+        sizes: dict[Hashable, int] = dict(zip(pyramid.names, shape, strict=True))
+        frame = Frame(sizes, declared_spatial=tuple(pyramid.names[a] for a in spatial))
         letters = {dim: letter for letter, dim in dims.items()}
-
-        def by_axis(name: str, value: Any) -> dict[int, int]:
-            if isinstance(value, Mapping):
-                value = {letters.get(key, key): n for key, n in value.items()}
-            return {frame.dims.index(dim): n for dim, n in extents(name, value, frame).items()}
-
         shards = None if pyramid.zarr_format == 2 else options.shards
-        self._shards = shards if shards is None or isinstance(shards, str) else by_axis("shards", shards)
-        if options.chunks is not None and not (isinstance(options.chunks, str) and options.chunks == "auto"):
-            asked = by_axis("chunks", options.chunks)
+        self._shards = piece_lengths("shards", shards, frame, letters)
+        if isinstance(asked := piece_lengths("chunks", options.chunks, frame, letters), dict):
             self.chunk = tuple(asked.get(a, n if a in spatial else 1) for a, n in enumerate(shape))
         else:
             if chunk is None and pyramid.layout == webknossos.LAYOUT:
@@ -55,11 +47,21 @@ class LevelLayouts:
             within = self._shards if isinstance(self._shards, dict) else {}
             self.chunk = tuple(_divisor(within.get(a, c), c) for a, c in enumerate(chunk))
 
-    def describe(self, shape: Shape, shard_bytes: int) -> dict[str, Any]:
-        """The keywords of `zarr.create_array` for a level."""
-        chunks = dict(enumerate(self.chunk))
-        layout = choose_layout(shape, self._dtype.itemsize, shard_bytes, chunks, self._shards, self._order)
-        return describe_level(self._pyramid, shape, self._dtype, layout, self._compression)
+    def describe(self, cells: Box, shard_bytes: int) -> dict[str, Any]:
+        """The keywords of `zarr.create_array` for the level that holds `cells`."""
+        shape, chunks, pyramid = stops(cells), dict(enumerate(self.chunk)), self._pyramid
+        chunk, shard = choose_layout(
+            shape, self._dtype.itemsize, shard_bytes, chunks, self._shards, self._order
+        )
+        keywords = {"shape": shape, "dtype": self._dtype, "chunks": chunk, "shards": shard, "fill_value": 0}
+        keywords["compressors"] = compressors(self._compression, pyramid.zarr_format)
+        # webknossos wants x to vary fastest, and OME-Zarr wants nested chunk keys.
+        backwards = pyramid.layout == webknossos.LAYOUT
+        if pyramid.zarr_format == 2:
+            keys = {"name": "v2", "separator": "/"}
+            return keywords | {"order": "F" if backwards else "C", "chunk_key_encoding": keys}
+        filters = [TransposeCodec(order=range(len(shape))[::-1])] if backwards else []
+        return keywords | {"filters": filters, "dimension_names": pyramid.names}
 
 
 def _power_of_two(n: int) -> int:

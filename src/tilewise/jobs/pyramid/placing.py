@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.coords.frame import Frame
-from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, whole
-from tilewise.geometry.levels import shrink
+from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, shrink, whole
 from tilewise.jobs.pyramid.axes import Named, Ruler
 from tilewise.storage.formats.pyramids import ome, webknossos
 from tilewise.storage.formats.pyramids.levels import KINDS, Level, Multiscale, PyramidAxis

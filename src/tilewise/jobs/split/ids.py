@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tilewise.jobs.table.values import as_array
 from tilewise.kernels.splitting import hash_joined, hash_padded
+from tilewise.models.arrays import to_numpy
 
 _JOINED = 2**14
 _PRIME = 2**64 - 59
@@ -25,7 +25,7 @@ def as_entries(name: str, values: Any) -> np.ndarray:
         )
     if isinstance(values, range):
         return np.arange(values.start, values.stop, values.step)
-    array = np.fromiter(values, object, len(values)) if isinstance(values, list | tuple) else as_array(values)
+    array = np.fromiter(values, object, len(values)) if isinstance(values, list | tuple) else to_numpy(values)
     if array.ndim != 1:
         raise ValueError(f"{name} must have one value per entry, but it has shape {array.shape}.")
     return array

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import zarr
 
-from tilewise.engine.display import html_table, text_table
-from tilewise.jobs.batches.passes import Batches, item_number
+from tilewise.engine.display import Summarised
+from tilewise.jobs.batches.passes import Batched, item_number
 from tilewise.jobs.table.layout import ATTRIBUTE, ERROR_MESSAGES, ERROR_SAMPLES, VERSION
 from tilewise.jobs.table.reader import ColumnArray, Picker, TableReader, array_names
-from tilewise.jobs.table.schema import Field, from_json, nest, ragged_axes, stored_dtype
-from tilewise.jobs.transform.samples import TypedSamples
+from tilewise.jobs.table.schema import Field, TypedSamples, from_json, nest, ragged_axes, stored_dtype
 from tilewise.runtime.budget import require_fits
 from tilewise.storage.formats import journal
+from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.zarr import ZarrArray
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.zarr import LocationStore
@@ -22,12 +22,12 @@ from tilewise.storage.stores.zarr import LocationStore
 # The chunks that one step of a large read may hold, besides its result.
 _STEP_BYTES = 2**25
 _ITERATED_BYTES = 2**22
-# Decoded chunks kept for indexing. A narrow column fits whole, so single rows cost one chunk of the wide one.
+# Decoded chunks kept for indexing, besides two of each array. Narrow columns' long chunks then mostly stay.
 _KEPT_BYTES = 2**23
 _SHOWN_COLUMNS = 20
 
 
-class Table(TypedSamples):
+class Table(TypedSamples, Batched, Summarised):
     """The rows that `transform` stored. Opening a table reads only its metadata.
 
     | expression | gives |
@@ -63,8 +63,7 @@ class Table(TypedSamples):
             raise OSError(
                 f"{location} is damaged: its description does not fit its arrays ({error!r})."
             ) from None
-        share = _KEPT_BYTES // max(len(self._arrays), 1)
-        kept = {name: max(2, share // max(a.chunk_bytes, 1)) for name, a in self._arrays.items()}
+        kept = _KEPT_BYTES + 2 * sum(array.chunk_bytes for array in self._arrays.values())
         self._picker = Picker(self._fields, self._arrays, kept)
 
     def __len__(self) -> int:
@@ -132,46 +131,18 @@ class Table(TypedSamples):
                 out[places] = values
         return out
 
-    def batches(
-        self,
-        n: int,
-        *,
-        shuffle: bool = False,
-        seed: int | None = None,
-        epoch: int = 0,
-        drop_last: bool = False,
-        rank: int = 0,
-        world_size: int = 1,
-        memory: int | str | None = None,
-    ) -> Batches:
-        """Every row once, `n` at a time. The keywords are those of `Windows.batches`.
-
-        A shuffle is over all rows if the table fits `memory` (default: 1 GiB). Otherwise it mixes as many
-        randomly chosen runs of rows as fit.
-
-        Returns:
-            A sequence of `Batch`, whose `.data` is what `table[batch.index]` gives.
-        """
-        ranks = {"rank": rank, "world_size": world_size}
-        return Batches(
-            self, n, shuffle=shuffle, seed=seed, epoch=epoch, drop_last=drop_last, memory=memory, **ranks
-        )
+    def _sources(self) -> list[Source]:
+        return [array.source for array in self._arrays.values()]
 
     def _reader(self, n: int, memory: int | None) -> TableReader:
         return TableReader(self._fields, self._arrays, self._length, n, memory)
 
     def _summary(self) -> tuple[str, dict[str, object]]:
-        skipped = f", {self._error_count:,} samples skipped" * bool(self._error_count)
+        skipped = f", {self._error_count:,} samples skipped" if self._error_count else ""
         rows: dict[str, object] = {p: _describe(f) for p, f in list(self._fields.items())[:_SHOWN_COLUMNS]}
         if len(self._fields) > _SHOWN_COLUMNS:
             rows["..."] = f"{len(self._fields) - _SHOWN_COLUMNS} more"
         return f"Table: {self._length:,} rows in {self._location}{skipped}", rows
-
-    def __repr__(self) -> str:
-        return text_table(*self._summary())
-
-    def _repr_html_(self) -> str:
-        return html_table(*self._summary())
 
 
 class Column:
@@ -232,18 +203,12 @@ class Column:
 
 def _describe(field: Field) -> str:
     name = field.dtype.__name__ if isinstance(field.dtype, type) else field.dtype.name
-    return (
-        name
-        + f" {field.shape}" * bool(field.shape)
-        + (f", {len(field.names)} classes" if field.names else "")
-    )
+    shape = f" {field.shape}" if field.shape else ""
+    return f"{name}{shape}, {len(field.names)} classes" if field.names else name + shape
 
 
 def _open_group(location: Location) -> zarr.Group:
-    state, _ = journal.inspect(location)
-    if state == "unfinished":
-        journal.refuse_unfinished(location)
-    if state == "absent":
+    if journal.readable(location).state == "absent":
         raise FileNotFoundError(f"There is no table at {location}.")
     group = zarr.open(LocationStore(location), mode="r")
     described = group.attrs.get(ATTRIBUTE)
@@ -273,6 +238,7 @@ def _row_numbers(key: Any, count: int) -> int | np.ndarray:
         if len(index) != count:
             raise IndexError(f"The mask has {len(index)} entries, but there are {count} rows.")
         return np.flatnonzero(index)
-    for extreme in (index.min(), index.max()) if index.size else ():
-        item_number(extreme, count, "row")
+    if index.size:
+        item_number(index.min(), count, "row")
+        item_number(index.max(), count, "row")
     return index.astype(np.int64) % max(count, 1)

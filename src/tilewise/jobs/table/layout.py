@@ -1,17 +1,18 @@
 """Which arrays hold a table's fields, and how long their chunks and shards are."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from tilewise.coords.frame import Frame
+from tilewise.engine.dims import is_sequence, piece_lengths
 from tilewise.geometry.boxes import ceil_div
 from tilewise.jobs.table.schema import ERRORS, Field, Fields, flatten, ragged_axes, stored_dtype
-from tilewise.runtime.budget import whole_number
 from tilewise.storage.columns.write import ArraySpec
 
-#: The root attribute that describes a table, and the version of the layout in docs/table-format.md.
+#: The root attribute that describes a table, and the version of the layout in docs/formats.md.
 ATTRIBUTE = "tilewise_table"
 VERSION = 1
 
@@ -47,21 +48,20 @@ def _fitting(size: int, each: int) -> int:
     return 1 << max(0, (size // max(each, 1)).bit_length() - 1)
 
 
-def parse_lengths(name: str, value: Any) -> int | dict[str, int] | None:
-    """`chunks` or `shards`: rows for every column, or by column."""
-    if value is None or (name == "shards" and isinstance(value, str)):
-        return None
-    if isinstance(value, Mapping):
-        return (
-            {path: whole_number(f"{name}[{path!r}]", n) for path, n in flatten(value).items()}
-            if value
-            else {}
-        )
-    if isinstance(value, tuple | list):
+def rows_by_column(name: str, value: Any, columns: Iterable[str] | None = None) -> dict[str, int]:
+    """`chunks` or `shards`, for the columns that it gives a length. Without `columns`, it is only checked."""
+    if is_sequence(value):
         raise TypeError(
             f'For a table, {name} counts rows: one number, or one per column as in {{"image": 64}}.'
         )
-    return whole_number(name, value)
+    named = flatten(value) if isinstance(value, Mapping) and value else {}
+    paths = list(named or ["rows"]) if columns is None else list(columns)
+    if unknown := [path for path in named if path not in paths]:
+        raise ValueError(f"{name} names {unknown}, but the columns are {paths}.")
+    lengths = piece_lengths(
+        name, named or value, Frame(dict.fromkeys(paths, 1), declared_spatial=tuple(paths))
+    )
+    return {paths[axis]: n for axis, n in lengths.items()} if isinstance(lengths, dict) else {}
 
 
 class TableLayout:
@@ -74,25 +74,18 @@ class TableLayout:
 
     def __init__(self, fields: Fields, chunks: Any, shards: Any, shard_bytes: int, rows: int | None) -> None:
         self._fields, self._shard_bytes = fields, shard_bytes
-        self._chunks, self._shards = self._by_path("chunks", chunks), self._by_path("shards", shards)
+        self._chunks = rows_by_column("chunks", chunks, fields)
+        self._shards = rows_by_column("shards", shards, fields)
         self._chunks |= {path: field.chunk for path, field in fields.items() if field.chunk}
         self._wide_rows = _fitting(shard_bytes, sum(row_bytes(f) for f in fields.values() if is_wide(f)))
         self._task_rows = None if rows is None else _fitting(rows, _LEAST_TASKS)
 
-    def _by_path(self, name: str, lengths: Any) -> dict[str, int]:
-        if not isinstance(lengths, dict):
-            return {} if lengths is None else dict.fromkeys(self._fields, lengths)
-        if unknown := [path for path in lengths if path not in self._fields]:
-            raise ValueError(f"{name} names {unknown}, but the columns are {list(self._fields)}.")
-        return dict(lengths)
-
     def specs(self, first: Mapping[str, np.ndarray]) -> dict[str, ArraySpec]:
         """Every array's spec. `first` has the table's first entries, as far as they are known."""
         specs = {}
-        light = 2 * self._shard_bytes // max(32, len(self._fields))
-        ragged = max(
-            light, self._shard_bytes // max(1, sum(bool(ragged_axes(f)) for f in self._fields.values()))
-        )
+        narrow = 2 * self._shard_bytes // max(32, len(self._fields))
+        ragged_fields = sum(bool(ragged_axes(field)) for field in self._fields.values())
+        ragged = max(narrow, self._shard_bytes // max(1, ragged_fields))
         for path, field in self._fields.items():
             axes, text = ragged_axes(field), field.dtype is str
             dtype = "T" if text else stored_dtype(field).name
@@ -102,17 +95,17 @@ class TableLayout:
                 example = first.get(f"{path}/values" if axes else path, np.empty(0))[:1].ravel().tolist()
                 each = _TEXT_MARGIN * max(_LEAST_TEXT, each, sum(map(len, example)))
             if not axes:
-                shard = _fitting(2 * light if text else light, each)
+                shard = _fitting(2 * narrow if text else narrow, each)
                 if is_wide(field):
                     shard = min(self._wide_rows, self._task_rows or self._wide_rows)
                 specs[path] = self._by_row(path, dtype, entry, each, shard)
                 continue
             chunk = _fitting(min(_CHUNK_BYTES, ragged), each)
             specs[f"{path}/values"] = ArraySpec(dtype, entry, chunk, max(chunk, _fitting(ragged, each)))
-            specs[f"{path}/offsets"] = self._by_row(path, "int64", (), 8, _fitting(light, 8))
+            specs[f"{path}/offsets"] = self._by_row(path, "int64", (), 8, _fitting(narrow, 8))
             if axes > 1:
                 specs[f"{path}/shapes"] = self._by_row(
-                    path, "int64", (axes,), 8 * axes, _fitting(light, 8 * axes)
+                    path, "int64", (axes,), 8 * axes, _fitting(narrow, 8 * axes)
                 )
         return specs
 

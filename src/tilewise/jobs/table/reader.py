@@ -15,15 +15,14 @@ from tilewise.jobs.batches.batch import Batch, index_array
 from tilewise.jobs.batches.passes import Order
 from tilewise.jobs.table.schema import Field, Fields, nest, ragged_axes
 from tilewise.runtime.budget import require_fits, settle_budget
-from tilewise.runtime.forks import PerProcess
-from tilewise.storage.columns.read import ColumnReader, Started
+from tilewise.runtime.prefetch import Pending, read_ahead
+from tilewise.storage.columns.read import ColumnReader
 from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.cache import BlockCache
 
-_MOST_AHEAD = 2**25
 # A cell of the shuffle is a run of rows. Longer ones waste less of the narrow columns' chunks.
 _CELL_BYTES = 2**21
 _LEAST_CELLS = 256
-_KEPT_IN_ORDER = 2
 
 
 @dataclass(frozen=True)
@@ -57,32 +56,27 @@ class ColumnArray:
 
 def array_names(path: str, field: Field) -> list[str]:
     axes = ragged_axes(field)
-    return (
-        [f"{path}/{name}" for name in ("values", "offsets", "shapes")[: 2 + (axes > 1)]] if axes else [path]
-    )
+    if not axes:
+        return [path]
+    return [f"{path}/values", f"{path}/offsets"] + ([f"{path}/shapes"] if axes > 1 else [])
 
 
 class Picker:
-    """Reads some fields of any rows, keeping `kept[name]` chunks of each array. It pickles without them."""
+    """Reads some fields of any rows, through one cache of `memory` bytes."""
 
-    def __init__(
-        self, fields: Fields, arrays: dict[str, ColumnArray], kept: dict[str, int] | None = None
-    ) -> None:
-        self._fields = fields
-        self._readers = {
-            name: PerProcess(_Opener(stored.source, _KEPT_IN_ORDER if kept is None else kept[name]))
-            for name, stored in arrays.items()
-        }
+    def __init__(self, fields: Fields, arrays: dict[str, ColumnArray], memory: int) -> None:
+        self._fields, cache = fields, BlockCache(memory)
+        self._readers = {name: ColumnReader(a.source, a.chunk_bytes, cache) for name, a in arrays.items()}
 
-    def start(self, index: np.ndarray, paths: Iterable[str] | None = None) -> Started:
+    def start(self, index: np.ndarray, paths: Iterable[str] | None = None) -> Pending[Any]:
         """Its result has a column for each path: an array, or a list for a ragged or bytes field."""
         parts = {path: self._start(path, index) for path in (self._fields if paths is None else paths)}
         cost = sum(part.cost for part in parts.values())
-        return Started(cost, lambda: {path: part.finish() for path, part in parts.items()})
+        return Pending(lambda: {path: part.finish() for path, part in parts.items()}, cost)
 
-    def _start(self, path: str, index: np.ndarray) -> Started:
+    def _start(self, path: str, index: np.ndarray) -> Pending[Any]:
         field = self._fields[path]
-        first, *others = (self._readers[name].get() for name in array_names(path, field))
+        first, *others = (self._readers[name] for name in array_names(path, field))
         if not others:
             return first.take(index)
         shapes = others[1].take(index) if len(others) > 1 else None
@@ -102,16 +96,7 @@ class Picker:
                 for v, shape in zip(values, shapes.finish().tolist(), strict=True)
             ]
 
-        return Started(runs.cost, finish)
-
-
-@dataclass(frozen=True)
-class _Opener:
-    source: Source
-    kept: int
-
-    def __call__(self) -> ColumnReader:
-        return ColumnReader(self.source, self.kept)
+        return Pending(finish, runs.cost)
 
 
 class TableReader:
@@ -128,17 +113,19 @@ class TableReader:
         # A third of the room is left for reading ahead, and for chunks that a batch still needs after their turn.
         budget = settle_budget(memory, n * row + min(total, self._held(1) * 3 // 2 + 1))
         self._mixed: int | None = None
-        self.ahead = _MOST_AHEAD
+        self.ahead, decoding = read_ahead(budget - n * row)
+        cache = total
         if total > budget:
             room = (budget - n * row) * 2 // 3
             while 2 * self._run * row <= min(_CELL_BYTES, room // _LEAST_CELLS):
                 self._run *= 2
             self._mixed = max(1, bisect_right(range(1, ceil_div(rows, self._run) + 1), room, key=self._held))
-            self.ahead = min(room // 8, _MOST_AHEAD)
-        kept = {
-            name: stored.chunks_for(self._mixed or rows, self._run, rows) for name, stored in arrays.items()
-        }
-        self._scattered, self._in_order = Picker(fields, arrays, kept), Picker(fields, arrays)
+            cache = max(budget - n * row - decoding, self._held(self._mixed))
+        self._scattered = Picker(fields, arrays, cache)
+        # In order, a chunk is needed only until the next batch.
+        self._in_order = Picker(
+            fields, arrays, min(cache, n * row + 2 * sum(a.chunk_bytes for a in arrays.values()))
+        )
 
     def _shortest_run(self, row: int) -> int:
         """The rows in one chunk of the largest array."""
@@ -153,6 +140,6 @@ class TableReader:
             return Permutation(self._rows, key)
         return BlockShuffle([np.append(np.arange(0, self._rows, self._run), self._rows)], self._mixed, key)
 
-    def start(self, index: np.ndarray | range) -> Started:
+    def start(self, index: np.ndarray | range) -> Pending[Any]:
         started = (self._in_order if isinstance(index, range) else self._scattered).start(index_array(index))
-        return Started(started.cost, lambda: Batch(nest(started.finish()), index))
+        return Pending(lambda: Batch(nest(started.finish()), index), started.cost)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.models.arrays import MAX_DEPTH
 from tilewise.runtime.budget import whole_number
 
-MAX_DEPTH = 16
 #: The group that lists skipped samples.
 ERRORS = "_errors"
 _LONGEST_NAME = 200
@@ -217,3 +217,14 @@ def to_json(fields: Fields) -> list[dict[str, Any]]:
 def from_json(entries: list[dict[str, Any]]) -> Fields:
     fields = {e["path"]: Field(e["dtype"], e["shape"], e["chunk"], e["names"]) for e in entries}
     return parse_schema(fields) if fields else {}
+
+
+class TypedSamples:
+    """Samples that know their own fields, which `transform` then keeps."""
+
+    _fields: Fields
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """A nested dict with a `Field` for each column."""
+        return nest(self._fields)

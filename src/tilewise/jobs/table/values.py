@@ -7,12 +7,12 @@ import datetime
 import numbers
 import os
 import reprlib
-import sys
 from typing import Any
 
 import numpy as np
 
-from tilewise.jobs.table.schema import MAX_DEPTH, Field, stored_dtype
+from tilewise.jobs.table.schema import Field, stored_dtype
+from tilewise.models.arrays import MAX_DEPTH, to_numpy
 
 _BYTES = bytes | bytearray | memoryview
 
@@ -23,21 +23,6 @@ class ShapeError(ValueError):
     def __init__(self, shape: tuple[int, ...], field: Field) -> None:
         super().__init__(f"its shape is {shape}, but the field's is {field.shape}.")
         self.shape = shape
-
-
-def as_array(value: Any) -> np.ndarray:
-    """An array, tensor, image or nested list as a NumPy array, which may share its memory."""
-    if type(value) is np.ndarray:
-        return value
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
-        # NumPy has no bfloat16, and float32 holds all of its values.
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise ValueError("it has masked entries, and the mask would be lost. Use its .filled(value).")
-    if isinstance(value, list | tuple) and len(value) and hasattr(value[0], "shape") and np.ndim(value[0]):
-        value = [item if isinstance(item, list | tuple) else as_array(item) for item in value]
-    return np.asarray(value)
 
 
 def _innermost(value: Any) -> Any:
@@ -54,7 +39,7 @@ def _regular(value: Any) -> np.ndarray:
     if isinstance(_innermost(value), str | os.PathLike | datetime.date | datetime.timedelta):
         return np.array(value, object)
     try:
-        return as_array(value)
+        return to_numpy(value)
     except ValueError as error:
         if "inhomogeneous" not in str(error):
             raise

@@ -1,33 +1,39 @@
 """Mapping a function over samples, into a table."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from typing import Any, Unpack
 
 from tilewise.engine.options import Options, SharedButOut, one_of
-from tilewise.engine.stages import Job, Plan, job
+from tilewise.engine.plans import Job, Plan, job
+from tilewise.engine.stages import Stage, peak_memory, run_stages
 from tilewise.geometry.boxes import ceil_div
 from tilewise.jobs.table.api import Table
 from tilewise.jobs.table.layout import (
     ERROR_SAMPLES,
     TableLayout,
-    parse_lengths,
     row_bytes,
+    rows_by_column,
     written_by_workers,
 )
-from tilewise.jobs.table.schema import Fields, from_json, parse_schema, ragged_axes, to_json
+from tilewise.jobs.table.schema import Fields, TypedSamples, from_json, parse_schema, ragged_axes, to_json
 from tilewise.jobs.transform.feed import Feed
-from tilewise.jobs.transform.samples import TypedSamples, check_samples, field_hints, is_a
+from tilewise.jobs.transform.samples import check_samples, field_hints, sample_locations
 from tilewise.jobs.transform.tasks import Mapper, Outcome, SampleRun
 from tilewise.jobs.transform.writer import Encoding, TableWriter
-from tilewise.runtime.budget import DEFAULT_MEMORY, format_size, require_fits, settle_budget, whole_number
-from tilewise.runtime.progress import progress_bar
+from tilewise.jobs.windows.api import Windows
+from tilewise.runtime.budget import format_size, require_fits, settle_budget, whole_number
 from tilewise.storage.columns.write import CHECKPOINT, WRITES_IN_FLIGHT, ArraySpec, Checkpoint
-from tilewise.storage.formats.zarr.layout import write_overhead
+from tilewise.storage.formats.table import file_format
+from tilewise.storage.outputs.zarr import ZarrOutput
+from tilewise.storage.stores.bulk import write_overhead
+from tilewise.storage.stores.location import Location
 
-_SHARD_SIZES = [2**power for power in range(23, 15, -1)]
+_SHARD_BYTES = 2**23
 _TASK_BYTES = 2**21
 _TEXT_BYTES = 256
 
@@ -73,7 +79,7 @@ def transform(
         raise TypeError(
             f"fn must be a function or None, not {type(fn).__name__}. The order is fn, samples, out."
         )
-    if out is None or str(out).lower().endswith((".tif", ".tiff", ".nc")):
+    if out is None or file_format(Location.of(out)):
         raise ValueError(f'A table is a Zarr store, so out must be a path such as "train.zarr", not {out!r}.')
     if batched and fn is None:
         raise ValueError("batched=True describes fn, which is None. Leave it out.")
@@ -91,7 +97,7 @@ def transform(
         fields = samples._fields
     hints = field_hints(samples) if fn is None else {}
     one_each = bool(one_to_one) or (fn is None and not skip)
-    if fn is None and is_a(samples, "tilewise.jobs.windows.api", "Windows"):
+    if fn is None and isinstance(samples, Windows):
         fn = _named
     run = _Run(Mapper(fn, None, fields, fields is not None, hints, step, skip, one_each), samples, options)
     if one_to_one and (skip or not run.feed.indexable):
@@ -108,13 +114,13 @@ def _named(window: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Sizing:
-    """How a run fits its budget. `by_workers` has the arrays that workers write."""
+    """How a run fits its budget. `by_workers` has the arrays that workers write, and `each` a task's bytes."""
 
     layout: TableLayout
     by_workers: dict[str, ArraySpec]
     task_bytes: int
-    slots: int
-    memory: int
+    each: int
+    driver: int
 
     @property
     def task_rows(self) -> int | None:
@@ -124,23 +130,25 @@ class _Sizing:
 class _Run:
     def __init__(self, mapper: Mapper, samples: Any, options: Options) -> None:
         self._options = options
-        self._chunks, self._shards = (
-            parse_lengths("chunks", options.chunks),
-            parse_lengths("shards", options.shards),
-        )
-        self.feed = Feed(samples, mapper.batch_size or 1, 0)
+        rows_by_column("chunks", options.chunks)
+        rows_by_column("shards", options.shards)
+        self.feed = Feed(samples, mapper.batch_size or 1)
         settings = {
             "samples": self.feed.count if self.feed.indexable else None,
             "schema": mapper.fields and to_json(mapper.fields),
             "batch_size": mapper.batch_size,
         }
-        self._output = options.zarr_output("transform", settings, (mapper.fn, samples))
-        self._earlier = Checkpoint.load(self._output.building) if self._output.resuming else None
+        assert options.out is not None
+        self._output = ZarrOutput(
+            options.out, options.request("transform", settings, sample_locations(samples))
+        )
+        unfinished = self._output.resuming and not self._output.finished
+        self._earlier = Checkpoint.load(self._output.building) if unfinished else None
         self._mapper = replace(mapper, samples=samples if self.feed.indexable else None)
         if self._earlier is not None:
             self._mapper = replace(self._mapper, fields=from_json(self._earlier.state["fields"]))
-            self.feed.position = self._earlier.state["samples"]
-        self._start = self.feed.position
+        #: The first sample of this run, and the first that the driver has not done itself.
+        self._start = self._next = self._earlier.state["samples"] if self._earlier else 0
         #: What the driver has computed to learn the fields.
         self._first: list[Outcome] = []
 
@@ -156,7 +164,8 @@ class _Run:
         fields = self._mapper.fields
         if fields is None:
             return Plan(title, None, None, None, None, details)
-        sizing, tasks, written = self._fit(fields), None, None
+        sizing, written = self._fit(fields), None
+        stage = self._stage(fields, sizing)
         details["columns"] = ", ".join(fields)
         if not any(ragged_axes(f) or f.dtype is str for f in fields.values()):
             each = sum(map(row_bytes, fields.values()))
@@ -165,52 +174,44 @@ class _Run:
         details["written by workers"] = (
             ", ".join(sizing.by_workers) or "nothing: rows pass through the driver"
         )
-        if sizing.task_rows and count is not None:
-            tasks = ceil_div(count - self._start, sizing.task_rows)
-        return Plan(title, tasks, None, written, sizing.memory, details)
+        return Plan(title, stage.count, None, written, peak_memory([stage], self._options), details)
 
     def _look_once(self, task: SampleRun) -> None:
         try:
             self._keep(replace(self._mapper, skip=False)(task))
-            self.feed.position = task.stop
         except Exception:
             if not self._mapper.skip:  # Otherwise the run records it.
                 raise
 
     def _keep(self, outcome: Outcome) -> None:
         self.feed.learn(outcome)
+        self._next = outcome.stop
         if outcome.rows or ERROR_SAMPLES in outcome.arrays:
             self._first.append(outcome)
         self._mapper = replace(self._mapper, fields=outcome.fields)
 
     def _fit(self, fields: Fields) -> _Sizing:
-        """The largest shards with which one task fits the budget, then as many tasks at once as do."""
-        asked, executor = self._options.memory, self._options.executor
+        """With the largest shards that let one task fit the budget."""
+        return replace(self._options, shard_bytes=_SHARD_BYTES).fitting(partial(self._sizing, fields))
+
+    def _sizing(self, fields: Fields, options: Options) -> _Sizing:
         known = self._mapper.one_to_one and self.feed.indexable
-        row = sum(row_bytes(field) for field in fields.values())
-        for shard_bytes in _SHARD_SIZES:
-            layout = TableLayout(
-                fields, self._chunks, self._shards, shard_bytes, self.feed.count if known else None
-            )
-            specs = self._earlier.specs if self._earlier else layout.specs({})
-            by_workers = written_by_workers(fields, specs) if known and self._aligned(fields, specs) else {}
-            own = [_shard_bytes(spec) for name, spec in specs.items() if name not in by_workers]
-            driver = (1 + WRITES_IN_FLIGHT) * sum(own) + WRITES_IN_FLIGHT * write_overhead(
-                max(own, default=0)
-            )
-            task_bytes = min(_TASK_BYTES, shard_bytes)
-            # A worker's task, the one waiting behind it, and a copy of each in transit.
-            each = 4 * max(task_bytes, row * (self._mapper.batch_size or 1))
-            if by_workers:
-                rows = max(spec.shard for spec in by_workers.values())
-                each += rows * row + write_overhead(max(map(_shard_bytes, by_workers.values())))
-            if driver + each <= (asked or DEFAULT_MEMORY):
-                break
-        budget = settle_budget(asked, driver + each)
+        row = sum(map(row_bytes, fields.values()))
+        rows = self.feed.count if known else None
+        layout = TableLayout(fields, options.chunks, options.shards, options.shard_bytes, rows)
+        specs = self._earlier.specs if self._earlier else layout.specs({})
+        by_workers = written_by_workers(fields, specs) if known and self._aligned(fields, specs) else {}
+        own = [_shard_bytes(spec) for name, spec in specs.items() if name not in by_workers]
+        driver = (1 + WRITES_IN_FLIGHT) * sum(own) + WRITES_IN_FLIGHT * write_overhead(max(own, default=0))
+        task_bytes = min(_TASK_BYTES, options.shard_bytes)
+        # A worker's task, the one waiting behind it, and a copy of each in transit.
+        each = 4 * max(task_bytes, row * (self._mapper.batch_size or 1))
+        if by_workers:
+            longest = max(spec.shard for spec in by_workers.values())
+            each += longest * row + write_overhead(max(map(_shard_bytes, by_workers.values())))
+        settle_budget(options.memory, driver + each)
         require_fits(driver + each, "Buffering one shard of each column", "Use shorter chunks and shards.")
-        here = min(executor.per_machine, (budget - driver) // each)
-        slots = max(1, executor.workers * here // executor.per_machine)
-        return _Sizing(layout, by_workers, task_bytes, slots, driver + here * each)
+        return _Sizing(layout, by_workers, task_bytes, each, driver)
 
     def _aligned(self, fields: Fields, specs: Mapping[str, ArraySpec]) -> bool:
         """Whether workers can go on from the earlier run, which may have had other keywords."""
@@ -220,14 +221,14 @@ class _Run:
         return whole and self._earlier.state["rows"] == self._start
 
     def __call__(self) -> Table:
-        out = self._options.out
-        assert out is not None
         if not self._output.finished:
-            with progress_bar(self._options.progress, "transform", self.feed.count, "samples") as bar:
-                self._find_fields()
-                self._write(bar)
-            out.delete(CHECKPOINT)
-        table = Table(out)
+            fields = self._find_fields()
+            sizing = (
+                self._fit(fields) if fields else _Sizing(TableLayout({}, None, None, 1, None), {}, 1, 1, 0)
+            )
+            run_stages([self._stage(fields, sizing)], self._options, self._output)
+            self._output.location.delete(CHECKPOINT)
+        table = Table(self._output.location)
         if table._error_count > len(table):
             number, message = next(iter(table.errors.items()))
             warnings.warn(
@@ -237,40 +238,35 @@ class _Run:
             )
         return table
 
-    def _find_fields(self) -> None:
+    def _find_fields(self) -> Fields:
+        """Run samples here until one gives a row."""
         if not self.feed.indexable:  # Refuse a function that does not pickle before the stream has moved.
             self._options.executor.prepare(self._mapper)
-        tasks = self.feed.tasks(self._mapper.batch_size or 1)
+        tasks = self.feed.tasks(self._next, self._mapper.batch_size or 1)
         while self._mapper.fields is None and (task := next(tasks, None)) is not None:
             self._keep(self._mapper(task))
+        return self._mapper.fields or {}
 
-    def _write(self, bar: Any) -> None:
-        options, feed, fields = self._options, self.feed, self._mapper.fields or {}
-        sizing = self._fit(fields) if fields else _Sizing(TableLayout({}, None, None, 1, None), {}, 1, 1, 0)
-        encoding = Encoding(
-            self._output.building, options.zarr_format, options.compression, options.shards is not None
-        )
+    def _stage(self, fields: Fields, sizing: _Sizing) -> Stage:
+        options, feed, length = self._options, self.feed, sizing.task_rows
+        sharded = options.shards is not None
+        encoding = Encoding(self._output.building, options.zarr_format, options.compression, sharded)
         sinks = {name: encoding.sink(name, spec, feed.count or 0) for name, spec in sizing.by_workers.items()}
-        if sinks:  # The first task must cover its shards whole, so it does the driver's samples again.
-            feed.position, self._first = self._start, []
-        feed.task_bytes = sizing.task_bytes
-        row = sum(map(row_bytes, fields.values()))
-        mapper = options.executor.prepare(replace(self._mapper, sinks=sinks, row_bytes=row))
-        bar.update(feed.position)
-        with (
-            self._output.writing(),
-            closing(TableWriter(encoding, fields, sizing.layout, self._earlier)) as writer,
-        ):
-            for outcome in self._first:
-                writer.add(outcome)
-            tasks = feed.tasks(sizing.task_rows)
-            with closing(
-                options.executor.map(mapper, tasks, slots=sizing.slots, report=bar.update)
-            ) as outcomes:
-                for outcome in outcomes:
+        mapper = replace(self._mapper, sinks=sinks, row_bytes=sum(map(row_bytes, fields.values())))
+        # A task that writes must cover its shards whole, so the first does the driver's samples again.
+        start, first = (self._start, []) if sinks else (self._next, self._first)
+
+        def store(outcomes: Iterator[Outcome]) -> None:
+            with closing(TableWriter(encoding, fields, sizing.layout, self._earlier)) as writer:
+                for outcome in chain(first, outcomes):
                     feed.learn(outcome)
                     writer.add(outcome)
-            writer.finish(self._output.template)
+                writer.finish(self._output.template)
+
+        tasks = feed.tasks(start, length, sizing.task_bytes)
+        count = ceil_div(feed.count - start, length) if length and feed.count is not None else None
+        stage = Stage("transform", tasks, mapper, count, feed.count, "samples", sizing.each)
+        return replace(stage, done=start, reserved=sizing.driver, collect=store, ordered=True)
 
 
 def _shard_bytes(spec: ArraySpec) -> int:

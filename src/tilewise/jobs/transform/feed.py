@@ -14,17 +14,16 @@ _GROWTH = 4
 
 
 class Feed:
-    """Tasks from `position` on. Their length follows the time and the bytes that samples have taken so far.
+    """Makes tasks, whose length follows the time and the bytes that samples have taken so far.
 
     Args:
         step: Every task but the last has a multiple of this many samples.
 
-    Attributes:
-        task_bytes: About the most that a task's samples, or its rows, may take.
+
     """
 
-    def __init__(self, samples: Any, step: int, position: int) -> None:
-        self.position, self.task_bytes = position, 2**20
+    def __init__(self, samples: Any, step: int) -> None:
+        self._position, self._task_bytes = 0, 2**20
         self.indexable = indexable(samples)
         self.count = len(samples) if isinstance(samples, Sized) else None
         self._samples, self._step = samples, step
@@ -37,16 +36,18 @@ class Feed:
             # Reckon on a row from every sample: a filter may stop dropping them at any time.
             self._row_bytes = max(size / min(outcome.rows, samples), self._row_bytes / 2)
         quick = _SECONDS * samples / max(outcome.seconds, 1e-6)
-        length = min(quick, self.task_bytes / max(self._row_bytes, 1), _GROWTH * samples, _MOST_SAMPLES)
+        length = min(quick, self._task_bytes / max(self._row_bytes, 1), _GROWTH * samples, _MOST_SAMPLES)
         self._length = max(1, int(length) // self._step) * self._step
 
-    def tasks(self, length: int | None = None) -> Iterator[SampleRun]:
+    def tasks(self, start: int, length: int | None, task_bytes: int | None = None) -> Iterator[SampleRun]:
+        """From sample `start`. Without a `length`, a task's samples, or its rows, take about `task_bytes` at most."""
+        self._position, self._task_bytes = start, task_bytes or self._task_bytes
         while (task := self._next(length or self._length)) is not None:
-            self.position = task.stop
+            self._position = task.stop
             yield task
 
     def _next(self, length: int) -> SampleRun | None:
-        start = self.position
+        start = self._position
         if self.indexable:
             assert self.count is not None
             return SampleRun(start, min(start + length, self.count)) if start < self.count else None
@@ -57,7 +58,7 @@ class Feed:
                 copy, its_size = snapshot(sample)
                 samples.append(copy)
                 size += its_size
-                if size >= self.task_bytes and len(samples) % self._step == 0:
+                if size >= self._task_bytes and len(samples) % self._step == 0:
                     break
         except Exception as error:
             error.add_note(f"tw.transform was taking sample {start + len(samples)} from the iterable.")
@@ -67,10 +68,10 @@ class Feed:
     def _open(self) -> Iterator[Any]:
         # A generator stays at its end, which not every iterator does.
         self._stream = (sample for sample in self._samples)
-        passed = sum(1 for _ in islice(self._stream, self.position))
-        if passed < self.position:
+        passed = sum(1 for _ in islice(self._stream, self._position))
+        if passed < self._position:
             raise ValueError(
-                f"Cannot resume: the earlier run had done {self.position} samples, but now there are only "
+                f"Cannot resume: the earlier run had done {self._position} samples, but now there are only "
                 f"{passed}. Pass the same samples again, from the start."
             )
         return self._stream

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from tilewise.jobs.table.schema import Field, Fields, flatten, nest, ragged_axes, stored_dtype
-from tilewise.jobs.table.values import ShapeError, as_array, as_text, cast, convert, infer
+from tilewise.jobs.table.values import ShapeError, as_text, cast, convert, infer
+from tilewise.models.arrays import to_numpy
 
 #: Entries for each stored array, by its path. An `offsets` array gets lengths, which the writer adds up.
 Arrays = dict[str, np.ndarray]
@@ -277,7 +278,7 @@ def _as_column(path: str, values: Any) -> Any:
     if isinstance(values, list | tuple | range):
         return values
     try:
-        array = as_array(values)
+        array = to_numpy(values)
     except (TypeError, ValueError) as error:
         raise RowError(error, f"field {path!r}: {error}") from None
     if not array.ndim or isinstance(values, bytearray):

@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -101,11 +102,12 @@ class Mapper:
     ) -> tuple[Sequence[int], Sequence[Any]]:
         if task.samples is not None:
             return range(start, stop), task.samples[start - task.start : stop - task.start]
+        together = None
         try:
-            if found := fetch(self.samples, start, stop):
+            if (found := fetch(self.samples, start, stop)) is not None:
                 return range(start, stop), found
-        except Exception:
-            pass  # Fetching one by one shows which sample is at fault.
+        except Exception as error:  # Fetching one by one shows which sample is at fault.
+            together = error
         numbers, samples = [], []
         for number in range(start, stop):
             try:
@@ -114,6 +116,9 @@ class Mapper:
             except Exception as error:
                 advance(1)
                 self._failed(error, number, f"sample {number}, which could not be read", errors)
+        if together is not None and len(samples) == stop - start:
+            text = f"The samples' __getitems__ failed, so they are read one at a time: {together!r}"
+            warnings.warn(text, stacklevel=1)
         return numbers, samples
 
     def _add_each(

@@ -1,4 +1,4 @@
-"""The one writer of a table: outcomes of tasks in order, then the metadata."""
+"""Storing a table from the driver: the outcomes of tasks in order, then the metadata."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -59,13 +59,14 @@ class TableWriter:
 
     def add(self, outcome: Outcome) -> None:
         if self._columns is None and not outcome.rows:
-            self._waiting += [outcome] * (ERROR_SAMPLES in outcome.arrays)
+            if ERROR_SAMPLES in outcome.arrays:
+                self._waiting.append(outcome)
             return
         columns = self._columns or self._begin(outcome.arrays)
         arrays = {name: array for name, array in outcome.arrays.items() if len(array)}
-        for path in self._ragged if outcome.rows else ():
-            ends = columns.count(f"{path}/values") + np.cumsum(arrays[f"{path}/offsets"])
-            arrays[f"{path}/offsets"] = ends
+        for path in self._ragged:
+            if (name := f"{path}/offsets") in arrays:
+                arrays[name] = columns.count(f"{path}/values") + np.cumsum(arrays[name])
         self._rows += outcome.rows
         self._characters.update(outcome.characters)
         columns.append(arrays, outcome.stored, self._state(outcome.stop))

@@ -5,26 +5,28 @@ import numbers
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from tilewise.engine.dims import extents, per_windowed, whole_numbers
-from tilewise.engine.display import html_table, text_table
+from tilewise.engine.display import Summarised
 from tilewise.engine.inputs import Input, take_input
 from tilewise.engine.options import one_of
 from tilewise.engine.values import fitting_value
 from tilewise.geometry.grid import Grid, WindowAxis
-from tilewise.jobs.batches.passes import Batches, item_number
+from tilewise.jobs.batches.passes import Batched, item_number
 from tilewise.jobs.windows.cutter import PAD_MODES
 from tilewise.jobs.windows.masks import points_in, take_mask, windows_in
 from tilewise.jobs.windows.members import join_members
 from tilewise.jobs.windows.placement import Placement
-from tilewise.jobs.windows.reader import WindowReader
+from tilewise.jobs.windows.reader import Footprint, WindowReader
+from tilewise.storage.sources.base import Source
 
 
-class Windows:
+class Windows(Batched, Summarised):
     """Equal windows over an array, numbered in C order. `tw.windows` makes them.
 
     `len(w)` counts them, and `w[i]` reads one, with its own coordinates if the source is xarray.
@@ -32,12 +34,8 @@ class Windows:
 
     def __init__(self, data: Input, placement: Placement, as_dataset: bool = False) -> None:
         self._input, self._placement, self._as_dataset = data, placement, as_dataset
-        padded = (
-            any(placement.halo) or placement.scattered is not None or placement.grid.axes[0].edge == "pad"
-        )
-        self._pads = placement.pad if padded else None
-        for value in self._pads or ():
-            for source in data.sources if not isinstance(value, str) else ():
+        for value, source in product(placement.used_pad or (), data.sources):
+            if not isinstance(value, str):
                 fitting_value("pad", value, source.dtype)
 
     def __len__(self) -> int:
@@ -46,8 +44,11 @@ class Windows:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_single"}
 
+    def _sources(self) -> list[Source]:
+        return self._input.sources
+
     def _reader(self, n: int, memory: int | None) -> WindowReader:
-        return WindowReader.within(self._input, self._placement, self._pads, n, memory)
+        return WindowReader.within(Footprint(self._input, self._placement), n, memory)
 
     @cached_property
     def _single(self) -> WindowReader:
@@ -67,48 +68,6 @@ class Windows:
             data = self._placement.label_window(data, number)
         return xr.Dataset(data, attrs=self._input.attrs) if self._as_dataset else data
 
-    def batches(
-        self,
-        n: int,
-        *,
-        shuffle: bool = False,
-        seed: int | None = None,
-        epoch: int = 0,
-        drop_last: bool = False,
-        rank: int = 0,
-        world_size: int = 1,
-        memory: int | str | None = None,
-    ) -> Batches:
-        """Every window once, `n` at a time.
-
-        Args:
-            n: Windows in a batch.
-            shuffle: Over all windows if the source is in memory or fits `memory`; otherwise over as many
-                random chunks at a time as fit.
-            seed: With it, the order depends only on the arguments and the source's shape, dtype and chunks.
-                Without it, each pass is shuffled afresh.
-            epoch: Gives another order for the same seed.
-            drop_last: Drop a short last batch, and any windows that ranks cannot share equally. Otherwise up
-                to `world_size - 1` windows are repeated.
-            rank: This process's number among `world_size`.
-            world_size: How many processes share the epoch.
-            memory: The budget for decoded chunks and one batch: bytes, or text such as "2GB". Default: 1 GiB.
-
-        Returns:
-            A sequence of `Batch`. Its iterators have `state_dict()` and `load_state_dict()`.
-        """
-        return Batches(
-            self,
-            n,
-            shuffle=shuffle,
-            seed=seed,
-            epoch=epoch,
-            drop_last=drop_last,
-            rank=rank,
-            world_size=world_size,
-            memory=memory,
-        )
-
     def plot(self, ax: Any = None) -> Any:
         """Draw the windows over the data, with their overlaps and halos, and those that `where` skips.
 
@@ -122,7 +81,7 @@ class Windows:
 
         return plot_windows(self._input, self._placement, ax)
 
-    def _rows(self) -> dict[str, object]:
+    def _summary(self) -> tuple[str, dict[str, object]]:
         placement, settings = self._placement, self._placement.settings()
         rows = {"source": self._input.frame.sizes, "size": settings["size"]}
         if self._input.several:
@@ -132,13 +91,9 @@ class Windows:
             rows |= {"stride": settings["stride"], "grid": f"{grid}, edge={settings['edge']!r}"}
         if placement.kept is not None:
             rows["skipped"] = f"{len(placement.grid) - len(self):,}"
-        return rows | ({"halo": settings["halo"]} if any(placement.halo) else {})
-
-    def __repr__(self) -> str:
-        return text_table(f"Windows: {len(self):,}", self._rows())
-
-    def _repr_html_(self) -> str:
-        return html_table(f"Windows: {len(self):,}", self._rows())
+        if any(placement.halo):
+            rows["halo"] = settings["halo"]
+        return f"Windows: {len(self):,}", rows
 
 
 def require_windows(given: Any) -> Windows:
@@ -191,15 +146,14 @@ def windows(
         raise ValueError("at places each window itself. Leave out overlap and stride.")
     strides = _strides(source, sizes, overlap, stride)
     halos = whole_numbers("halo", per_windowed("halo", halo, frame, sizes), 0)
-    pads = (
-        per_windowed("pad", pad, frame, sizes)
-        if isinstance(pad, Mapping | tuple | list)
-        else dict.fromkeys(dims, pad)
-    )
+    pads = dict.fromkeys(dims, pad)
+    if isinstance(pad, Mapping | tuple | list):
+        pads = per_windowed("pad", pad, frame, sizes)
     for value in pads.values():
-        if not (
+        known = (
             value in PAD_MODES if isinstance(value, str) else isinstance(value, numbers.Number | np.generic)
-        ):
+        )
+        if not known:
             raise ValueError(f"pad={value!r} is unknown. Use {', '.join(map(repr, PAD_MODES))} or a number.")
     grid = Grid(tuple(WindowAxis(frame.sizes[dim], sizes[dim], strides[dim], edge) for dim in dims))
     if at is None:

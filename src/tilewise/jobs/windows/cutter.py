@@ -1,8 +1,7 @@
 """Cutting windows out of one source."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,9 +11,9 @@ from tilewise.geometry.boxes import Shape, whole
 from tilewise.geometry.grid import Grid
 from tilewise.kernels import gather
 from tilewise.runtime.budget import DEFAULT_MEMORY
-from tilewise.runtime.forks import PerProcess
+from tilewise.runtime.prefetch import Pending
 from tilewise.storage.sources.base import Source
-from tilewise.storage.sources.cache import Block, BlockCache, block_shape
+from tilewise.storage.sources.cache import Block, BlockCache, Blocks, block_shape
 
 PAD_MODES = {"reflect": gather.REFLECT, "edge": gather.EDGE, "wrap": gather.WRAP}
 
@@ -22,21 +21,17 @@ PAD_MODES = {"reflect": gather.REFLECT, "edge": gather.EDGE, "wrap": gather.WRAP
 _STENCIL_LINES, _STENCIL_WIDTH, _STENCIL_WINDOWS = 27, 128, 512
 
 
-@dataclass(slots=True)
-class Started:
-    """Work whose reads are under way: `cost` bytes of them."""
-
-    finish: Callable[[], Any]
-    cost: int = 0
-
-
 class Cutter:
-    """Cuts windows out of `source`, through a cache of `memory` bytes if that is lazy.
+    """Cuts windows out of `source`, through `cache` if that is lazy.
+
+    The kernels copy from raw addresses. The cutter keeps an array in memory and the padding constants alive,
+    and each cut holds the `Block`s that it copies from until it is done. A pickle holds no address.
 
     Args:
         columns: For each axis of the source, its column in the `starts` given later; -1 takes the whole axis.
         spans: For each column, the window's length.
         pads: For each column, a name in `PAD_MODES` or a number.
+        share: The part of the cache that one batch may hold.
     """
 
     def __init__(
@@ -45,9 +40,11 @@ class Cutter:
         columns: Sequence[int],
         spans: Sequence[int],
         pads: Sequence[Any] | None = None,
-        memory: int = DEFAULT_MEMORY,
+        cache: BlockCache | None = None,
+        share: float = 1.0,
     ) -> None:
-        self._arguments = source, columns, spans, pads, memory
+        self._cache, self._share = cache or BlockCache(DEFAULT_MEMORY), share
+        self._arguments = source, columns, spans, pads, self._cache, share
         self.shape: Shape = tuple(
             n if c < 0 else spans[c] for c, n in zip(columns, source.shape, strict=True)
         )
@@ -59,7 +56,7 @@ class Cutter:
             self._array = np.arange(self._objects.size).reshape(source.shape)
         if self._array is None:
             self.block = block_shape(source, [axis for axis, c in enumerate(columns) if c < 0])
-            self._cache = PerProcess(partial(BlockCache, source, self.block, memory))
+            self._blocks = Blocks(source, self.block)
         else:
             self.block = source.shape
         self._raw = source.dtype if self._array is None else self._array.dtype
@@ -79,35 +76,32 @@ class Cutter:
     def __reduce__(self) -> tuple[Any, ...]:
         return Cutter, self._arguments
 
-    def resize(self, memory: int) -> None:
-        """Give the cache another budget, keeping what it holds."""
-        self._arguments = (*self._arguments[:-1], memory)
-        if self._array is None:
-            self._cache.get().resize(memory)
-
     def cut(self, starts: np.ndarray) -> np.ndarray:
         """The windows whose first cells are the `(n, k)` int64 `starts`: a new C-contiguous array."""
         return self.start(starts).finish()
 
-    def start(self, starts: np.ndarray) -> Started:
+    def start(self, starts: np.ndarray) -> Pending[Any]:
         """Start the reads for `cut(starts)`, and leave the rest to `finish()`."""
         if not self.shape:
             source = self._arguments[0]
-            return Started(lambda: np.repeat(source.read(())[None], len(starts)))
+            return Pending(lambda: np.repeat(source.read(())[None], len(starts)))
         if not math.prod(self.shape):
-            return Started(lambda: np.empty((len(starts), *self.shape), self.dtype))
+            return Pending(lambda: np.empty((len(starts), *self.shape), self.dtype))
         if self._array is not None:
-            return Started(partial(self._from_memory, starts))
+            return Pending(partial(self._from_memory, starts))
         pieces = gather.split(starts, self._layout)
         numbers, slots = np.unique(pieces[:, 1], return_inverse=True)
-        cache, wanted = self._cache.get(), numbers.tolist()
+        wanted = numbers.tolist()
         constants = [self._rows[number] for number in wanted if number < 0]
         wanted = wanted[len(constants) :]
-        if len(wanted) > cache.capacity:
-            out = self._in_turns(len(starts), pieces)  # Now, before a later batch pushes its blocks out.
-            return Started(lambda: out, len(wanted) * cache.block_bytes)
-        blocks, cost = cache.request(wanted)
-        return Started(partial(self._from_blocks, len(starts), pieces, slots, constants, blocks), cost)
+        most = max(1, int(self._cache.memory * self._share) // self._blocks.nbytes)
+        if len(wanted) > most:
+            out = self._in_turns(
+                len(starts), pieces, most
+            )  # Now, before a later batch pushes its blocks out.
+            return Pending(lambda: out, len(wanted) * self._blocks.nbytes)
+        blocks, cost = self._cache.request(self._blocks, wanted)
+        return Pending(partial(self._from_blocks, len(starts), pieces, slots, constants, blocks), cost)
 
     def _copy(self, pieces: np.ndarray, slots: np.ndarray, table: Any, out: np.ndarray) -> None:
         target = np.array([out.ctypes.data, *out.strides])
@@ -127,25 +121,26 @@ class Cutter:
     def _from_blocks(
         self, n: int, pieces: np.ndarray, slots: np.ndarray, constants: list[Any], blocks: list[Block]
     ) -> np.ndarray:
-        table = constants + [block.row() for block in blocks]
+        table = constants + [block.address_and_strides for block in blocks]
         out = np.empty((n, *self.shape), self.dtype)
         self._copy(pieces, slots, table, out)
         return out
 
-    def _in_turns(self, n: int, pieces: np.ndarray) -> np.ndarray:
-        """For a batch that touches more blocks than the cache holds. Those that it needs last stay there."""
-        out, cache = np.empty((n, *self.shape), self.dtype), self._cache.get()
+    def _in_turns(self, n: int, pieces: np.ndarray, most: int) -> np.ndarray:
+        """Cut from `most` blocks at a time. Those that the batch needs last stay in the cache."""
+        out = np.empty((n, *self.shape), self.dtype)
         numbers, firsts, slots = np.unique(pieces[:, 1], return_index=True, return_inverse=True)
         by_use = np.lexsort((firsts, numbers >= 0))
         numbers, slots = numbers[by_use], np.argsort(by_use)[slots]
         by_slot = np.argsort(slots, kind="stable")
         pieces, slots = pieces[by_slot], slots[by_slot]
-        for first in range(0, len(numbers), cache.capacity):
-            wanted = numbers[first : first + cache.capacity].tolist()
-            some = slice(*np.searchsorted(slots, [first, first + cache.capacity]))
-            blocks, _ = cache.request([number for number in wanted if number >= 0])
+        for first in range(0, len(numbers), most):
+            wanted = numbers[first : first + most].tolist()
+            some = slice(*np.searchsorted(slots, [first, first + most]))
+            blocks, _ = self._cache.request(self._blocks, [number for number in wanted if number >= 0])
             constants = [self._rows[number] for number in wanted if number < 0]
-            self._copy(pieces[some], slots[some] - first, constants + [block.row() for block in blocks], out)
+            table = constants + [block.address_and_strides for block in blocks]
+            self._copy(pieces[some], slots[some] - first, table, out)
             del blocks
         return out
 

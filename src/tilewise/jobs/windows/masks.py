@@ -11,7 +11,7 @@ import xarray as xr
 from tilewise.coords.agreement import require_agreement
 from tilewise.coords.frame import Frame
 from tilewise.engine.inputs import take_input
-from tilewise.geometry.boxes import Tiling, whole, with_axis
+from tilewise.geometry.boxes import Tiling, whole
 from tilewise.geometry.grid import Grid
 from tilewise.jobs.windows.cutter import Cutter
 from tilewise.jobs.windows.placement import digest
@@ -86,7 +86,7 @@ def windows_in(mask: Mask, dims: Sequence[Hashable], grid: Grid, min_fraction: f
         axis = mask.dims.index(lead)
         chunk = (mask.source.chunks or [1] * len(shape))[axis]
         rows = max(1, _STRIP * shape[axis] // math.prod(shape) // chunk) * chunk
-        boxes = [with_axis(whole(shape), axis, s.start, s.stop) for (s,) in Tiling((shape[axis],), (rows,))]
+        boxes = list(Tiling(whole(shape), (*shape[:axis], rows, *shape[axis + 1 :])))
     columns = [column for column, dim in enumerate(dims) if dim in mask.dims]
     strips = (mask.arranged(mask.source.read(box), dims) for box in boxes)
     if len(boxes) == 1:
@@ -106,7 +106,7 @@ def points_in(
         mask.source, [-1 if d is None else dims.index(d) for d in mask.dims], size, [False] * len(size)
     )
     cells = math.prod(cutter.shape)
-    parts = Tiling((len(origins),), (max(1, _STRIP // cells),))
+    parts = Tiling(whole([len(origins)]), (max(1, _STRIP // cells),))
     counts = [cutter.cut(origins[part]).reshape(-1, cells).sum(axis=1) for part in parts]
     return origins[_enough(np.concatenate([np.empty(0, np.int64), *counts]), cells, min_fraction)]
 

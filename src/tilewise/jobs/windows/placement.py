@@ -47,8 +47,11 @@ class Placement:
     def spans(self) -> tuple[int, ...]:
         return tuple(size + 2 * halo for size, halo in zip(self.size, self.halo, strict=True))
 
-    def positions(self, index: np.ndarray) -> np.ndarray:
-        return self.grid.positions(index if self.kept is None else self.kept[index])
+    @property
+    def used_pad(self) -> tuple[Any, ...] | None:
+        """`pad`, or None if no window can reach past the array."""
+        pads = any(self.halo) or self.scattered is not None or self.grid.axes[0].edge == "pad"
+        return self.pad if pads else None
 
     def origins(self, index: np.ndarray) -> np.ndarray:
         if self.scattered is not None:

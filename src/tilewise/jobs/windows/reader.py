@@ -1,9 +1,9 @@
 """Reading batches of windows within a budget, and shuffling them in an order that storage can serve."""
 
-import copy
 import math
 from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +13,12 @@ from tilewise.geometry.permutation import Permutation
 from tilewise.geometry.shuffle import BlockShuffle, grouped_shuffle
 from tilewise.jobs.batches.batch import Batch, index_array
 from tilewise.jobs.batches.passes import Order
-from tilewise.jobs.windows.cutter import Cutter, Started
+from tilewise.jobs.windows.cutter import Cutter
 from tilewise.jobs.windows.placement import Placement
 from tilewise.runtime.budget import require_fits, settle_budget
-from tilewise.storage.sources.cache import block_shape
+from tilewise.runtime.prefetch import Pending, read_ahead
+from tilewise.storage.sources.cache import BlockCache, block_shape
 
-_MOST_AHEAD = 2**25
 # Larger cells waste fewer reads on windows that straddle their borders, but fewer of them mix.
 _FEWEST_CELLS = 16
 
@@ -27,7 +27,7 @@ class Footprint:
     """What reading windows costs, in bytes."""
 
     def __init__(self, data: Input, placement: Placement) -> None:
-        self._placement, self.variables = placement, data.variables
+        self.placement, self.variables, self.several = placement, data.variables, data.several
         self.columns, self.blocks, self.window = {}, {}, 0
         for name, variable in data.variables.items():
             source = variable.source
@@ -39,6 +39,10 @@ class Footprint:
             if source.array is None:
                 self.blocks[name] = block_shape(source, [axis for axis, c in enumerate(columns) if c < 0])
 
+    @property
+    def everything(self) -> int:
+        return self.all_held([axis.length for axis in self.placement.grid.axes])
+
     def block(self, name: Hashable) -> int:
         return math.prod(self.blocks[name]) * self.variables[name].source.dtype.itemsize
 
@@ -49,7 +53,7 @@ class Footprint:
 
     def sides(self) -> list[int]:
         """The longest block along each windowed dimension."""
-        sides = [1] * len(self._placement.dims)
+        sides = [1] * len(self.placement.dims)
         for name, block in self.blocks.items():
             for column, side in zip(self.columns[name], block, strict=True):
                 if column >= 0:
@@ -73,81 +77,61 @@ class Footprint:
 
 
 class WindowReader:
-    """`cache` bytes of decoded blocks, of which `ahead` may be for batches still to come."""
+    """Reads through `cache`, and keeps `ahead` bytes of reads under way for batches still to come."""
 
-    def __init__(
-        self, data: Input, placement: Placement, cache: int, ahead: int, pads: Sequence[object] | None
-    ) -> None:
-        self._placement, self._several = placement, data.several
-        self._footprint = Footprint(data, placement)
-        self._lengths = [axis.length for axis in placement.grid.axes]
-        self._cutters = {
-            name: Cutter(variable.source, self._footprint.columns[name], placement.spans, pads)
-            for name, variable in data.variables.items()
-        }
-        self.resize(cache, ahead)
+    def __init__(self, footprint: Footprint, cache: BlockCache, ahead: int) -> None:
+        self.footprint, self.cache, self.ahead = footprint, cache, ahead if footprint.blocks else 0
+        placement = self._placement = footprint.placement
+        self._cutters = {}
+        for name, variable in footprint.variables.items():
+            own = footprint.held(name, placement.spans) if name in footprint.blocks else 0
+            share = own / max(footprint.all_held(placement.spans), 1)
+            columns = footprint.columns[name]
+            self._cutters[name] = Cutter(
+                variable.source, columns, placement.spans, placement.used_pad, cache, share
+            )
         self._halo = np.array(placement.halo) if any(placement.halo) else None
 
     @classmethod
-    def within(
-        cls, data: Input, placement: Placement, pads: Sequence[object] | None, n: int, memory: int | None
-    ) -> "WindowReader":
-        footprint = Footprint(data, placement)
+    def within(cls, footprint: Footprint, n: int, memory: int | None) -> "WindowReader":
+        """For batches of `n` windows."""
         batch = n * footprint.window
-        require_fits(batch, f"A batch of {n} windows", "Ask for fewer windows in a batch.")
+        require_fits(batch, f"A batch of {n} windows", "Use a smaller batch_size.")
         budget = settle_budget(memory, batch + footprint.least)
-        lazy = [data.variables[name].source for name in footprint.blocks]
+        ahead, decoding = read_ahead(budget - batch)
+        lazy = [footprint.variables[name].source for name in footprint.blocks]
         if sum(math.prod(source.shape) * source.dtype.itemsize for source in lazy) <= budget:
-            cache = footprint.all_held([axis.length for axis in placement.grid.axes])
-            return cls(data, placement, cache, _MOST_AHEAD, pads)
-        ahead = min((budget - batch) // 16, _MOST_AHEAD)
-        return cls(data, placement, budget - batch - 3 * ahead, ahead, pads)
+            return cls(footprint, BlockCache(footprint.everything), ahead)
+        return cls(footprint, BlockCache(budget - batch - decoding), ahead)
 
-    def resize(self, cache: int, ahead: int, extents: Sequence[int] | None = None) -> None:
-        """Share `cache` among the variables, by what each holds of a box of `extents` (default: everything)."""
-        footprint, extents = self._footprint, extents or self._lengths
-        self._cache, self.ahead = cache, ahead if footprint.blocks else 0
-        for name in footprint.blocks:
-            self._cutters[name].resize(
-                cache * footprint.held(name, extents) // max(footprint.all_held(extents), 1)
-            )
-
-    def with_own_cache(self) -> "WindowReader":
-        other = copy.copy(self)
-        other._cutters = {name: copy.copy(cutter) for name, cutter in self._cutters.items()}
-        return other
-
-    def start(self, index: np.ndarray | range) -> Started:
+    def start(self, index: np.ndarray | range) -> Pending[Any]:
         placement, cutters = self._placement, self._cutters.values()
         if (
             isinstance(index, range)
             and placement.full
             and all(c.suits_stencil(placement.grid, len(index)) for c in cutters)
         ):
-            parts = [Started(partial(c.cut_run, placement.grid, index.start, len(index))) for c in cutters]
+            parts = [Pending(partial(c.cut_run, placement.grid, index.start, len(index))) for c in cutters]
         else:
             starts = placement.origins(index_array(index))
             parts = [
                 cutter.start(starts if self._halo is None else starts - self._halo) for cutter in cutters
             ]
-        return Started(partial(self._finish, parts, index), sum(part.cost for part in parts))
+        return Pending(partial(self._finish, parts, index), sum(part.cost for part in parts))
 
-    def _finish(self, parts: list[Started], index: np.ndarray | range) -> Batch:
-        arrays = [part.finish() for part in parts]
-        return Batch(
-            dict(zip(self._cutters, arrays, strict=True)) if self._several else arrays[0],
-            index,
-            self._placement,
-        )
+    def _finish(self, parts: list[Pending[Any]], index: np.ndarray | range) -> Batch:
+        return Batch(self._as_data([part.finish() for part in parts]), index, self._placement)
 
-    def zeros(self) -> object:
+    def _as_data(self, arrays: list[np.ndarray]) -> Any:
+        return dict(zip(self._cutters, arrays, strict=True)) if self.footprint.several else arrays[0]
+
+    def zeros(self) -> Any:
         """The data of a batch of one window of zeros."""
-        arrays = {name: np.zeros((1, *cutter.shape), cutter.dtype) for name, cutter in self._cutters.items()}
-        return arrays if self._several else next(iter(arrays.values()))
+        return self._as_data([np.zeros((1, *c.shape), c.dtype) for c in self._cutters.values()])
 
     def shuffle(self, key: int) -> Order:
         placement = self._placement
-        if self._footprint.all_held(self._lengths) <= self._cache:
+        if self.footprint.everything <= self.cache.memory:
             return Permutation(len(placement), key)
         cell, per_group = self._cells()
         if placement.full:
@@ -163,26 +147,23 @@ class WindowReader:
 
     def _cells(self) -> tuple[list[int], int]:
         """The shape of a cell of the shuffle, and how many cells mix at a time."""
-        placement, footprint = self._placement, self._footprint
+        placement, footprint = self._placement, self.footprint
         sides = footprint.sides()
         # Cells that a window reaches beyond its cell's blocks, on both sides together.
-        spills = [
-            side * (ceil_div(halo, side) + ceil_div(max(span - halo - step, 0), side))
-            for side, span, halo, axis in zip(
-                sides, placement.spans, placement.halo, placement.grid.axes, strict=True
-            )
-            for step in [math.gcd(axis.stride, side) if placement.scattered is None else 1]
-        ]
+        axes, spills = placement.grid.axes, []
+        for side, span, halo, axis in zip(sides, placement.spans, placement.halo, axes, strict=True):
+            step = math.gcd(axis.stride, side) if placement.scattered is None else 1
+            spills.append(side * (ceil_div(halo, side) + ceil_div(max(span - halo - step, 0), side)))
 
         def fitting(cell: list[int]) -> int:
             # A third of the cache is left for the next group, which starts arriving before this one ends.
             extents = [side + spill for side, spill in zip(cell, spills, strict=True)]
-            return self._cache * 2 // 3 // footprint.all_held(extents, [True] * len(cell))
+            return self.cache.memory * 2 // 3 // footprint.all_held(extents, [True] * len(cell))
 
         cell = list(sides)
-        while wasteful := [a for a, spill in enumerate(spills) if 8 * spill > cell[a] < self._lengths[a]]:
-            axis = max(wasteful, key=lambda a: spills[a] / cell[a])
-            larger = [*cell[:axis], 2 * cell[axis], *cell[axis + 1 :]]
+        while wasteful := [a for a, spill in enumerate(spills) if cell[a] < min(8 * spill, axes[a].length)]:
+            worst = max(wasteful, key=lambda a: spills[a] / cell[a])
+            larger = [*cell[:worst], 2 * cell[worst], *cell[worst + 1 :]]
             if fitting(larger) < _FEWEST_CELLS:
                 break
             cell = larger

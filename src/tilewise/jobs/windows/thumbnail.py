@@ -7,7 +7,6 @@ import numpy as np
 from tilewise.coords.frame import Frame
 from tilewise.engine.inputs import Variable
 from tilewise.geometry.boxes import ceil_div
-from tilewise.jobs.downsample.reduction import is_labels
 from tilewise.storage.sources.lazy import lazy_variable
 
 #: Integers with no more values than this are taken for classes.
@@ -41,7 +40,7 @@ def thumbnail(variable: Variable, frame: Frame, plane: tuple[Hashable, Hashable]
     colours = [d for d in others if cells.sizes[d] in (3, 4) and d not in (*frame.spatial, "t", "time")][-1:]
     index = {dim: slice(0, 3) if dim in colours else cells.sizes[dim] // 2 for dim in others}
     values = cells.isel(index | dict.fromkeys(plane, slice(None, None, step))).load().transpose(*plane, ...)
-    return coloured(values.values, variable.nodata, is_labels(variable))
+    return coloured(values.values, variable.nodata, variable.is_labels)
 
 
 def coloured(values: np.ndarray, nodata: object = None, labels: bool = False) -> np.ndarray:

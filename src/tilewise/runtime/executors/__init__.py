@@ -1,11 +1,11 @@
 """Executors. Each one only maps a function over tasks."""
 
 import concurrent.futures
-import sys
 from typing import Any
 
 from tilewise.runtime.budget import whole_number
 from tilewise.runtime.executors.base import Executor
+from tilewise.runtime.extras import is_instance
 
 
 def choose_executor(executor: Any, workers: int | None) -> Executor:
@@ -19,7 +19,7 @@ def choose_executor(executor: Any, workers: int | None) -> Executor:
         from tilewise.runtime.executors.processes import Processes
 
         return Processes(workers)
-    if executor == "dask" or isinstance(executor, getattr(sys.modules.get("distributed"), "Client", ())):
+    if executor == "dask" or is_instance(executor, "distributed", "Client"):
         from tilewise.runtime.executors.dask import Dask
 
         return Dask(workers, None if executor == "dask" else executor)

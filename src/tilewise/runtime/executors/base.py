@@ -1,6 +1,5 @@
 """Lazy, bounded submission of tasks, written once for all executors."""
 
-import sys
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -11,7 +10,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from tilewise.runtime.receipts import Receipt
-from tilewise.runtime.shipping import pack, parts_of, unpack
+from tilewise.runtime.shipping import pack, unpack
 
 Submit = Callable[[Any], Future[Any]]
 Report = Callable[[int], Any]
@@ -49,11 +48,12 @@ class Executor(ABC):
         slots: int | None = None,
         ordered: bool = True,
         report: Report = lambda units: None,
+        receive: Callable[[Any], None] | None = None,
     ) -> Generator[Any, None, None]:
         """`fn(task)` for each task. Close the generator if you leave it early.
 
         At most `slots` tasks run at once (default: `workers`), and at most twice as many are taken from
-        `tasks` and not yet yielded.
+        `tasks` and not yet yielded. `report` gets their progress, and `receive` each parcel that they post.
         """
         slots = min(slots or self.workers, self.workers)
         fn = self.prepare(fn)
@@ -70,9 +70,10 @@ class Executor(ABC):
                     return
                 future = ended.get()
                 flying[future] = receipt = self._receipt(future)
-                report(receipt.units)
-                while receipt.parcels:
-                    receipt.parcels.pop()()
+                if receipt.report is None:
+                    report(receipt.units)
+                while receive and receipt.parcels:
+                    receive(receipt.parcels.pop())
                 if not ordered:
                     del flying[future]
                     yield receipt.value
@@ -86,11 +87,7 @@ class Packed:
 
     def __init__(self, fn: Callable[[Any], Any]) -> None:
         self.fn, self.token = fn, uuid.uuid4().hex
-        self.payload = pack(fn, "The model, the function or the source")
-        future = getattr(sys.modules.get("distributed"), "Future", None)
-        self.futures: list[Any] = []
-        if future is not None and future.__module__.encode() in self.payload:
-            self.futures = [part for part in parts_of(fn) if isinstance(part, future)]
+        self.payload, self.futures = pack(fn, "The model, the function or the source")
 
     def __call__(self, task: Any) -> Any:
         return self.fn(task)
@@ -113,7 +110,7 @@ class Remote(Executor):
     def _session(self, fn: Callable[[Any], Any], report: Report) -> Iterator[Submit]:
         def submit(task: Any) -> Future[Any]:
             try:
-                return send(pack(task, "A sample"))
+                return send(pack(task, "A sample")[0])
             except BrokenExecutor as error:  # A worker died between two tasks: a loss like any other.
                 (failed := Future[Any]()).set_exception(error)
                 return failed

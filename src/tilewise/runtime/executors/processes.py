@@ -35,8 +35,7 @@ def _start(driver: int, cores: int) -> None:
         os._exit(1)
 
     share_cores(cores)
-    # loky would take a second job's buffers for a leak, and restart the worker with a warning.
-    loky.process_executor._MAX_MEMORY_LEAK_SIZE = sys.maxsize
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
 
@@ -59,8 +58,10 @@ class Processes(Remote):
     def _connect(self, packed: Packed) -> Iterator[Callable[[bytes], Future[Any]]]:
         cores = max(1, cpu_count() // self.workers)
         limits = {f"{library}_NUM_THREADS": str(cores) for library in _THREAD_LIMITS}
+        # loky would take a second job's buffers for a leak, and restart the worker with a warning.
+        env = limits | {"LOKY_MAX_MEMORY_LEAK_SIZE": str(sys.maxsize)}
         pool = loky.get_reusable_executor(
-            self.workers, timeout=60, env=limits, initializer=_start, initargs=(os.getpid(), cores)
+            self.workers, timeout=60, env=env, initializer=_start, initargs=(os.getpid(), cores)
         )
         with tempfile.TemporaryDirectory(prefix=f"tilewise-{os.getpid()}-") as folder:
             (path := Path(folder, "function")).write_bytes(packed.payload)

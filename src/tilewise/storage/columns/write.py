@@ -128,7 +128,7 @@ class _Array:
 
 
 class ColumnWriter:
-    """The one writer of some arrays. It overwrites whatever an earlier run stored past its checkpoint.
+    """Buffers entries until they fill a shard. It overwrites what an earlier run stored past its checkpoint.
 
     Args:
         location: Where the checkpoint is kept.
@@ -174,7 +174,7 @@ class ColumnWriter:
                 if array.count % array.spec.shard == 0:
                     array.sink = array.sink or self._open_sink(name, array.spec, array.spec.endless)
                     self._write(array, array.sink, array.buffer)
-        # Workers end on a short shard. That is no state to go on from, as the rest of it is not here.
+        # A checkpoint holds the entries of every short shard, but those of a shard that a worker wrote are not here.
         if all(self._arrays[name].count % self._arrays[name].spec.shard == 0 for name in stored):
             self._state = state
             held = sum(array.tail.nbytes for array in self._arrays.values())

@@ -1,4 +1,4 @@
-"""GeoTIFF, as rioxarray reads it."""
+"""GeoTIFF, as rioxarray reads it. A TIFF that is not georeferenced is left to `tiff`."""
 
 import math
 import warnings
@@ -12,21 +12,25 @@ import xarray as xr
 
 from tilewise.coords.affine import transform_of
 from tilewise.coords.frame import Frame
-from tilewise.geometry.boxes import Box, Tiling, ceil_div
+from tilewise.geometry.boxes import Box, Tiling, ceil_div, whole
 from tilewise.runtime.extras import require
 from tilewise.runtime.forks import delaying_fork
 from tilewise.storage.formats import journal, tiff
-from tilewise.storage.formats.zarr.groups import ResultArray
+from tilewise.storage.formats.pyramids.levels import require_level
+from tilewise.storage.formats.zarr.groups import ResultGroup
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.lazy import lazy_variable
 from tilewise.storage.sources.zarr import ZarrArray
+from tilewise.storage.stores.location import Location
 
 NAME = "GeoTIFF"
 #: Bytes that GDAL itself holds while writing.
 MEMORY = 2**25
 _TILE = 256
 
-recognises = tiff.recognises
+
+def recognises(location: Location) -> bool:
+    return location.starts_with(b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 @contextmanager
@@ -45,37 +49,33 @@ class _Raster(Source):
     def __init__(self, path: Path, like: xr.DataArray, options: Mapping[str, Any]) -> None:
         self.path, self.shape, self.dtype, self._options = path, like.shape, like.dtype, options
         with _quietly() as rasterio, rasterio.open(path, **options) as file:
-            self.chunks = (
-                file.count if file.profile.get("interleave") == "pixel" else 1,
-                *file.block_shapes[0],
-            )
+            bands = file.count if file.profile.get("interleave") == "pixel" else 1
+            self.chunks = (bands, *file.block_shapes[0])
 
-    def read(self, box: Box) -> np.ndarray:
-        return self.read_many([box])[0]
+    def locations(self) -> list[Location]:
+        return [Location.of(self.path)]
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         rasterio = require("rasterio", "geo")
+        window = rasterio.windows.Window.from_slices
         try:
             with delaying_fork(), rasterio.open(self.path, **self._options) as file:
                 return [
-                    file.read(
-                        list(range(b.start + 1, b.stop + 1)), window=((y.start, y.stop), (x.start, x.stop))
-                    )
-                    for b, y, x in boxes
+                    file.read(list(range(b.start + 1, b.stop + 1)), window=window(y, x)) for b, y, x in boxes
                 ]
         except rasterio.errors.RasterioIOError as error:
             raise OSError(f"{self.path} cannot be read: {error.__cause__ or error}") from error
 
 
-def read(path: Path, level: int) -> xr.DataArray:
+def open(location: Location, level: int) -> xr.DataArray:
+    path = location.path
+    if not tiff.is_georeferenced(path):
+        return tiff.read(path, level)
     rioxarray = require("rioxarray", "geo")
     options = {"overview_level": level - 1} if level else {}
     with _quietly() as rasterio:
         with rasterio.open(path) as file:
-            if level > len(file.overviews(1)):
-                raise IndexError(
-                    f"{path} has {len(file.overviews(1)) + 1} level(s), so there is no level={level}."
-                )
+            require_level(path, level, 1 + len(file.overviews(1)))
         with rioxarray.open_rasterio(path, cache=False, **options) as like:
             variable = lazy_variable(_Raster(path, like, options), like.dims, like.attrs)
     variable.attrs.pop(journal.ATTRIBUTE, None)
@@ -84,8 +84,8 @@ def read(path: Path, level: int) -> xr.DataArray:
     return array
 
 
-def read_record(path: Path) -> str | None:
-    with _quietly() as rasterio, rasterio.open(path) as file:
+def read_record(location: Location) -> str | None:
+    with _quietly() as rasterio, rasterio.open(location.path) as file:
         return file.tags().get(journal.ATTRIBUTE)
 
 
@@ -95,7 +95,8 @@ def _axes(frame: Frame) -> tuple[list[int], int, int]:
     return [axis for axis in range(len(frame.dims)) if axis not in (rows, columns)], rows, columns
 
 
-def check(arrays: Mapping[Any, ResultArray]) -> None:
+def check(group: ResultGroup) -> None:
+    arrays = group.arrays
     require("rioxarray", "geo")
     if len(arrays) > 1:
         raise ValueError(f"A GeoTIFF holds one array, not {list(arrays)}. Write Zarr or NetCDF, or keep one.")
@@ -113,15 +114,9 @@ def check(arrays: Mapping[Any, ResultArray]) -> None:
         )
 
 
-def write(
-    path: Path,
-    arrays: Mapping[Any, ResultArray],
-    sources: Mapping[Any, ZarrArray],
-    attrs: Mapping[Any, Any],
-    record: str,
-) -> None:
-    ((name, array),) = arrays.items()
-    source, frame = sources[name], array.frame
+def write(location: Location, group: ResultGroup, cells: Mapping[Any, ZarrArray], record: str) -> None:
+    ((name, array),) = group.arrays.items()
+    source, frame, path = cells[name], array.frame, location.path
     others, rows, columns = _axes(frame)
     dtype = {"bool": "uint8", "float16": "float32"}.get(array.dtype.name, array.dtype.name)
     bands = math.prod(frame.shape[axis] for axis in others)
@@ -131,18 +126,9 @@ def write(
             profile["transform"] = rasterio.Affine.from_gdal(*transform.flat)
         if frame.grid_mapping is not None:
             profile["crs"] = frame.only(()).dress(0).rio.crs
-        tiling = {"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "interleave": "band"}
-        with rasterio.open(
-            path,
-            "w",
-            "GTiff",
-            **profile,
-            **tiling,
-            nodata=array.nodata,
-            compress="deflate",
-            zlevel=1,
-            bigtiff="IF_SAFER",
-        ) as file:
+        profile |= {"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "interleave": "band"}
+        profile |= {"nodata": array.nodata, "compress": "deflate", "zlevel": 1, "bigtiff": "IF_SAFER"}
+        with rasterio.open(path, "w", "GTiff", **profile) as file:
             file.update_tags(**{journal.ATTRIBUTE: record})
             if "scale_factor" in array.attrs or "add_offset" in array.attrs:
                 file.scales = [array.attrs.get("scale_factor", 1)] * bands
@@ -161,15 +147,13 @@ def _blocks(source: ZarrArray, others: list[int]) -> Tiling:
     block = [s if axis in others else ceil_div(s, _TILE) * _TILE for axis, s in enumerate(source.shard)]
     for axis in others:
         block[axis] = max(1, block[axis] * math.prod(source.shard) // math.prod(block))
-    return Tiling(source.shape, tuple(block))
+    return Tiling(whole(source.shape), tuple(block))
 
 
 def _require_written(path: Path) -> None:
     """GDAL only logs a write that fails while the file is being closed."""
     with require("tifffile", "geo").TiffFile(path) as file:
         page, size = file.pages.first, file.filehandle.size
-        if not all(
-            0 < count <= size - offset
-            for offset, count in zip(page.dataoffsets, page.databytecounts, strict=True)
-        ):
+        tiles = zip(page.dataoffsets, page.databytecounts, strict=True)
+        if not all(0 < count <= size - offset for offset, count in tiles):
             raise OSError(f"{path} was not written whole. Is the disk full?")

@@ -6,7 +6,7 @@ stops every reader. The notice's first line is for people, and the rest is the r
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,13 @@ ATTRIBUTE = "tilewise"
 ROOTS = {3: "zarr.json", 2: ".zgroup"}
 
 _NOTICE = b'This tilewise output is unfinished. Run the same job with if_exists="resume" to finish it.\n'
+
+
+class Found(NamedTuple):
+    """What lies at a location, and our record of it if there is one. Another writer's store counts as finished."""
+
+    state: Literal["absent", "unfinished", "finished"]
+    record: dict[str, Any] | None = None
 
 
 def _plain(value: Any) -> Any:
@@ -54,18 +61,24 @@ def parse_record(text: str | bytes | None, where: object) -> dict[str, Any] | No
     return dict(record)
 
 
-def inspect(location: Location) -> tuple[str, dict[str, Any] | None]:
-    """ "unfinished", "finished" (any Zarr store, ours or not) or "absent", and our record if there is one."""
+def inspect(location: Location) -> Found:
     for key in (*ROOTS.values(), ".zarray"):
         if (root := location.get(key)) is None:
             continue
         if root.startswith(_NOTICE[:35]):
-            return "unfinished", parse_record(root.partition(b"\n")[2], location)
+            return Found("unfinished", parse_record(root.partition(b"\n")[2], location))
         attrs = (
             location.get_json(key).get("attributes") if key == "zarr.json" else location.get_json(".zattrs")
         )
-        return "finished", parse_record((attrs or {}).get(ATTRIBUTE), location)
-    return "absent", None
+        return Found("finished", parse_record((attrs or {}).get(ATTRIBUTE), location))
+    return Found("absent")
+
+
+def readable(location: Location) -> Found:
+    """`inspect`, with an error for an unfinished store."""
+    if (found := inspect(location)).state == "unfinished":
+        refuse_unfinished(location)
+    return found
 
 
 def refuse_unfinished(location: Location) -> None:
@@ -73,16 +86,3 @@ def refuse_unfinished(location: Location) -> None:
         f'{location} is unfinished: its job is running or was stopped. Run the same job with if_exists="resume" '
         "to finish it."
     )
-
-
-def require_same(record: Mapping[str, Any] | None, wanted: Mapping[str, Any], where: object) -> None:
-    """Refuse to resume an output that was made differently."""
-    fix = 'Use the same arguments, another out, or if_exists="replace".'
-    if record is None:
-        raise FileExistsError(f"Cannot resume {where}: tilewise did not write it. Choose another out.")
-    old, new = record["settings"], wanted["settings"]
-    if changed := [name for name in {**old, **new} if old.get(name) != new.get(name)]:
-        differences = "; ".join(
-            f"{name} was {old.get(name)!r}, and is now {new.get(name)!r}" for name in changed
-        )
-        raise ValueError(f"Cannot resume {where}: {differences}. {fix}")

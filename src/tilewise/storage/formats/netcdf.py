@@ -2,30 +2,31 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from tilewise.geometry.boxes import Tiling
+from tilewise.geometry.boxes import Tiling, whole
 from tilewise.runtime.extras import require
 from tilewise.storage.formats import journal
-from tilewise.storage.formats.zarr.groups import ResultArray, coordinates
+from tilewise.storage.formats.pyramids.levels import require_level
+from tilewise.storage.formats.zarr.groups import ResultGroup
 from tilewise.storage.sources.zarr import ZarrArray
+from tilewise.storage.stores.location import Location
 
 NAME = "NetCDF"
 #: Bytes that the library itself holds while writing.
 MEMORY = 2**24
 
 
-def recognises(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(8).startswith((b"CDF\x01", b"CDF\x02", b"CDF\x05", b"\x89HDF\r\n\x1a\n"))
+def recognises(location: Location) -> bool:
+    return location.starts_with(b"CDF\x01", b"CDF\x02", b"CDF\x05", b"\x89HDF\r\n\x1a\n")
 
 
-def read(path: Path) -> xr.Dataset:
-    netcdf4 = require("netCDF4", "netcdf")
+def open(location: Location, level: int) -> xr.Dataset:
+    require_level(location, level, 1)
+    netcdf4, path = require("netCDF4", "netcdf"), location.path
     with netcdf4.Dataset(path) as file:
         # The library reads what is missing from a classic file as zeros.
         if file.data_model.startswith("NETCDF3") and path.stat().st_size < (least := _classic_size(file)):
@@ -49,29 +50,23 @@ def _classic_size(file: Any) -> int:
     return size
 
 
-def read_record(path: Path) -> str | None:
-    with require("netCDF4", "netcdf").Dataset(path) as file:
+def read_record(location: Location) -> str | None:
+    with require("netCDF4", "netcdf").Dataset(location.path) as file:
         return getattr(file, journal.ATTRIBUTE, None)
 
 
-def check(arrays: Mapping[Any, ResultArray]) -> None:
+def check(group: ResultGroup) -> None:
     require("netCDF4", "netcdf")
-    for array in arrays.values():
+    for array in group.arrays.values():
         if array.dtype.kind not in "biuf" or array.dtype == np.float16:
             raise ValueError(f"NetCDF cannot hold {array.dtype}. Use float32, or write Zarr.")
 
 
-def write(
-    path: Path,
-    arrays: Mapping[Any, ResultArray],
-    sources: Mapping[Any, ZarrArray],
-    attrs: Mapping[Any, Any],
-    record: str,
-) -> None:
-    coordinates(arrays, {**attrs, journal.ATTRIBUTE: record}).to_netcdf(path, engine="netcdf4")
-    with require("netCDF4", "netcdf").Dataset(path, "a") as file:
-        for name, array in arrays.items():
-            source, stored = sources[name], array.stored_attrs()
+def write(location: Location, group: ResultGroup, cells: Mapping[Any, ZarrArray], record: str) -> None:
+    group.coordinates().assign_attrs({journal.ATTRIBUTE: record}).to_netcdf(location.path, engine="netcdf4")
+    with require("netCDF4", "netcdf").Dataset(location.path, "a") as file:
+        for name, array in group.arrays.items():
+            source, stored = cells[name], array.stored_attrs()
             for dim, n in array.frame.sizes.items():
                 if dim not in file.dimensions:
                     file.createDimension(dim, n)
@@ -91,5 +86,5 @@ def write(
             variable.setncatts(stored)
             variable.set_auto_maskandscale(False)
             variable.set_var_chunk_cache(2**20)
-            for box in Tiling(source.shape, source.shard):
+            for box in Tiling(whole(source.shape), source.shard):
                 variable[box or ...] = source.read(box).view(variable.dtype)

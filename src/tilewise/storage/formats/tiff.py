@@ -10,16 +10,12 @@ import xarray as xr
 import zarr
 
 from tilewise.runtime.extras import require
+from tilewise.storage.formats.pyramids.levels import require_level
 from tilewise.storage.sources.arrays import IndexedSource, MappedSource
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.lazy import lazy_variable
 
 _GDAL_NODATA, _GDAL_METADATA = 42113, 42112
-
-
-def recognises(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 def is_georeferenced(path: Path) -> bool:
@@ -44,9 +40,8 @@ def _require_whole(file: Any) -> None:
         for page in (file.pages.first, file.pages[-1])
     )
     if file.is_imagej and len(file.pages) == 1:  # Above 4 GB, ImageJ lists only the first image.
-        end = file.pages.first.dataoffsets[0] + file.pages.first.nbytes * file.imagej_metadata.get(
-            "images", 1
-        )
+        images = file.imagej_metadata.get("images", 1)
+        end = file.pages.first.dataoffsets[0] + file.pages.first.nbytes * images
     if (
         end > size
         or len(link) < file.tiff.offsetsize
@@ -63,15 +58,14 @@ def _open_pages(path: Path, level: int) -> zarr.Array:
 def read(path: Path, level: int) -> xr.DataArray:
     with require("tifffile", "tiff").TiffFile(path) as file:
         levels = file.series[0].levels
-        if level >= len(levels):
-            raise IndexError(f"{path} has {len(levels)} level(s), so there is no level={level}.")
+        require_level(path, level, len(levels))
         series = levels[level]
         if series.dataoffset is not None:
             dtype = np.dtype(file.byteorder + series.dtype.char)
             source: Source = MappedSource(str(path), series.dataoffset, series.shape, dtype)
         else:
             pages = _open_pages(path, level)
-            source = IndexedSource(pages, pages.chunks, partial(_open_pages, path, level))
+            source = IndexedSource(pages, pages.chunks, partial(_open_pages, path, level), path)
         axes = series.axes.lower()
     dims = [axis if axes.count(axis) == 1 else f"{axis}{i}" for i, axis in enumerate(axes)]
     return xr.DataArray(lazy_variable(source, dims))

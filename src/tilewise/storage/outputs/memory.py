@@ -1,40 +1,33 @@
-"""A result in the driver's memory, which workers in other processes can write to all the same."""
+"""A result in the driver's memory."""
 
+import tempfile
 import uuid
-from functools import partial
-from typing import Any
-from weakref import WeakValueDictionary
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 
-from tilewise.geometry.boxes import Box, Shape
+from tilewise.geometry.boxes import Box
 from tilewise.runtime.receipts import post
-from tilewise.storage.sources.arrays import ArraySource
-
-_LIVE: WeakValueDictionary[str, "MemorySink"] = WeakValueDictionary()
-
-
-class MemorySink(ArraySource):
-    """It starts as zeros. Its pickle holds no cells, and sends what is written to it back here."""
-
-    def __init__(self, shape: Shape, dtype: np.dtype) -> None:
-        super().__init__(np.zeros(shape, dtype))
-        self._token = uuid.uuid4().hex
-        _LIVE[self._token] = self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _FarSink, (self._token, self.shape, self.dtype)
+from tilewise.storage.outputs.scratch import Scratch
+from tilewise.storage.stores.location import Location
 
 
-class _FarSink:
-    array = None
+class MemorySink:
+    """Tasks in the driver write to `array` in place. Others have no array, and send their cells to the driver."""
+
     in_storage = False
 
-    def __init__(self, token: str, shape: Shape, dtype: np.dtype) -> None:
-        self._token, self.shape, self.dtype, self.shard = token, shape, dtype, (1,) * len(shape)
+    def __init__(self, name: Hashable, array: np.ndarray, remote: bool) -> None:
+        self._name, self.array = name, None if remote else array
+        self.shape, self.dtype, self.shard = array.shape, array.dtype, (1,) * array.ndim
 
     def write(self, box: Box, values: np.ndarray) -> None:
-        post(partial(_deliver, self._token, box, values.copy()))
+        if self.array is None:
+            post((self._name, box, values.copy()))
+        else:
+            self.array[box] = values
 
     def stored(self, box: Box) -> None:
         return None
@@ -43,5 +36,23 @@ class _FarSink:
         return False
 
 
-def _deliver(token: str, box: Box, values: np.ndarray) -> None:
-    _LIVE[token].write(box, values)
+class MemoryOutput:
+    finished = False
+
+    def __init__(self, arrays: dict[Hashable, np.ndarray]) -> None:
+        self.arrays = arrays
+
+    @cached_property
+    def scratch(self) -> Scratch:
+        return Scratch(Location.of(tempfile.gettempdir()) / f"tilewise-scratch-{uuid.uuid4().hex}")
+
+    def receive(self, parcel: tuple[Hashable, Box, np.ndarray]) -> None:
+        name, box, values = parcel
+        self.arrays[name][box] = values
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.scratch.location.remove()

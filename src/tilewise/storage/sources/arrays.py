@@ -3,9 +3,8 @@
 import mmap
 import os
 import pickle
-import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,8 +17,10 @@ from xarray.backends.file_manager import FILE_CACHE
 from tilewise.geometry.boxes import Box, Shape, as_view
 from tilewise.runtime.forks import PerProcess, delaying_fork, forked, on_fork
 from tilewise.runtime.sidecar import call_unforked
-from tilewise.storage.sources.base import Source, native, plain
+from tilewise.storage.sources.base import Source, native, read_as
+from tilewise.storage.sources.origins import locations_behind
 from tilewise.storage.stores import bulk
+from tilewise.storage.stores.location import Location
 
 # An inherited GDAL handle shares its file offset with the parent and gives wrong pixels, with no error.
 # Once xarray has forgotten its open files, it opens them again.
@@ -27,27 +28,19 @@ on_fork(after_in_child=FILE_CACHE.clear)
 
 
 class ArraySource(Source):
-    """An array in memory. It is also a sink, for results in memory."""
+    """An array in memory."""
 
     array: np.ndarray
     overhead = 1
-    in_storage = False
 
     def __init__(self, array: np.ndarray) -> None:
         self.array, self.shape, self.dtype = array, array.shape, native(array.dtype)
-        self.shard: Shape = (1,) * array.ndim
+
+    def locations(self) -> Iterable[Location]:
+        return locations_behind(self.array)
 
     def read(self, box: Box) -> np.ndarray:
         return self.array[as_view(box)].astype(self.dtype, copy=False)
-
-    def write(self, box: Box, values: np.ndarray) -> None:
-        self.array[box] = values
-
-    def stored(self, box: Box) -> None:
-        return None
-
-    def has(self, box: Box) -> bool:
-        return False
 
 
 class MappedSource(Source):
@@ -72,6 +65,9 @@ class MappedSource(Source):
         offset = root.offset + array.ctypes.data - byte_bounds(root)[0]
         return cls(str(root.filename), offset, array.shape, array.dtype, array.strides)
 
+    def locations(self) -> Iterable[Location]:
+        return [Location.of(self.path)]
+
     def read(self, box: Box) -> np.ndarray:
         with open(self.path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
             try:
@@ -88,7 +84,10 @@ class MappedSource(Source):
 class IndexedSource(Source):
     """Anything that takes slices. In another process, `reopen` gives a handle of that process's own."""
 
-    def __init__(self, handle: Any, chunks: Shape | None, reopen: Callable[[], Any] | None = None) -> None:
+    def __init__(
+        self, handle: Any, chunks: Shape | None, reopen: Callable[[], Any] | None = None, path: Any = None
+    ) -> None:
+        self._path = path
         self.shape, self.dtype, self.chunks = tuple(handle.shape), native(np.dtype(handle.dtype)), chunks
         self._handle, self._pid, self._reopen = handle, os.getpid(), reopen
         self._own = PerProcess(reopen or partial(_fresh_copy, handle))
@@ -99,10 +98,13 @@ class IndexedSource(Source):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _pid=None if state["_reopen"] else os.getpid())
 
+    def locations(self) -> Iterable[Location]:
+        return [Location.of(self._path)] if self._path else locations_behind(self._handle)
+
     def read(self, box: Box) -> np.ndarray:
         handle = self._handle if os.getpid() == self._pid else self._own.get()
         with delaying_fork():
-            return plain(handle[box], self.dtype)
+            return read_as(handle[box], self.dtype)
 
 
 def _fresh_copy(handle: Any) -> Any:
@@ -118,7 +120,7 @@ def from_h5py(dataset: Any) -> Source:
     if dataset.file.mode != "r":
         dataset.file.flush()
     path = os.path.abspath(dataset.file.filename)
-    return IndexedSource(dataset, dataset.chunks, partial(_open_h5py, path, dataset.name))
+    return IndexedSource(dataset, dataset.chunks, partial(_open_h5py, path, dataset.name), path)
 
 
 def _open_h5py(path: str, name: str) -> Any:
@@ -143,12 +145,13 @@ class TensorStoreSource(Source):
         self.chunks = chunks if chunks and all(chunks) else None
         # Made now, since a forked child may not call into tensorstore even for this.
         self._pickled = cloudpickle.dumps(self._store)
+        self._locations = list(locations_behind(store))
+
+    def locations(self) -> Iterable[Location]:
+        return self._locations
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_store": None}
-
-    def read(self, box: Box) -> np.ndarray:
-        return self.read_many([box])[0]
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         if self._store is None or forked():
@@ -163,8 +166,3 @@ def from_tensorstore(store: Any) -> Source:
     else:
         in_memory = store.kvstore.spec().to_json()["driver"] == "memory"
     return ArraySource(store.read().result()) if in_memory else TensorStoreSource(store)
-
-
-def is_instance(value: Any, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing: a library that is not loaded has made no objects."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))

@@ -1,16 +1,17 @@
 """What jobs know of storage. Sources and sinks pickle, and work from any thread and after a fork."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from tilewise.geometry.boxes import Box, Shape
+from tilewise.models.arrays import to_numpy
+from tilewise.storage.stores.location import Location
 
 
-class Source(ABC):
-    """An array to read boxes from."""
+class Source:
+    """An array to read boxes from. A subclass defines `read`, or `read_many` if it is `batched`."""
 
     shape: Shape
     #: In native byte order.
@@ -24,9 +25,13 @@ class Source(ABC):
     #: Bytes held while reading, as a multiple of the bytes returned.
     overhead = 3
 
-    @abstractmethod
+    def locations(self) -> Iterable[Location]:
+        """The files and stores that the cells are read from, which a job must never replace."""
+        return ()
+
     def read(self, box: Box) -> np.ndarray:
         """The cells of `box`, with any strides. It may be a view of the user's array: never write to it."""
+        return self.read_many([box])[0]
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         return [self.read(box) for box in boxes]
@@ -58,12 +63,13 @@ def native(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def plain(values: np.ndarray, dtype: np.dtype | None = None) -> np.ndarray:
-    """`values` as an ordinary array. Masked floats become NaN, as in xarray; masked integers are refused."""
-    if np.ma.is_masked(values):
-        if values.dtype.kind not in "fc":
-            raise ValueError(
-                f"A masked {values.dtype} array has no NaN for its masked cells. Use .filled(value)."
-            )
-        values = np.ma.filled(values, np.nan)
-    return np.asarray(values, dtype)
+def read_as(values: Any, dtype: np.dtype | None = None) -> np.ndarray:
+    """What another library read, as a plain array."""
+    try:
+        return to_numpy(values, dtype)
+    except ValueError as error:
+        raise ValueError(f"The source cannot be read: {error}") from None
+
+
+def locations_of(sources: Iterable[Source]) -> Iterator[Location]:
+    return (location for source in sources for location in source.locations())

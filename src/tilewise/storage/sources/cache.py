@@ -1,14 +1,17 @@
-"""Decoded blocks of a lazy source, so that windows sharing a chunk decode it once."""
+"""Decoded blocks of lazy sources, so that windows sharing a chunk decode it once."""
 
 import math
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from tilewise.geometry.boxes import Shape, Tiling, box_shape, grow
+from tilewise.geometry.boxes import Shape, Tiling, box_shape, grow, whole
+from tilewise.runtime.forks import PerProcess
 from tilewise.runtime.prefetch import READERS
 from tilewise.storage.sources.base import Source
 
@@ -28,68 +31,85 @@ def block_shape(source: Source, whole_axes: Sequence[int] = ()) -> Shape:
     return tuple(min(b, n) for b, n in zip(block, shape, strict=True))
 
 
-class Block:
-    """A block that has been asked for. Holding it keeps its cells in memory, whatever the cache drops."""
+class Blocks:
+    """`source` cut into blocks of `shape`, numbered in C order. Text needs `nbytes`, which its dtype does not tell."""
 
-    __slots__ = ("_index", "_read", "_row", "array")
+    def __init__(self, source: Source, shape: Shape, nbytes: int | None = None) -> None:
+        self.source, self.shape, self._boxes = source, shape, Tiling(whole(source.shape), shape)
+        self.nbytes = max(nbytes or math.prod(shape) * source.dtype.itemsize, 1)
 
-    def __init__(self, read: Future[list[np.ndarray | None]], index: int) -> None:
-        self._read, self._index = read, index
-        self._row: tuple[int, ...] | None = None
-
-    def row(self) -> tuple[int, ...]:
-        """Its address and strides, once read."""
-        if self._row is None:
-            arrays = self._read.result()
-            if (array := arrays[self._index]) is not None:
-                # The list is shared with the other blocks of that read, which may outlive this one.
-                self.array, arrays[self._index] = array, None
-            self._row = (self.array.ctypes.data, *self.array.strides)
-        return self._row
-
-    @property
-    def failed(self) -> bool:
-        return self._row is None and self._read.done() and self._read.exception() is not None
-
-
-class BlockCache:
-    """The most recently used blocks of `source`, at most `memory` bytes of them."""
-
-    def __init__(self, source: Source, block: Shape, memory: int) -> None:
-        self._source, self._tiling = source, Tiling(source.shape, block)
-        self.block_bytes = math.prod(block) * source.dtype.itemsize
-        self._blocks: OrderedDict[int, Block] = OrderedDict()
-        self._lock = threading.Lock()
-        self.resize(memory)
-
-    def resize(self, memory: int) -> None:
-        self.capacity = max(1, memory // self.block_bytes)
-
-    def request(self, numbers: Sequence[int]) -> tuple[list[Block], int]:
-        """The blocks with these numbers, and the bytes of those whose reads this call started."""
-        with self._lock:
-            missing = []
-            for number in numbers:
-                if number in self._blocks and not self._blocks[number].failed:
-                    self._blocks.move_to_end(number)
-                else:
-                    self._blocks.pop(number, None)
-                    missing.append(number)
-            # Those asked for all stay, even if they are more than fit.
-            for _ in range(len(self._blocks) + len(missing) - max(self.capacity, len(numbers))):
-                self._blocks.popitem(last=False)
-            for some in [missing] if self._source.batched and missing else [[number] for number in missing]:
-                read = READERS.get().submit(self._read, some)
-                self._blocks.update((number, Block(read, i)) for i, number in enumerate(some))
-            return [self._blocks[number] for number in numbers], len(missing) * self.block_bytes
-
-    def _read(self, numbers: list[int]) -> list[np.ndarray | None]:
-        boxes = [self._tiling[number] for number in numbers]
-        arrays = self._source.read_many(boxes)
+    def read(self, numbers: list[int]) -> list[Any]:
+        boxes = [self._boxes[number] for number in numbers]
+        arrays = self.source.read_many(boxes)
         for box, array in zip(boxes, arrays, strict=True):
             # Kernels go by address, so a file that shrank must not get that far.
-            if array.shape != box_shape(box) or array.dtype != self._source.dtype:
+            if array.shape != box_shape(box) or array.dtype != self.source.dtype:
                 raise OSError(
                     f"The source gave {array.dtype} {array.shape} for {box}. Has it changed since it was opened?"
                 )
-        return list(arrays)
+        return arrays
+
+
+class Block:
+    """A block that has been asked for. Holding it keeps its cells, and their address, whatever the cache drops."""
+
+    def __init__(self, read: Future[list[Any]], index: int, nbytes: int) -> None:
+        self._read, self._index, self.nbytes = read, index, nbytes
+        self._array: Any = None
+
+    @property
+    def array(self) -> np.ndarray:
+        """The cells, once they are read."""
+        if self._array is None and (array := self._read.result()[self._index]) is not None:
+            # The list is shared with the other blocks of that read, which must not keep this one in memory.
+            self._array = array
+            self._read.result()[self._index] = None
+        return self._array
+
+    @cached_property
+    def address_and_strides(self) -> tuple[int, ...]:
+        return (self.array.ctypes.data, *self.array.strides)
+
+    @property
+    def failed(self) -> bool:
+        return self._array is None and self._read.done() and self._read.exception() is not None
+
+
+class _Contents:
+    def __init__(self) -> None:
+        #: By source, block shape and number, the least recently used first.
+        self.blocks: OrderedDict[tuple[Source, Shape, int], Block] = OrderedDict()
+        self.nbytes, self.lock = 0, threading.Lock()
+
+
+class BlockCache:
+    """The most recently used blocks of any sources, `memory` bytes in all. Each process starts with it empty."""
+
+    def __init__(self, memory: int) -> None:
+        self.memory, self._contents = memory, PerProcess(_Contents)
+
+    def resize(self, memory: int) -> None:
+        self.memory = memory
+
+    def request(self, of: Blocks, numbers: Sequence[int]) -> tuple[list[Block], int]:
+        """The blocks with these numbers, and the bytes of those whose reads this call started."""
+        held, missing = self._contents.get(), []
+        keys = [(of.source, of.shape, number) for number in numbers]
+        with held.lock:
+            for key in keys:
+                if key in held.blocks and held.blocks[key].failed:
+                    held.nbytes -= held.blocks.pop(key).nbytes
+                if key in held.blocks:
+                    held.blocks.move_to_end(key)
+                else:
+                    missing.append(key)
+            cost = len(missing) * of.nbytes
+            # Those asked for all stay, even if they are more than fit.
+            while held.nbytes + cost > self.memory and len(held.blocks) > len(keys) - len(missing):
+                held.nbytes -= held.blocks.popitem(last=False)[1].nbytes
+            reads = [missing] if of.source.batched and missing else [[key] for key in missing]
+            for some in reads:
+                read = READERS.get().submit(of.read, [number for _, _, number in some])
+                held.blocks.update((key, Block(read, i, of.nbytes)) for i, key in enumerate(some))
+            held.nbytes += cost
+            return [held.blocks[key] for key in keys], cost

@@ -3,7 +3,7 @@
 import os
 import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from itertools import accumulate, product
@@ -14,7 +14,9 @@ import numpy as np
 from tilewise.geometry.boxes import Box, Shape, box_shape, intersect, relative
 from tilewise.runtime.budget import cpu_count
 from tilewise.runtime.forks import PerProcess, delaying_fork, forked
-from tilewise.storage.sources.base import Source, native, plain
+from tilewise.storage.sources.base import Source, native, read_as
+from tilewise.storage.sources.origins import locations_behind
+from tilewise.storage.stores.location import Location
 
 # dask's own pool hangs when it is inherited through a fork.
 _POOL = PerProcess(partial(ThreadPoolExecutor, cpu_count(), "tilewise-dask"))
@@ -47,6 +49,9 @@ class DaskSource(Source):
     def _graph(self) -> dict[Any, Any]:
         return dict(self.dask.__dask_optimize__(self.dask.__dask_graph__(), self.dask.__dask_keys__()))
 
+    def locations(self) -> Iterable[Location]:
+        return locations_behind(self._graph)
+
     def _compute(self, positions: list[Shape]) -> Sequence[Any]:
         import dask.optimization
         import dask.threaded
@@ -68,16 +73,13 @@ class DaskSource(Source):
         spans = zip(box, self._edges, strict=True)
         return list(product(*(range(bisect_right(e, s.start) - 1, bisect_left(e, s.stop)) for s, e in spans)))
 
-    def read(self, box: Box) -> np.ndarray:
-        return self.read_many([box])[0]
-
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         touched = [self._touched(box) for box in boxes]
         positions = list({position: None for some in touched for position in some})
         chunks = {}
         for position, values in zip(positions, self._compute(positions), strict=True):
             held = tuple(slice(e[i], e[i + 1]) for e, i in zip(self._edges, position, strict=True))
-            chunks[position] = held, plain(values, self.dtype)
+            chunks[position] = held, read_as(values, self.dtype)
             if chunks[position][1].shape != box_shape(held):
                 raise ValueError(
                     f"dask chunk {position} has shape {values.shape}, not its declared {box_shape(held)}."

@@ -6,6 +6,7 @@ import numpy as np
 
 from tilewise.geometry.boxes import Box, box_shape, box_size, intersect, relative, whole
 from tilewise.storage.sources.base import Source
+from tilewise.storage.stores.location import Location
 
 
 class Rearranged(Source):
@@ -34,13 +35,13 @@ class Rearranged(Source):
         array = self._source.array
         return self._arranged(array) if array is not None and self._box == self._held else None
 
+    def locations(self) -> Iterable[Location]:
+        return self._source.locations()
+
     def _arranged(self, values: np.ndarray) -> np.ndarray:
         values = values.transpose([axis for axis in self._axes if axis is not None])
         values = np.expand_dims(values, [new for new, axis in enumerate(self._axes) if axis is None])
         return values.view(self.dtype) if values.dtype.kind == "b" else values
-
-    def read(self, box: Box) -> np.ndarray:
-        return self.read_many([box])[0]
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         moved = [

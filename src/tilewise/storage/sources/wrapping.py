@@ -8,9 +8,10 @@ import xarray as xr
 import zarr
 
 from tilewise.geometry.boxes import Shape
+from tilewise.runtime.extras import is_instance
 from tilewise.storage.sources import arrays
-from tilewise.storage.sources.arrays import ArraySource, IndexedSource, MappedSource, is_instance
-from tilewise.storage.sources.base import Source, plain
+from tilewise.storage.sources.arrays import ArraySource, IndexedSource, MappedSource
+from tilewise.storage.sources.base import Source, read_as
 from tilewise.storage.sources.dask import DaskSource
 from tilewise.storage.sources.lazy import source_behind
 from tilewise.storage.sources.zarr import ZarrArray
@@ -27,7 +28,7 @@ def as_source(data: Any) -> Source:
     if isinstance(data, xr.Variable):
         return _from_variable(data)
     if isinstance(data, np.ndarray):
-        array = plain(data)
+        array = read_as(data)
         return (array.nbytes > _LARGEST_PLAIN_MAP and MappedSource.of(array)) or ArraySource(array)
     if isinstance(data, zarr.Array):
         if type(data.store) is zarr.storage.LocalStore:
@@ -40,7 +41,7 @@ def as_source(data: Any) -> Source:
     if is_instance(data, "h5py", "Dataset"):
         return arrays.from_h5py(data)
     if is_instance(data, "torch", "Tensor"):
-        return ArraySource(data.numpy(force=True))
+        return ArraySource(read_as(data))
     raise TypeError(
         f"Cannot read a {type(data).__name__}. Pass a path, an xarray object, or a NumPy, zarr, dask, h5py or "
         "tensorstore array; np.asarray(data) converts lists and images."

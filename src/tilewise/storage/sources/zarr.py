@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import zarr
 from zarr.core.buffer import default_buffer_prototype
 from zarr.storage import StorePath
 
-from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, ceil_div, relative, tiles_touching
+from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, relative, shrink, tiles_touching
 from tilewise.storage.sources.base import Source, native
 from tilewise.storage.stores import bulk
 from tilewise.storage.stores.location import Location
@@ -44,9 +45,8 @@ class ZarrArray(Source):
         for label in ("attributes", "dimension_names"):
             self._metadata.pop(label, None)
 
-    @classmethod
-    def open(cls, location: Location, *, complete: bool = False) -> "ZarrArray":
-        return cls(location, zarr.open_array(LocationStore(location), mode="r"), complete=complete)
+    def locations(self) -> list[Location]:
+        return [self.location]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_zarr"}
@@ -84,9 +84,6 @@ class ZarrArray(Source):
         """The keys of the shards that `box` touches."""
         return [self._zarr.metadata.encode_chunk_key(at) for at in tiles_touching(box, self.shard)]
 
-    def read(self, box: Box) -> np.ndarray:
-        return self.read_many([box])[0]
-
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         if self._bulk is not None:
             return self._bulk.call(bulk.read, boxes)
@@ -103,23 +100,23 @@ class ZarrArray(Source):
             raise OSError(f"{self.location}/{shards} cannot be decoded: {error}") from error
 
     def stored(self, box: Box) -> np.ndarray | None:
-        counts = [ceil_div(span.stop, n) - span.start // n for span, n in zip(box, self.shard, strict=True)]
-        return np.reshape(self.location.exist(self.keys(box)), counts) if self.resuming else None
+        if not self.resuming:
+            return None
+        return np.reshape(self.location.exist(self.keys(box)), box_shape(shrink(box, self.shard)))
 
     def has(self, box: Box) -> bool:
         return self.resuming and all(self.location.exist(self.keys(box)))
 
     def write(self, box: Box, values: np.ndarray) -> None:
         assert values.shape == box_shape(box)
-        tiling = Tiling(self.shape, self.shard)
-        shards = [tiling.box(at) for at in tiles_touching(box, self.shard)]
+        shards = list(Tiling(box, self.shard))
+        ends = zip(box, self.shard, self.shape, strict=True)
+        assert all(s.start % n == 0 and (s.stop % n == 0 or s.stop == end) for s, n, end in ends), (
+            "not whole shards"
+        )
         if self.resuming:
-            shards = [
-                s for s, done in zip(shards, self.location.exist(self.keys(box)), strict=True) if not done
-            ]
-        parts = [(shard, values[relative(shard, box)]) for shard in shards]
-        assert all(part.shape == box_shape(shard) for shard, part in parts), "a write must cover whole shards"
-        self._store(parts)
+            shards = list(compress(shards, np.logical_not(self.location.exist(self.keys(box)))))
+        self._store([(shard, values[relative(shard, box)]) for shard in shards])
 
     def _store(self, parts: Sequence[tuple[Box, np.ndarray]]) -> None:
         if self._bulk is not None and not self._plain_zstd:

@@ -20,7 +20,6 @@ import tensorstore as ts
 from tilewise.geometry.boxes import Box, box_size
 from tilewise.runtime.budget import cpu_count
 from tilewise.runtime.sidecar import call_unforked
-from tilewise.storage.formats.zarr.layout import write_in_flight
 from tilewise.storage.stores.remote import kvstore_spec
 
 T = TypeVar("T")
@@ -165,3 +164,16 @@ def read_pickled(pickled: bytes, boxes: Sequence[Box]) -> list[np.ndarray]:
 
 def read_store(store: Any, boxes: Sequence[Box]) -> list[np.ndarray]:
     return [future.result() for future in [store[box].read() for box in boxes]]
+
+
+def write_in_flight(shard_bytes: int) -> int:
+    """Bytes of shards to write at once: many small ones, or two, so that one encodes while the other syncs."""
+    return max(shard_bytes, min(2 * shard_bytes, 2**25), min(16 * shard_bytes, 2**22))
+
+
+def write_overhead(shard_bytes: int) -> int:
+    """Bytes that one `Sink.write` holds besides the caller's buffer.
+
+    They are the shards in flight, decoded and encoded, and those that glibc keeps for tensorstore's other threads.
+    """
+    return 2 * write_in_flight(shard_bytes) + 4 * min(shard_bytes, 2**24) + 2**20

@@ -2,8 +2,9 @@
 
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -49,12 +50,23 @@ class Location:
         return None if "://" in self.url else Path(self.url)
 
     @property
+    def path(self) -> Path:
+        """Of a location that is known to be local."""
+        assert self.local is not None
+        return self.local
+
+    @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
 
     @property
     def parent(self) -> "Location":
         return replace(self, url=self.url.rpartition("/")[0] or "/")
+
+    def beside(self, role: str) -> "Location":
+        """A hidden sibling of a local file or folder: on the same file system, so that a rename is atomic."""
+        path = Path(self.url).resolve()
+        return Location(str(path.parent / f".{path.name}.tilewise-{role}"))
 
     def spec(self, spec: str = "") -> bulk.StoreSpec:
         return bulk.StoreSpec(self.url, self.options, spec)
@@ -70,6 +82,11 @@ class Location:
                 return file.read(stop - start)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
+
+    def starts_with(self, *signatures: bytes) -> bool:
+        """Whether this is a local file that begins with one of `signatures`."""
+        start = self.local and self.parent.get(self.name, slice(max(map(len, signatures))))
+        return bool(start and start.startswith(signatures))
 
     def get_json(self, key: str) -> Any:
         text = self.get(key)
@@ -103,6 +120,20 @@ class Location:
         if self.local is None:
             return self.spec().call(bulk.put, key, None)
         (self.local / key).unlink(missing_ok=True)
+
+    def clear(self, keep: Container[str] = ()) -> None:
+        """Remove all that is below here, but for the keys in `keep`."""
+        for key in self.children() if self.local else self.keys():
+            if self.local and (self.local / key).is_dir():
+                shutil.rmtree(self.local / key)
+            elif key not in keep:
+                self.delete(key)
+
+    def remove(self) -> None:
+        """Remove the folder and all that it holds."""
+        self.clear()
+        if self.local and self.local.is_dir():
+            self.local.rmdir()
 
     def keys(self) -> list[str]:
         """Every key below here, at any depth."""

@@ -19,6 +19,16 @@ LABELS_MARK = ("category", "segmentation")
 KINDS = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
 
 
+class NoSuchLevel(ValueError):
+    pass
+
+
+def require_level(where: object, level: int, count: int) -> None:
+    if level >= count:
+        has = "is not a pyramid" if count == 1 else f"has levels 0 to {count - 1}"
+        raise NoSuchLevel(f"{where} {has}, so there is no level={level}.")
+
+
 @dataclass(frozen=True)
 class PyramidAxis:
     name: str

@@ -1,6 +1,6 @@
 """Finding and opening pyramids: OME-Zarr images and webknossos layers."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,15 @@ from tilewise.coords.frame import SPATIAL_ATTRIBUTE, Frame
 from tilewise.geometry.boxes import box_shape
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.pyramids import extras, ome, webknossos
-from tilewise.storage.formats.pyramids.levels import LABELS_MARK, Multiscale
+from tilewise.storage.formats.pyramids.levels import LABELS_MARK, Level, Multiscale, require_level
+from tilewise.storage.formats.zarr import documents
 from tilewise.storage.sources.lazy import lazy_variable
 from tilewise.storage.stores.location import Location
 
 
 def find(location: Location) -> Multiscale | webknossos.Dataset | None:
     """The image or layer at `location`, or a dataset that has other than one layer."""
-    if journal.inspect(location)[0] == "unfinished":
-        journal.refuse_unfinished(location)
+    journal.readable(location)
     if (dataset := webknossos.Dataset.at(location)) is not None:
         return dataset.layer(*dataset.layers) if len(dataset.layers) == 1 else dataset
     # A layer has OME metadata too, but without its bounding box.
@@ -85,10 +85,7 @@ def describe(location: Location) -> dict[str, Any] | None:
 
 def dressed(pyramid: Multiscale, number: int) -> xr.DataArray:
     """One level, with coordinates at the centres of its cells."""
-    if number >= len(pyramid.levels):
-        raise ValueError(
-            f"{pyramid.location} has no level={number}. Its levels are 0 to {len(pyramid.levels) - 1}."
-        )
+    require_level(pyramid.location, number, len(pyramid.levels))
     level, own = pyramid.levels[number], pyramid.extras
     source, cells = level.source(complete=number < pyramid.complete)
     dims: list[Hashable] = [own.get("dims", {}).get(name, name) for name in pyramid.names]
@@ -108,7 +105,9 @@ def dressed(pyramid: Multiscale, number: int) -> xr.DataArray:
         plane = {dim: name for dim, name in zip(dims, pyramid.names, strict=True) if dim in spatial}
         ratios = zip(pyramid.names, level.scale, pyramid.levels[0].scale, strict=True)
         coords |= moved_crs(finest.renamed(plane), {name: (0, now / first) for name, now, first in ratios})
-    attrs = extras.attributes(own, source.dtype) | dict([LABELS_MARK] * pyramid.labels)
+    attrs = extras.attributes(own, source.dtype)
+    if pyramid.labels:
+        attrs.update([LABELS_MARK])
     if not all(map(frame.direction, spatial)):
         attrs[SPATIAL_ATTRIBUTE] = " ".join(map(str, spatial))
     name = pyramid.location.name if pyramid.layout == webknossos.LAYOUT else own.get("name")
@@ -116,3 +115,15 @@ def dressed(pyramid: Multiscale, number: int) -> xr.DataArray:
     array = xr.DataArray(variable, coords, name=name)
     array.encoding = variable.encoding | ({"grid_mapping": frame.grid_mapping} if frame.grid_mapping else {})
     return array
+
+
+def announce(pyramid: Multiscale, new: Sequence[Level], arrays: Mapping[str, Any]) -> None:
+    """List `new` levels, whose own documents are `arrays`. The list that readers go by changes last."""
+    changed = dict(arrays)
+    image = ome.read(pyramid.location)  # A webknossos layer often has an OME list as well.
+    if image is not None and image.names == pyramid.names:
+        listed = {level.location for level in image.levels}
+        changed |= ome.with_levels(image, [level for level in new if level.location not in listed])
+    documents.publish(pyramid.location, changed)
+    if pyramid.layout == webknossos.LAYOUT:
+        webknossos.update(pyramid.location.parent, lambda dataset: dataset.with_levels(pyramid, new))

@@ -1,6 +1,5 @@
 """OME-Zarr metadata: 0.5 in Zarr v3, and 0.4 in Zarr v2. Older versions can be read."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,8 +9,8 @@ from tilewise.storage.formats import journal
 from tilewise.storage.formats.pyramids import extras
 from tilewise.storage.formats.pyramids.levels import KINDS, Level, Multiscale, PyramidAxis
 from tilewise.storage.formats.zarr import documents
-from tilewise.storage.outputs.guards import locked
 from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.locks import locked
 
 LAYOUT = "ome-zarr"
 
@@ -125,7 +124,7 @@ def with_levels(image: Multiscale, levels: Sequence[Level]) -> dict[str, Any]:
     """The image's documents, with `levels` listed too."""
     group = documents.group_attributes(image.location)
     assert group is not None
-    changed = copy.deepcopy(group[1])
+    changed = group[1]
     entry = _body(changed)["multiscales"][0]
     entry["datasets"] += [_dataset(level, image.location, entry) for level in levels]
     return documents.group_documents(image.location, image.zarr_format, changed)
@@ -150,20 +149,16 @@ def label_names(image: Location) -> list[str]:
 
 def list_label(image: Multiscale, label: Multiscale) -> None:
     """Add a stored label image to the image's list of them."""
-    with locked(group := image.location / "labels", wait=True):
-        _list_label(image, group, label)
-
-
-def _list_label(image: Multiscale, group: Location, label: Multiscale) -> None:
-    name = label.location.name
-    found = documents.group_attributes(group)
-    changed = copy.deepcopy(found[1]) if found else {}
-    if "labels" not in _body(changed):
-        changed |= _wrapped({"labels": []}, image.zarr_format)
-    if name not in (names := _body(changed)["labels"]):
-        names.append(name)
+    group, name = image.location / "labels", label.location.name
     folders = [name, *(f"{name}/{level.location.name}" for level in label.levels)]
     files = ("zarr.json",) if image.zarr_format == 3 else (".zgroup", ".zarray", ".zattrs")
     keys = [f"{folder}/{file}" for folder in folders for file in files]
-    own = {key: document for key in keys if (document := group.get_json(key)) is not None}
-    documents.publish(group, own | documents.group_documents(group, image.zarr_format, changed))
+    with locked(group, wait=True):
+        found = documents.group_attributes(group)
+        changed = found[1] if found else {}
+        if "labels" not in _body(changed):
+            changed |= _wrapped({"labels": []}, image.zarr_format)
+        if name not in (names := _body(changed)["labels"]):
+            names.append(name)
+        own = {key: document for key in keys if (document := group.get_json(key)) is not None}
+        documents.publish(group, own | documents.group_documents(group, image.zarr_format, changed))

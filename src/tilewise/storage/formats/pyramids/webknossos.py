@@ -12,15 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.geometry.boxes import Box, Shape
-from tilewise.geometry.levels import shrink
+from tilewise.geometry.boxes import Box, Shape, Tiling, shrink
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.pyramids import extras
 from tilewise.storage.formats.pyramids.levels import Level, Multiscale, PyramidAxis
 from tilewise.storage.formats.pyramids.units import unit_name
 from tilewise.storage.formats.zarr import documents
-from tilewise.storage.outputs.guards import locked
 from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.locks import locked
 
 LAYOUT = "webknossos"
 PROPERTIES = "datasource-properties.json"
@@ -84,8 +83,7 @@ class Dataset:
 
     def layer(self, name: str) -> Multiscale:
         location, layer = self.location / name, self.layers[name]
-        if journal.inspect(self.location)[0] == "unfinished":
-            journal.refuse_unfinished(self.location)
+        journal.readable(self.location)
         if layer.get("dataFormat") not in _FORMATS:
             raise ValueError(
                 f"{location} is in the {layer.get('dataFormat')} format, and tilewise reads Zarr. "
@@ -108,7 +106,7 @@ class Dataset:
             PyramidAxis(axis, kinds.get(axis), self.voxel[1] if axis in self.voxel[0] else None)
             for axis in bounds
         )
-        own = extras.read((documents.group_attributes(location) or (0, {}))[1], location)
+        own = _extras(location)
         labels = layer.get("category") == "segmentation"
         return Multiscale(
             LAYOUT, location, _FORMATS[layer["dataFormat"]], axes, levels, labels, own.get("method"), own
@@ -190,6 +188,19 @@ def update(location: Location, change: Callable[[Dataset], Dataset]) -> None:
         dataset = Dataset.at(location)
         assert dataset is not None
         location.put(PROPERTIES, documents.encoded(change(dataset).properties))
+
+
+def list_label(layer: Multiscale, cells: Box, dtype: np.dtype) -> None:
+    """Add a stored label layer, which holds `cells`, to its dataset."""
+    largest = _extras(layer.location).get("largest")
+    if largest is None:  # The first release did not store it with the layer.
+        array = layer.levels[0].open()[0]
+        largest = max(int(array.read(box).max(initial=0)) for box in Tiling(cells, array.shard))
+    update(layer.location.parent, lambda dataset: dataset.with_new_layer(layer, cells, dtype, largest))
+
+
+def _extras(layer: Location) -> dict[str, Any]:
+    return extras.read((documents.group_attributes(layer) or (0, {}))[1], layer)
 
 
 def _mag(entry: Mapping[str, Any]) -> Shape:

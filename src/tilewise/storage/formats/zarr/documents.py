@@ -40,7 +40,7 @@ def publish(location: Location, documents: Mapping[str, Any]) -> None:
 def _consolidate(location: Location, documents: Mapping[str, Any]) -> bool:
     """False if `location` is not a finished group."""
     try:
-        if journal.inspect(location)[0] != "finished":
+        if journal.inspect(location).state != "finished":
             return False
     except PermissionError:  # The user's rights may end at the store itself.
         return False

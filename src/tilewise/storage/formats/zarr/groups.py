@@ -1,5 +1,6 @@
 """Results as an xarray group in Zarr."""
 
+import re
 import warnings
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -7,12 +8,11 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+import zarr
 from xarray.backends.zarr import FillValueCoder
 
 from tilewise.coords.frame import Frame
-from tilewise.geometry.boxes import Shape
 from tilewise.storage.formats.zarr.layout import compressors
-from tilewise.storage.outputs.zarr import ZarrOutput
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class ResultArray:
     Attributes:
         nodata: The value to declare as missing, if any.
         order: Groups of axes, for `choose_layout`.
+        like: An array whose memory order a result in memory takes, so that nothing is transposed.
     """
 
     frame: Frame
@@ -29,6 +30,7 @@ class ResultArray:
     attrs: dict[Any, Any] = field(default_factory=dict)
     nodata: Any = None
     order: list[list[int]] | None = None
+    like: np.ndarray | None = None
 
     @property
     def nbytes(self) -> int:
@@ -59,39 +61,33 @@ class ResultArray:
 
 def check_name(name: Hashable) -> None:
     """A variable's name becomes a folder's."""
-    if (
-        not isinstance(name, str)
-        or not name
-        or set(name) & set("/\\\0")
-        or name.startswith((".", "__"))
-        or name == "zarr.json"
-    ):
+    if not isinstance(name, str) or name in ("", "zarr.json") or re.search(r"^\.|^__|[/\\\0]", name):
         raise ValueError(f"{name!r} cannot name a stored array. Use text with no slash and no leading dot.")
 
 
-def coordinates(arrays: Mapping[Any, ResultArray], attrs: Mapping[Any, Any]) -> xr.Dataset:
-    coords = {name: coord for array in arrays.values() for name, coord in array.frame.coords.items()}
-    dataset = xr.Dataset(coords=coords, attrs=dict(attrs)).compute()
-    for name in (*arrays, *coords):
-        check_name(name)
-    return dataset
+@dataclass(frozen=True)
+class ResultGroup:
+    """The arrays of a result by name, and the attributes of the whole."""
+
+    arrays: Mapping[Any, ResultArray]
+    attrs: Mapping[Any, Any]
+
+    def coordinates(self) -> xr.Dataset:
+        coords = {name: coord for array in self.arrays.values() for name, coord in array.frame.coords.items()}
+        for name in (*self.arrays, *coords):
+            check_name(name)
+        return xr.Dataset(coords=coords, attrs=dict(self.attrs)).compute()
 
 
 def describe_group(
-    output: ZarrOutput,
-    arrays: Mapping[Any, ResultArray],
-    attrs: Mapping[Any, Any],
-    layouts: Mapping[Any, tuple[Shape, Shape | None]],
-    compression: str | None,
+    template: zarr.Group, group: ResultGroup, layouts: Mapping[Any, Any], compression: str | None
 ) -> None:
-    """Fill the output's template with the coordinates, and with the arrays' metadata."""
-    version = output.template.metadata.zarr_format
+    """Fill `template` with the coordinates and the arrays' metadata. `layouts` has their chunks and shards."""
+    version = template.metadata.zarr_format
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*does not have a Zarr V3 specification")
-        coordinates(arrays, attrs).to_zarr(
-            output.template.store, mode="a", zarr_format=version, consolidated=False
-        )
-    for name, array in arrays.items():
+        group.coordinates().to_zarr(template.store, mode="a", zarr_format=version, consolidated=False)
+    for name, array in group.arrays.items():
         dims = [str(dim) for dim in array.frame.dims]
         stored = {
             key: np.asarray(v).tolist() if isinstance(v, np.generic | np.ndarray) else v
@@ -103,7 +99,7 @@ def describe_group(
             stored["_ARRAY_DIMENSIONS"] = dims
         elif fill is not None:
             stored["_FillValue"] = FillValueCoder.encode(fill, array.dtype)
-        output.template.create_array(
+        template.create_array(
             name,
             shape=array.frame.shape,
             dtype=array.dtype,

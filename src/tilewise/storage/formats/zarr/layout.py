@@ -36,7 +36,7 @@ def choose_layout(
     shape: Shape,
     itemsize: int,
     shard_bytes: int,
-    chunks: Mapping[int, int] | None = None,
+    chunks: Mapping[int, int] | str | None = None,
     shards: Mapping[int, int] | str | None = "auto",
     order: Sequence[Sequence[int]] | None = None,
 ) -> tuple[Shape, Shape | None]:
@@ -55,7 +55,7 @@ def choose_layout(
         return unit
 
     asked = shards if isinstance(shards, Mapping) else {}
-    if chunks is not None:
+    if isinstance(chunks, Mapping):
         chunk = tuple(chunks.get(axis, asked.get(axis, n)) for axis, n in enumerate(shape))
     else:
         within = tuple(asked.get(axis, n) for axis, n in enumerate(shape))
@@ -77,16 +77,3 @@ def choose_layout(
 def _divisor(n: int, near: int) -> int:
     """The least divisor of `n` that is at least `near`."""
     return next(n // parts for parts in range(max(n // near, 1), 0, -1) if n % parts == 0)
-
-
-def write_in_flight(shard_bytes: int) -> int:
-    """Bytes of shards to write at once: many small ones, or two, so that one encodes while the other syncs."""
-    return max(shard_bytes, min(2 * shard_bytes, 2**25), min(16 * shard_bytes, 2**22))
-
-
-def write_overhead(shard_bytes: int) -> int:
-    """Bytes that one `Sink.write` holds besides the caller's buffer.
-
-    They are the shards in flight, decoded and encoded, and those that glibc keeps for tensorstore's other threads.
-    """
-    return 2 * write_in_flight(shard_bytes) + 4 * min(shard_bytes, 2**24) + 2**20

@@ -1,0 +1,74 @@
+"""A job that has been checked and planned, and `tw.plan`, which stops there."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec
+
+from tilewise.engine.display import Summarised
+from tilewise.runtime.budget import format_size
+
+P = ParamSpec("P")
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(Summarised):
+    """What a job would do. A figure is None where it cannot be known beforehand.
+
+    Attributes:
+        tasks: The number of tasks.
+        bytes_read: Decoded bytes read from the source.
+        bytes_written: Bytes of the result, before compression.
+        memory: An upper bound on the job's own buffers and caches on one machine, besides a result in memory.
+    """
+
+    _title: str
+    tasks: int | None
+    bytes_read: int | None
+    bytes_written: int | None
+    memory: int | None
+    _details: Mapping[str, object] = field(default_factory=dict)
+
+    def _summary(self) -> tuple[str, dict[str, object]]:
+        sizes = {"read": self.bytes_read, "written": self.bytes_written, "memory": self.memory}
+        return f"Plan: {self._title}", {
+            **self._details,
+            "tasks": "unknown" if self.tasks is None else f"{self.tasks:,}",
+            **{name: "unknown" if size is None else format_size(size) for name, size in sizes.items()},
+        }
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job that has been checked and planned, and has changed nothing yet."""
+
+    plan: Plan
+    run: Callable[[], Any]
+
+
+def job(prepare: Callable[P, Any]) -> Callable[P, Any]:
+    """Turn a function that returns a `Job` into the public function that runs it."""
+
+    @functools.wraps(prepare)
+    def run(*args: P.args, **kwargs: P.kwargs) -> Any:
+        return prepare(*args, **kwargs).run()
+
+    run._prepare = prepare  # type: ignore[attr-defined]
+    return run
+
+
+def plan(job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """What `job(*args, **kwargs)` would do.
+
+    It writes nothing, advances no iterator, and calls a model or function at most once.
+
+    Args:
+        job: `predict`, `downsample`, `pyramid` or `transform`.
+        *args: The job's own arguments.
+        **kwargs: The job's own keywords.
+    """
+    if not hasattr(job, "_prepare"):
+        raise TypeError(
+            f"plan takes tw.predict, tw.downsample, tw.pyramid or tw.transform, then its arguments; not {job!r}."
+        )
+    return job._prepare(*args, **kwargs).plan

@@ -1,0 +1,61 @@
+"""Users' values as NumPy arrays, and the nested dicts, tuples and lists that hold them."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+MAX_DEPTH = 16
+
+
+def to_numpy(value: Any, dtype: np.dtype | None = None) -> np.ndarray:
+    """An array, tensor, image or nested list as a plain array, which may share its memory.
+
+    Masked floats become NaN, as in xarray. Other masked values are refused, since the mask would be lost.
+    """
+    if type(value) is np.ndarray:
+        return np.asarray(value, dtype)
+    if "torch" in sys.modules and isinstance(value, (torch := sys.modules["torch"]).Tensor):
+        # NumPy has no bfloat16, and float32 holds all of its values.
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    elif isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        if value.dtype.kind not in "fc":
+            raise ValueError(f"it has masked entries, and {value.dtype} has no NaN. Use its .filled(value).")
+        value = value.filled(np.nan)
+    elif isinstance(value, list | tuple) and len(value) and hasattr(value[0], "shape") and np.ndim(value[0]):
+        value = [item if isinstance(item, list | tuple) else to_numpy(item) for item in value]
+    return np.asarray(value, dtype)
+
+
+def is_container(value: Any) -> bool:
+    """A dict, list, tuple or named tuple. Other subclasses of list and tuple could not be rebuilt."""
+    named = isinstance(value, tuple) and hasattr(value, "_make")
+    return named or isinstance(value, dict) or type(value) in (list, tuple)
+
+
+def map_leaves(
+    fn: Callable[[Any, tuple[Any, ...]], Any],
+    value: Any,
+    is_branch: Callable[[Any], bool] = is_container,
+    path: tuple[Any, ...] = (),
+) -> Any:
+    """A copy of `value` with `fn(leaf, keys that lead to it)` in the place of each leaf.
+
+    Whatever lies deeper than `MAX_DEPTH` counts as a leaf, so that a container that holds itself ends.
+    """
+    if len(path) > MAX_DEPTH or not is_branch(value):
+        return fn(value, path)
+    if isinstance(value, Mapping):
+        mapped = value.copy() if isinstance(value, dict) else {}
+        for key, item in value.items():
+            mapped[key] = map_leaves(fn, item, is_branch, (*path, key))
+        return mapped
+    items = [map_leaves(fn, item, is_branch, (*path, i)) for i, item in enumerate(value)]
+    return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
+
+
+def leaves(value: Any, is_branch: Callable[[Any], bool] = is_container) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(lambda leaf, _: found.append(leaf), value, is_branch)
+    return found

@@ -1,0 +1,152 @@
+"""The life of a stored output: look at what is there, lock it, build, and commit."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tilewise.storage.formats import journal
+from tilewise.storage.formats.journal import Found
+from tilewise.storage.outputs.scratch import Scratch
+from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.locks import locked
+
+_ROOT_FILES = (*journal.ROOTS.values(), ".zarray", ".zattrs")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a job asks of its output.
+
+    Attributes:
+        settings: What resuming compares.
+        sources: Where the job reads from, which is never replaced.
+    """
+
+    if_exists: str
+    settings: Mapping[str, Any]
+    shard_bytes: int
+    sources: Iterable[Location] = ()
+
+    def comparing(self, **settings: Any) -> "Request":
+        return replace(self, settings={**self.settings, **settings})
+
+
+class Output(ABC):
+    """Making one only looks at `location`, and refuses what `if_exists` forbids. Tasks run inside `writing()`.
+
+    Attributes:
+        resuming: Whether there is an earlier run to go on from.
+        finished: Whether that run left nothing to do.
+        shard_bytes: The default size of a shard. Resuming keeps the first run's, whatever the budget is now.
+    """
+
+    def __init__(self, location: Location, request: Request) -> None:
+        if location.url.startswith(("http://", "https://")):
+            raise ValueError(f"{location} can only be read. Write to a local path or to s3://.")
+        if request.if_exists == "replace" and location.local:
+            _refuse_overlap(location.local.resolve(), request.sources)
+        self.location, self._if_exists, self._zarr_format = (
+            location,
+            request.if_exists,
+            request.settings["zarr_format"],
+        )
+        self._record = journal.new_record(request.settings, request.shard_bytes)
+        self._found = self._look()
+        earlier = {where: found for where, found in self._found.items() if found.state != "absent"}
+        for where, (state, record) in earlier.items():
+            if self._if_exists == "error":
+                refuse_existing(location, state)
+            if self._if_exists == "resume":
+                self._record = _resumed(record, self._record, where)
+        self.resuming = self._if_exists == "resume" and bool(earlier)
+        self.finished = self.resuming and all(found.state == "finished" for found in earlier.values())
+        self.shard_bytes: int = self._record["shard_bytes"]
+
+    @abstractmethod
+    def _look(self) -> dict[Location, Found]:
+        """What this run would go on from or replace. It refuses anything else that is in the way."""
+
+    @abstractmethod
+    def _folders(self) -> Sequence[Location]:
+        """Where tasks write. Until the commit, each has the notice of an unfinished output for its root."""
+
+    @abstractmethod
+    def _commit(self) -> None:
+        """Show readers what the tasks have written."""
+
+    @property
+    def scratch(self) -> Scratch:
+        return Scratch(self._folders()[0] / ".tilewise-scratch", durable=True, resuming=self.resuming)
+
+    def _begin(self) -> None:
+        for folder in self._folders():
+            if not self.resuming:
+                # The old record stays until its shards are gone, so that they never pass for this run's.
+                folder.clear(keep=_ROOT_FILES)
+                folder.clear()
+            folder.put(journal.ROOTS[self._zarr_format], journal.notice(self._record))
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with locked(self.location):
+            if self._look() != self._found:
+                raise FileExistsError(f"Another job has just written to {self.location}. Try again.")
+            self._begin()
+            try:
+                yield
+                self.scratch.location.remove()
+                for folder in self._folders():
+                    if self.resuming and folder.local:
+                        _remove_half_written(folder.local)
+                self._commit()
+            except BaseException as error:
+                error.add_note(
+                    'The output is unfinished. Run the same job with if_exists="resume" to keep what is done.'
+                )
+                raise
+
+
+def refuse_existing(where: object, state: str) -> None:
+    raise FileExistsError(
+        f'{where} already exists{", unfinished" if state == "unfinished" else ""}. Pass if_exists="resume" to '
+        'finish or reuse it, or if_exists="replace" to overwrite it.'
+    )
+
+
+def holds_files(folder: Location) -> bool:
+    return any(not name.endswith(".partial") for name in folder.children())
+
+
+def _remove_half_written(folder: Path) -> None:
+    """A killed writer leaves these behind: the first are ours, and the second tensorstore's."""
+    for leftover in (*folder.rglob("*.partial"), *folder.rglob("*.__lock")):
+        if leftover.is_file():
+            leftover.unlink()
+
+
+def _resumed(earlier: Mapping[str, Any] | None, wanted: dict[str, Any], where: object) -> dict[str, Any]:
+    """The record to go on with. It refuses an output that was made differently."""
+    if earlier is None:
+        raise FileExistsError(f"Cannot resume {where}: tilewise did not write it. Choose another out.")
+    old, new = earlier["settings"], wanted["settings"]
+    if changed := [name for name in old | new if old.get(name) != new.get(name)]:
+        differences = "; ".join(
+            f"{name} was {old.get(name)!r}, and is now {new.get(name)!r}" for name in changed
+        )
+        raise ValueError(
+            f'Cannot resume {where}: {differences}. Use the same arguments, another out, or if_exists="replace".'
+        )
+    return wanted | {"shard_bytes": earlier["shard_bytes"]}
+
+
+def _refuse_overlap(out: Path, sources: Iterable[Location]) -> None:
+    """Refuse to replace `out` if it is, holds or lies inside a source, or a Zarr group that holds one."""
+    for source in {location.local.resolve() for location in sources if location.local}:
+        top = source
+        while top != top.parent and any((top.parent / key).is_file() for key in journal.ROOTS.values()):
+            top = top.parent
+        if source.is_relative_to(out) or out.is_relative_to(top):
+            raise ValueError(f"Cannot replace {out}: it overlaps the source {source}. Choose another out.")

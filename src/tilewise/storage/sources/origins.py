@@ -1,0 +1,53 @@
+"""Where another library's array is stored."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+import zarr
+from xarray.backends.file_manager import FileManager
+
+from tilewise.runtime.extras import is_instance
+from tilewise.storage.sources.base import Source
+from tilewise.storage.stores.location import Location
+
+#: The attributes under which xarray's lazy arrays and dask's tasks keep what they read from.
+_INNER = ("_data", "array", "_array", "source", "datastore", "_manager", "manager", "args", "value")
+
+
+def backing(value: Any) -> Iterator[Any]:
+    """The objects that a lazy xarray variable or a dask graph reads from. Any other value is its own."""
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from backing(item)
+    elif isinstance(value, FileManager):
+        yield from (path for path in getattr(value, "_args", ())[:1] if isinstance(path, str | os.PathLike))
+    elif type(value).__module__.startswith(
+        ("xarray.", "rioxarray.", "dask.", "tilewise.storage.sources.lazy")
+    ):
+        yield from backing([getattr(value, name) for name in _INNER if hasattr(value, name)])
+    elif not isinstance(value, str):  # In a graph, text is a key.
+        yield value
+
+
+def locations_behind(value: Any) -> Iterator[Location]:
+    """The local files and stores that `value` is read from."""
+    for part in backing(value):
+        if isinstance(part, Source):
+            yield from part.locations()
+        elif (path := _path_of(part)) and "://" not in os.fspath(path):
+            yield Location.of(path)
+
+
+def _path_of(part: Any) -> Any:
+    if isinstance(part, np.ndarray):
+        return getattr(part, "filename", None) or _path_of(part.base)
+    if isinstance(part, zarr.Array):
+        return os.path.join(part.store.root, part.path) if hasattr(part.store, "root") else None
+    if isinstance(part, ts.TensorStore):
+        return part.kvstore and part.kvstore.url.startswith("file://") and part.kvstore.path
+    if is_instance(part, "h5py", "Dataset"):
+        return part.file.filename
+    return part if isinstance(part, str | os.PathLike) else None
