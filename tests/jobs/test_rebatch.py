@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tilewise as tw
-from tilewise.kernels.streaming import stream_bytes
+from tilewise.kernels.memory import stream_bytes
 
 lengths = st.lists(st.integers(0, 40), max_size=12)
 

@@ -117,10 +117,8 @@ class IterableDataset(torch.utils.data.IterableDataset):  # type: ignore[name-de
     def _rank(self) -> tuple[int | None, int | None]:
         rank, world_size = self._ranks
         if (group := torch.distributed).is_available() and group.is_initialized():
-            return (
-                group.get_rank() if rank is None else rank,
-                group.get_world_size() if world_size is None else world_size,
-            )
+            rank = group.get_rank() if rank is None else rank
+            world_size = group.get_world_size() if world_size is None else world_size
         return rank, world_size
 
     def __getstate__(self) -> dict[str, Any]:

@@ -13,9 +13,8 @@ from cyclopts import CycloptsError
 from tilewise.cli.commands import app
 
 # The library's messages suggest keywords, which here are flags.
-_KEYWORD = re.compile(
-    r"""\b(axes|device|edge|executor|if_exists|layout|memory|method|variable)=(["'])(.+?)\2"""
-)
+_FLAGS = "axes|device|edge|executor|if_exists|layout|memory|method|variable"
+_KEYWORD = re.compile(rf"""\b({_FLAGS})=(["'])(.+?)\2""")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -38,9 +37,8 @@ def _explained(error: Exception) -> str:
     if not any(note.startswith("Raised") for note in getattr(error, "__notes__", ())):
         return str(error) or type(error).__name__
     place, text = traceback.extract_tb(error.__traceback__)[-1], f"{type(error).__name__}: {error}"
-    if place.filename.startswith(
-        os.path.dirname(os.path.dirname(__file__))
-    ):  # Ours, or passed on from a worker.
+    # The line is one of ours if we raised the error, or passed it on from a worker.
+    if place.filename.startswith(os.path.dirname(os.path.dirname(__file__))):
         return str(error) if type(error) is ValueError else text
     return f"{text} ({place.filename}, line {place.lineno})"
 

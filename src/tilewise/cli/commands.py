@@ -99,25 +99,16 @@ def predict(
         pad=per_dimension("--pad", pad, word_or_number),
     )
     loaded, device = load_model(model, device)
-    result = shared.run(
-        tw.predict,
-        loaded,
-        windows,
-        out=out,
-        batch_size=batch_size,
-        prepare=prepare and load_function("--prepare", prepare),
-        device=device,
-        dims=dims and tuple(dim.strip() for dim in dims.split(",")),
-        scale=per_dimension("--scale", scale, number),
-        anchor=per_dimension("--anchor", anchor, str),
-        expand=expand,
-        blend=blend,
-        finish=load_function("--finish", finish) if finish and ":" in finish else finish,
-        fill=fill and word_or_number(fill),
-        dtype=dtype,
-        name=name,
-    )
-    _report(out, result)
+    as_given = {"batch_size": batch_size, "expand": expand, "blend": blend, "dtype": dtype, "name": name}
+    parsed = {
+        "prepare": prepare and load_function("--prepare", prepare),
+        "dims": dims and tuple(dim.strip() for dim in dims.split(",")),
+        "scale": per_dimension("--scale", scale, number),
+        "anchor": per_dimension("--anchor", anchor, str),
+        "finish": load_function("--finish", finish) if finish and ":" in finish else finish,
+        "fill": fill and word_or_number(fill),
+    }
+    _report(out, shared.run(tw.predict, loaded, windows, out=out, device=device, **as_given, **parsed))
 
 
 @app.command(sort_key=1)
@@ -183,21 +174,15 @@ def pyramid(
         label: Attach SOURCE under this name to the image at OUT.
         variable: The variable to read.
     """
-    written = shared.run(
-        tw.pyramid,
-        source if variable is None else shared.open(source, [variable], 0),
-        out,
-        method=method,
-        ignore=ignore and word_or_number(ignore),
-        levels=levels,
-        factors=factors and [per_dimension("--factors", step) for step in factors],
-        axes=axes,
-        voxel_size=per_dimension("--voxel-size", voxel_size, number),
-        units=per_dimension("--units", units, str),
-        layout=layout,
-        label=label,
-    )
-    for level, array in enumerate(written or ()):
+    data = source if variable is None else shared.open(source, [variable], 0)
+    as_given = {"method": method, "levels": levels, "axes": axes, "layout": layout, "label": label}
+    parsed = {
+        "ignore": ignore and word_or_number(ignore),
+        "factors": factors and [per_dimension("--factors", step) for step in factors],
+        "voxel_size": per_dimension("--voxel-size", voxel_size, number),
+        "units": per_dimension("--units", units, str),
+    }
+    for level, array in enumerate(shared.run(tw.pyramid, data, out, **as_given, **parsed) or ()):
         _report(f"{out or source}, level {level}", array)
 
 
@@ -239,10 +224,8 @@ def transform(
     if (table := shared.run(tw.transform, function, samples, paths[-1], **how)) is not None:
         print(table)
         for position, message in list(table.errors.items())[:5]:
-            warnings.warn(
-                f"Skipped {samples[position] if isinstance(samples, list) else position}: {message}",
-                stacklevel=1,
-            )
+            sample = samples[position] if isinstance(samples, list) else position
+            warnings.warn(f"Skipped {sample}: {message}", stacklevel=1)
 
 
 @app.command(sort_key=4)

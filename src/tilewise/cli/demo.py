@@ -28,11 +28,9 @@ def demo(png: str) -> None:
         start = time.perf_counter()
         result = tw.predict(edges, windows)
         took = time.perf_counter() - start
-        print(
-            f"{run}: {took:.2f} s, {len(windows) / took:,.0f} windows/s, {result.size / took:,.0f} pixels/s"
-        )
-    print(
-        f"Largest difference from filtering the whole image: {np.abs(result - edges(image[None])[0]).max():.1e}"
-    )
+        rates = f"{len(windows) / took:,.0f} windows/s, {result.size / took:,.0f} pixels/s"
+        print(f"{run}: {took:.2f} s, {rates}")
+    difference = np.abs(result - edges(image[None])[0]).max()
+    print(f"Largest difference from filtering the whole image: {difference:.1e}")
     Image.fromarray(np.hstack([coloured(image), coloured(result)])).save(target, "PNG")
     print(f"Wrote {png}: the input beside the result.")

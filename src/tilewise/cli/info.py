@@ -21,10 +21,8 @@ from tilewise.storage.stores.location import Location
 
 
 def is_table(location: Location) -> bool:
-    return (
-        inspect_output(location).state == "finished"
-        and ATTRIBUTE in (documents.group_attributes(location) or (0, {}))[1]
-    )
+    group = documents.group_attributes(location) if inspect_output(location).state == "finished" else None
+    return group is not None and ATTRIBUTE in group[1]
 
 
 def describe(path: str, storage_options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -52,20 +50,18 @@ def describe(path: str, storage_options: Mapping[str, Any] | None) -> dict[str, 
 def _array(array: xr.DataArray) -> dict[str, Any]:
     given = take_input(array)
     (variable,) = given.variables.values()
-    transform = transform_of(given.frame)
-    nodata, stored = variable.nodata, variable.source.array is None
+    transform = transform_of(given.frame) if given.frame.grid_mapping else None
+    nodata = variable.nodata
+    shard = getattr(variable.source, "shard", None)
     return {
         "dims": list(map(str, array.dims)),
         "shape": array.shape,
         "dtype": str(array.dtype),
         "chunks": variable.source.chunks,
-        "shards": array.encoding.get("shards")
-        or (getattr(variable.source, "shard", None) if stored else None),
+        "shards": array.encoding.get("shards") or shard,
         "nodata": nodata if nodata is None or abs(nodata) < float("inf") else str(nodata),
         "crs": _crs(given.frame),
-        "transform": None
-        if transform is None or not given.frame.grid_mapping
-        else transform.ravel().tolist(),
+        "transform": None if transform is None else transform.ravel().tolist(),
     }
 
 
@@ -78,16 +74,13 @@ def _crs(frame: Frame) -> str | None:
 
 
 def as_text(facts: Mapping[str, Any]) -> str:
-    rows = {
-        name: value for name, value in facts.items() if name not in ("path", "levels", "variables", "schema")
-    }
+    rows = {name: facts[name] for name in facts if name not in ("path", "levels", "variables", "schema")}
     rows["finished"] = "yes" if facts["finished"] else "no: run the same command with --if-exists resume"
     rows |= {f"level {number}": level for number, level in enumerate(facts.get("levels", ()))}
     rows |= {f"variable {name}": array for name, array in facts.get("variables", {}).items()}
     rows |= {f"column {name}": field for name, field in facts.get("schema", {}).items()}
-    return text_table(
-        facts["path"], {name: _short(value) for name, value in rows.items() if value is not None}
-    )
+    shown = {name: _short(value) for name, value in rows.items() if value is not None}
+    return text_table(facts["path"], shown)
 
 
 def _short(value: Any) -> str:

@@ -31,12 +31,11 @@ def load_model(text: str, device: str | None) -> tuple[Any, str | None]:
 def load_function(flag: str, text: str) -> Any:
     where, _, name = text.rpartition(":")
     if not (where and name):
-        files = ", a .onnx file or a .pt2 file from torch.export" * (flag == "--model")
+        files = ", a .onnx file or a .pt2 file from torch.export" if flag == "--model" else ""
         raise ValueError(f"{flag} {text!r} is not module:name or file.py:name{files}.")
     try:
-        module = (
-            _run_file(Path(where).expanduser().resolve()) if where.lower().endswith(".py") else _import(where)
-        )
+        is_file = where.lower().endswith(".py")
+        module = _run_file(Path(where).expanduser().resolve()) if is_file else _import(where)
     except Exception as error:
         error.add_note(f"Raised while importing {where}, for {flag}.")
         raise

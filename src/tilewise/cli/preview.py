@@ -44,16 +44,13 @@ def preview(
         return _montage(Table(location), variable, side)
     if level is None and (pyramid := multiscale.describe(location)) is not None and pyramid["levels"]:
         plane = [axis for axis, name in enumerate(pyramid["axes"]) if name in ("y", "x")] or [-2, -1]
-        level = sum(
-            max(coarser["shape"][axis] for axis in plane) >= side for coarser in pyramid["levels"][1:]
-        )
+        sides = [max(coarser["shape"][axis] for axis in plane) for coarser in pyramid["levels"][1:]]
+        level = sum(longest >= side for longest in sides)
     return picture(opening.open(location, variable, level=level or 0), side)
 
 
 def _montage(table: Table, column: str | None, side: int) -> Image.Image:
-    images = [
-        path for path, field in table._fields.items() if len(field.shape) > 1 and field.dtype is not str
-    ]
+    images = [path for path, f in table._fields.items() if len(f.shape) > 1 and f.dtype is not str]
     if not len(table) or not images or column not in (None, *images):
         raise ValueError(f"The table has {len(table)} rows, and its columns of images are {images}.")
     across = math.isqrt(min(len(table), _SHOWN_ROWS) - 1) + 1

@@ -55,23 +55,11 @@ class Shared:
     def run(self, job: Any, *args: Any, **own: Any) -> Any:
         """The job's result, or None after printing its plan."""
         words = {"auto": "auto", "none": None}
-        keywords = own | {
-            "chunks": values.per_dimension("--chunks", self.chunks),
-            "shards": words[self.shards]
-            if self.shards in words
-            else values.per_dimension("--shards", self.shards),
-            "storage_options": values.storage_options(self.storage),
-        }
-        plain = (
-            "compression",
-            "zarr_format",
-            "if_exists",
-            "tag",
-            "executor",
-            "workers",
-            "memory",
-            "progress",
-        )
+        keywords = own | {"storage_options": values.storage_options(self.storage)}
+        keywords["chunks"] = values.per_dimension("--chunks", self.chunks)
+        named = self.shards in words
+        keywords["shards"] = words[self.shards] if named else values.per_dimension("--shards", self.shards)
+        plain = [name for name in vars(self) if name not in (*keywords, "address", "storage", "dry_run")]
         keywords |= {name: getattr(self, name) for name in plain}
         with ExitStack() as stack:
             self._connect(stack)

@@ -17,11 +17,8 @@ def transform_of(frame: Frame) -> np.ndarray | None:
     if frame.plane is None:
         return None
     text = None if frame.grid_mapping is None else frame.coords[frame.grid_mapping].attrs.get("GeoTransform")
-    stored = (
-        None
-        if text is None
-        else np.array(text.split() if isinstance(text, str) else text, float).reshape(2, 3)
-    )
+    numbers = text.split() if isinstance(text, str) else text
+    stored = None if numbers is None else np.array(numbers, float).reshape(2, 3)
     if stored is not None and (stored[0, 2] or stored[1, 1]):
         return _rotated(frame, stored)
     transform = np.zeros((2, 3)) if stored is None else stored

@@ -23,10 +23,8 @@ def _same_crs(a: Frame, b: Frame) -> bool:
     first, second = (frame.coords[frame.grid_mapping].attrs for frame in (a, b))
     texts = [attrs.get("crs_wkt") or attrs.get("spatial_ref") for attrs in (first, second)]
     if not all(texts):
-        return all(
-            np.array_equal(first[key], second[key])
-            for key in (first.keys() & second.keys()) - {"GeoTransform"}
-        )
+        parameters = (first.keys() & second.keys()) - {"GeoTransform"}
+        return all(np.array_equal(first[key], second[key]) for key in parameters)
     if texts[0] == texts[1]:
         return True
     crs = require("rasterio.crs", "geo").CRS

@@ -13,6 +13,7 @@ _BY_STANDARD_NAME = {
     **dict.fromkeys(("latitude", "grid_latitude", "projection_y_coordinate"), "Y"),
 }
 _BY_UNITS = {"degrees_east": "X", "degrees_north": "Y"}
+NODATA_KEYS = ("_FillValue", "missing_value", "nodata")
 _CRS_KEYS = ("crs_wkt", "spatial_ref", "grid_mapping_name")
 
 #: A data attribute that names the spatial dimensions, separated by spaces, where a format's metadata does.
@@ -29,9 +30,8 @@ class Frame:
 
     @classmethod
     def of(cls, data: xr.DataArray | xr.Dataset) -> "Frame":
-        arrays = (
-            [data.variable] if isinstance(data, xr.DataArray) else [data.variables[n] for n in data.data_vars]
-        )
+        is_array = isinstance(data, xr.DataArray)
+        arrays: Any = [data.variable] if is_array else [data.variables[name] for name in data.data_vars]
         sizes = {dim: n for a in sorted(arrays, key=lambda a: -a.ndim) for dim, n in a.sizes.items()}
         coords = {name: v for name, v in data.coords.variables.items() if set(v.dims) <= set(sizes)}
         declared = [dim for a in arrays for dim in str(a.attrs.get(SPATIAL_ATTRIBUTE, "")).split()]
@@ -57,12 +57,10 @@ class Frame:
     def direction(self, dim: Hashable) -> str | None:
         """ "X", "Y" or "Z", from the dimension's name or its CF attributes."""
         attrs = {key: str(value) for key, value in getattr(self.index(dim), "attrs", {}).items()}
-        return (
-            _BY_NAME.get(str(dim).lower())
-            or (attrs["axis"].upper() if attrs.get("axis", "").upper() in ("X", "Y", "Z") else None)
-            or _BY_STANDARD_NAME.get(attrs.get("standard_name", ""))
-            or _BY_UNITS.get(attrs.get("units", ""))
-        )
+        by_axis = {"X": "X", "Y": "Y", "Z": "Z"}.get(attrs.get("axis", "").upper())
+        by_meaning = _BY_STANDARD_NAME.get(attrs.get("standard_name", ""))
+        by_units = _BY_UNITS.get(attrs.get("units", ""))
+        return _BY_NAME.get(str(dim).lower()) or by_axis or by_meaning or by_units
 
     @property
     def spatial(self) -> tuple[Hashable, ...]:
@@ -107,7 +105,7 @@ class Frame:
 
 def declared_nodata(variable: xr.Variable) -> Any:
     """The value that marks missing cells as they are read: NaN if xarray decoded it so, None if there is none."""
-    for key in ("_FillValue", "missing_value", "nodata"):
+    for key in NODATA_KEYS:
         if variable.attrs.get(key) is not None:
             return np.ravel(variable.attrs[key])[0].item()
     decoded = any(variable.encoding.get(key) is not None for key in ("_FillValue", "missing_value"))

@@ -100,9 +100,8 @@ def _by_calendar(times: np.ndarray, cell: int, end: int, months: int) -> Any:
 
 
 def _days_in_month(date: Any) -> int:
-    return int(
-        date.daysinmonth if hasattr(date, "calendar") else calendar.monthrange(date.year, date.month)[1]
-    )
+    is_cftime = hasattr(date, "calendar")
+    return int(date.daysinmonth if is_cftime else calendar.monthrange(date.year, date.month)[1])
 
 
 def _mid_month(date: Any) -> Any:

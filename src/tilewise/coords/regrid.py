@@ -1,7 +1,7 @@
 """The labels of a result whose cells are not the source's."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import xarray as xr
@@ -45,18 +45,10 @@ class Move:
     def positions_along(self, values: np.ndarray | None) -> np.ndarray:
         """All the positions, where the source's coordinate has these values."""
         positions = self.positions()
-        if (
-            self.last_if_irregular is not None
-            and values is not None
-            and len(values) > 1
-            and not is_regular(values)
-        ):
+        irregular = values is not None and len(values) > 1 and not is_regular(values)
+        if irregular and self.last_if_irregular is not None:
             positions[-1:] = self.last_if_irregular
         return positions
-
-    def centres(self, values: np.ndarray, step: float | None) -> np.ndarray:
-        """The new cells' coordinate, given the source's, whose spacing is `step` if it has one value."""
-        return values_at(values, self.positions_along(values), step)
 
 
 def regrid(frame: Frame, dims: Sequence[Hashable] | None, moves: Mapping[Hashable, Move | int]) -> Frame:
@@ -69,18 +61,14 @@ def regrid(frame: Frame, dims: Sequence[Hashable] | None, moves: Mapping[Hashabl
     for dim in frame.dims if dims is None else dims:
         move = moves.get(dim, frame.sizes.get(dim, 0))
         sizes[dim] = move.count if isinstance(move, Move) else move
-        if isinstance(move, Move) and (move.count, move.first, move.step, move.last) != (
-            frame.sizes[dim],
-            0,
-            1,
-            None,
-        ):
+        if isinstance(move, Move) and astuple(move)[:4] != (frame.sizes[dim], 0, 1, None):
             moved[dim] = move
     kept = {dim for dim in sizes if dim not in moved and not isinstance(moves.get(dim), int)}
     coords = {}
     for name, coord in frame.coords.items():
         if name in moved and coord.dims == (name,):
-            centres = moved[name].centres(coord.values, cell_size(frame, name) if coord.size == 1 else None)
+            step = cell_size(frame, name) if coord.size == 1 else None
+            centres = values_at(coord.values, moved[name].positions_along(coord.values), step)
             coords[name] = bare(xr.Variable(coord.dims, centres, coord.attrs))
         elif set(coord.dims) <= kept and (name not in sizes or name in kept):
             coords[name] = bare(coord)

@@ -11,6 +11,8 @@ from tilewise.coords.positions import values_at
 from tilewise.coords.regrid import bare
 
 WINDOW = "window"
+#: Positions in the source, by dimension.
+Cells = Mapping[Hashable, np.ndarray]
 
 
 def _pick(frame: Frame, name: Hashable, cells: Mapping[Hashable, xr.Variable]) -> xr.Variable:
@@ -19,14 +21,9 @@ def _pick(frame: Frame, name: Hashable, cells: Mapping[Hashable, xr.Variable]) -
     used = {dim: cells[dim] for dim in coord.dims if dim in cells}
     if coord.dims == (name,) and used:
         at, step = used[name], cell_size(frame, name) if coord.size == 1 else None
-        return bare(
-            xr.Variable(
-                at.dims, values_at(coord.values, at.values.ravel(), step).reshape(at.shape), coord.attrs
-            )
-        )
-    nearest = {
-        dim: xr.Variable(at.dims, np.floor(at.values + 0.5).astype(np.int64)) for dim, at in used.items()
-    }
+        values = values_at(coord.values, at.values.ravel(), step)
+        return bare(xr.Variable(at.dims, values.reshape(at.shape), coord.attrs))
+    nearest = {dim: at.copy(data=np.floor(at.values + 0.5).astype(np.int64)) for dim, at in used.items()}
     inside = {dim: at.clip(0, frame.sizes[dim] - 1) for dim, at in nearest.items()}
     picked = coord.isel(inside)
     for dim, at in nearest.items():
@@ -35,26 +32,16 @@ def _pick(frame: Frame, name: Hashable, cells: Mapping[Hashable, xr.Variable]) -
     return bare(picked)
 
 
-def frame_of_window(
-    frame: Frame, cells: Mapping[Hashable, np.ndarray], starts: Mapping[Hashable, int]
-) -> Frame:
+def frame_of_window(frame: Frame, cells: Cells, starts: Mapping[Hashable, int]) -> Frame:
     """One window: per windowed dimension, its cells and where it starts."""
     at = {dim: xr.Variable((dim,), values) for dim, values in cells.items()}
     coords = {name: _pick(frame, name, at) for name in frame.coords}
     crs = moved_crs(frame, {dim: (start, 1) for dim, start in starts.items()})
-    return Frame(
-        frame.sizes | {dim: len(values) for dim, values in cells.items()},
-        coords | crs,
-        frame.declared_spatial,
-    )
+    sizes = frame.sizes | {dim: len(values) for dim, values in cells.items()}
+    return Frame(sizes, coords | crs, frame.declared_spatial)
 
 
-def frame_of_windows(
-    frame: Frame,
-    index: np.ndarray,
-    cells: Mapping[Hashable, np.ndarray],
-    offsets: Mapping[Hashable, np.ndarray],
-) -> Frame:
+def frame_of_windows(frame: Frame, index: np.ndarray, cells: Cells, offsets: Cells) -> Frame:
     """Many windows along the dimension `window`.
 
     A dimension in `offsets` becomes `<dim>_offset`, and its `cells` are `(windows, offsets)`. Any other in
@@ -65,10 +52,8 @@ def frame_of_windows(
         raise ValueError(
             f"The source already has {sorted(map(str, taken))}, which windows need. Rename it first."
         )
-    at = {
-        dim: xr.Variable((WINDOW, names[dim]) if dim in names else (WINDOW,), values)
-        for dim, values in cells.items()
-    }
+    axes = {dim: (WINDOW, names[dim]) if dim in names else (WINDOW,) for dim in cells}
+    at = {dim: xr.Variable(axes[dim], values) for dim, values in cells.items()}
     coords: dict[Hashable, xr.Variable] = {name: _pick(frame, name, at) for name in frame.coords}
     coords |= moved_crs(frame, dict.fromkeys(cells))
     coords |= {names[dim]: xr.Variable((names[dim],), values) for dim, values in offsets.items()}

@@ -22,6 +22,5 @@ class Summarised:
         title, rows = self._summary()
         cell = '<{0} style="text-align:left">{1}</{0}>'.format
         cells = [cell("th", escape(name)) + cell("td", escape(str(value))) for name, value in rows.items()]
-        return (
-            f"<div><b>{escape(title)}</b><table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table></div>"
-        )
+        body = "".join(f"<tr>{row}</tr>" for row in cells)
+        return f"<div><b>{escape(title)}</b><table>{body}</table></div>"

@@ -8,7 +8,7 @@ from typing import Any
 import xarray as xr
 
 from tilewise.coords.frame import Frame, declared_nodata
-from tilewise.engine.values import held_by
+from tilewise.engine.arguments import held_by
 from tilewise.storage import opening
 from tilewise.storage.formats.pyramids.levels import LABELS_MARK
 from tilewise.storage.sources.base import Source
@@ -55,11 +55,8 @@ class Input:
         """What resuming compares of a source."""
         shapes = [list(source.shape) for source in self.sources]
         dims = [str(dim) for dim in self.frame.dims]
-        return {
-            "source shape": shapes,
-            "source dtype": [str(s.dtype) for s in self.sources],
-            "source dims": dims,
-        }
+        dtypes = [str(source.dtype) for source in self.sources]
+        return {"source shape": shapes, "source dtype": dtypes, "source dims": dims}
 
 
 def take_input(data: Any, storage_options: Mapping[str, Any] | None = None) -> Input:

@@ -31,11 +31,9 @@ class Plan(Summarised):
 
     def _summary(self) -> tuple[str, dict[str, object]]:
         sizes = {"read": self.bytes_read, "written": self.bytes_written, "memory": self.memory}
-        return f"Plan: {self._title}", {
-            **self._details,
-            "tasks": "unknown" if self.tasks is None else f"{self.tasks:,}",
-            **{name: "unknown" if size is None else format_size(size) for name, size in sizes.items()},
-        }
+        shown = {name: "unknown" if size is None else format_size(size) for name, size in sizes.items()}
+        tasks = "unknown" if self.tasks is None else f"{self.tasks:,}"
+        return f"Plan: {self._title}", {**self._details, "tasks": tasks, **shown}
 
 
 @dataclass(frozen=True)

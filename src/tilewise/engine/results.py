@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.engine.dims import piece_lengths
+from tilewise.engine.arguments import piece_lengths
 from tilewise.engine.options import Options
 from tilewise.engine.stages import Stage, run_stages
 from tilewise.geometry.boxes import Shape
 from tilewise.runtime.budget import require_fits
 from tilewise.storage import opening
-from tilewise.storage.formats.table import file_format
+from tilewise.storage.formats.known import file_format
 from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup, describe_group
 from tilewise.storage.formats.zarr.layout import choose_layout
 from tilewise.storage.outputs.base import Request, refuse_existing
@@ -41,55 +41,51 @@ class Result:
     def __init__(
         self, group: ResultGroup, options: Options, request: Request, *, labelled: bool, several: bool
     ) -> None:
-        self._options, self._labelled, self._several = options, labelled, several
+        self.options, self._labelled, self._several = options, labelled, several
         self._group = replace(group, arrays=_side_by_side(group.arrays))
         self.nbytes = sum(array.nbytes for array in group.arrays.values())
+        self._dims = {dim for array in group.arrays.values() for dim in array.frame.dims}
         self.overhead = self.at_end = 0
         self.sinks: dict[Hashable, Sink]
         self.output: ZarrOutput | MemoryOutput
-        if options.out is None:
+        if (out := options.out) is None:
             require_fits(self.nbytes, "The result", 'Pass out="result.zarr" to stream it to storage.')
             self.output = MemoryOutput({name: _allocate(array) for name, array in group.arrays.items()})
             remote = not options.executor.shares_memory
             self.sinks = {name: MemorySink(name, cells, remote) for name, cells in self.output.arrays.items()}
             return
         shapes = {name: [array.frame.sizes, array.dtype] for name, array in group.arrays.items()}
-        request, form = request.comparing(result=shapes), file_format(options.out)
-        self.output = output = (
-            FileOutput(options.out, request, form, self._group) if form else ZarrOutput(options.out, request)
-        )
-        layouts = {
-            name: self._layout(array, group, output.shard_bytes) for name, array in group.arrays.items()
-        }
+        request, form = replace(request, settings={**request.settings, "result": shapes}), file_format(out)
+        output = FileOutput(out, request, form, self._group) if form else ZarrOutput(out, request)
+        self.output = output
+        layouts = {name: self._layout(array, output.shard_bytes) for name, array in group.arrays.items()}
         describe_group(output.template, self._group, layouts, options.compression)
         self.sinks = {name: output.sink(str(name)) for name in group.arrays}
         largest = max(math.prod(sink.shard) * sink.dtype.itemsize for sink in self.sinks.values())
         self.overhead = write_overhead(largest)
         self.at_end = 4 * largest + form.MEMORY if form else 0
 
-    def _layout(self, array: ResultArray, group: ResultGroup, shard_bytes: int) -> tuple[Shape, Shape | None]:
+    def _layout(self, array: ResultArray, shard_bytes: int) -> tuple[Shape, Shape | None]:
         frame = array.frame
-        others = {
-            dim: None for other in group.arrays.values() for dim in other.frame.dims if dim not in frame.dims
-        }
-        chunks = piece_lengths("chunks", self._options.chunks, frame, others)
-        shards = piece_lengths("shards", self._options.shards, frame, others)
+        others = {dim: None for dim in self._dims if dim not in frame.dims}
+        chunks = piece_lengths("chunks", self.options.chunks, frame, others)
+        shards = piece_lengths("shards", self.options.shards, frame, others)
         # Each array's shard is the same share of it, so that all their shards cover about the same ground.
         share = shard_bytes * array.nbytes // max(self.nbytes, 1)
         return choose_layout(frame.shape, array.dtype.itemsize, share, chunks, shards, array.order)
 
     def describe(self) -> dict[str, object]:
         """Rows for a plan."""
-        rows: dict[str, object] = {"out": self._options.out or "in memory"}
+        rows: dict[str, object] = {"out": self.options.out or "in memory"}
         for name, array in self._group.arrays.items():
             sizes = ", ".join(f"{dim}: {n}" for dim, n in array.frame.sizes.items())
-            shards = f" in shards of {self.sinks[name].shard}" if self._options.out else ""
+            shards = f" in shards of {self.sinks[name].shard}" if self.options.out else ""
             rows[f"result {name!r}" if self._several else "result"] = f"({sizes}) {array.dtype}{shards}"
         return rows
 
     def run(self, stages: Sequence[Stage]) -> Any:
         """Run the stages that fill the sinks, and return what the user gets."""
-        run_stages(stages, self._options, self.output)
+        run_stages(stages, self.options, self.output)
         return self.for_user()
 
     def for_user(self) -> Any:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -89,23 +90,17 @@ def run_stages(stages: Sequence[Stage], options: Options, output: Output | Memor
 
     def prepared(stage: Stage) -> tuple[Stage, Callable[[Any], Any]]:
         keeps = stage.keep and output.scratch.durable
-        return stage, executor.prepare(
-            _Keeping(stage.name, stage.run, output.scratch) if keeps else stage.run
-        )
+        run = _Keeping(stage.name, stage.run, output.scratch) if keeps else stage.run
+        return stage, executor.prepare(run)
 
     waiting = list(map(prepared, stages))
     with output.writing():
         while waiting:
             stage, fn = waiting.pop(0)
-            how: dict[str, Any] = {
-                "slots": stage.at_once(options)[1],
-                "ordered": stage.ordered,
-                "receive": receive,
-            }
-            with (
-                progress_bar(options.progress, stage.name, stage.units, stage.unit, stage.done) as bar,
-                closing(executor.map(fn, stage.tasks, report=bar.update, **how)) as values,
-            ):
-                later = stage.collect(values) if stage.collect else None
-                deque(values, maxlen=0)  # The tasks run only as their values are taken.
+            _, slots = stage.at_once(options)
+            values = partial(executor.map, fn, stage.tasks, slots=slots, ordered=stage.ordered)
+            bar = progress_bar(options.progress, stage.name, stage.units, stage.unit, stage.done)
+            with bar, closing(values(report=bar.update, receive=receive)) as done:
+                later = stage.collect(done) if stage.collect else None
+                deque(done, maxlen=0)  # The tasks run only as their values are taken.
             waiting[:0] = map(prepared, later or ())

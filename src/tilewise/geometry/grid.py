@@ -49,9 +49,8 @@ class WindowAxis:
 
     def before(self, cell: np.ndarray | int) -> np.ndarray:
         """How many windows start before `cell`."""
-        return np.where(
-            cell > self.last, self.count, np.clip(-(-cell // self.stride), 0, max(self.count - 1, 0))
-        )
+        on_stride = np.clip(-(-cell // self.stride), 0, max(self.count - 1, 0))
+        return np.where(cell > self.last, self.count, on_stride)
 
     def touching(self, start: int, stop: int) -> range:
         """The windows that cover any of the cells `start:stop`."""
@@ -76,17 +75,13 @@ class Grid:
         """Rows of counts, strides and last origins, as kernels take a grid."""
         return np.array([self.counts, [a.stride for a in self.axes], [a.last for a in self.axes]], np.int64)
 
-    def positions(self, index: np.ndarray) -> np.ndarray:
-        """`(n, k)` positions on the grid of the windows numbered `index`."""
+    def origins(self, index: np.ndarray) -> np.ndarray:
+        """`(n, k)` first cells of the windows numbered `index`."""
         positions = np.empty((len(index), len(self.axes)), np.int64)
         for column in range(len(self.axes) - 1, 0, -1):
             index, positions[:, column] = np.divmod(index, self.counts[column])
         positions[:, 0] = index
-        return positions
-
-    def origins(self, index: np.ndarray) -> np.ndarray:
-        """`(n, k)` first cells of the windows numbered `index`."""
-        return np.minimum(self.positions(index) * self.steps[1], self.steps[2])
+        return np.minimum(positions * self.steps[1], self.steps[2])
 
     def count_true(self, mask: np.ndarray, columns: Sequence[int]) -> np.ndarray:
         """Sums of `mask` over the windows along these axes of the grid."""
@@ -108,6 +103,5 @@ def _window_sums(values: np.ndarray, position: int, axis: WindowAxis) -> np.ndar
         for i in range(1, len(cuts)):
             totals[i] = lines[cuts[i - 1] : cuts[i]].sum(axis=0)
     np.cumsum(totals, axis=0, out=totals)
-    return np.moveaxis(
-        totals[np.searchsorted(cuts, stops)] - totals[np.searchsorted(cuts, starts)], 0, position
-    )
+    sums = totals[np.searchsorted(cuts, stops)] - totals[np.searchsorted(cuts, starts)]
+    return np.moveaxis(sums, 0, position)

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise, product
 
 from tilewise.geometry.boxes import Box, Shape, Tiling, box_size, ceil_div, grow, shrink
 
@@ -112,3 +113,10 @@ class Nesting:
                 if longer.cells_decoded < self.cells_decoded:
                     found.append(longer)
         return found
+
+
+def from_block_starts(box: Box, step: Shape) -> list[Box]:
+    """`box` in parts for the kernels, which count blocks from their first cell: a short first block goes apart."""
+    first_blocks = [min(ceil_div(s.start, f) * f, s.stop) for s, f in zip(box, step, strict=True)]
+    cuts = [sorted({s.start, first, s.stop}) for s, first in zip(box, first_blocks, strict=True)]
+    return list(product(*([slice(*pair) for pair in pairwise(points)] for points in cuts)))

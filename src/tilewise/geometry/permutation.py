@@ -37,9 +37,8 @@ class Permutation:
         self._n = n
         self._keys = [derive_key(key, i) for i in range(_ROUNDS)]
         # A Feistel network mixes a handful of bits poorly, so short ranges are sorted by hash instead.
-        self._table = (
-            np.argsort(mix(np.arange(n, dtype=np.uint64), self._keys[0])) if n <= _TABLE_LIMIT else None
-        )
+        short = n <= _TABLE_LIMIT
+        self._table = np.argsort(mix(np.arange(n, dtype=np.uint64), self._keys[0])) if short else None
 
     def __call__(self, positions: np.ndarray) -> np.ndarray:
         if self._table is not None:

@@ -58,9 +58,8 @@ def rebatch(
     epoch = whole_number("epoch", epoch, 0)
     seed = fresh_seed() if seed is None else whole_number("seed", seed, None)
     budget = parse_memory(memory)
-    if isinstance(groups, Mapping | str | bytes) or (
-        hasattr(groups, "shape") and getattr(groups, "dtype", None) != np.dtype(object)
-    ):
+    one_array = hasattr(groups, "shape") and getattr(groups, "dtype", None) != np.dtype(object)
+    if one_array or isinstance(groups, Mapping | str | bytes):
         raise TypeError(
             f"groups must be an iterable of groups, but it is one {type(groups).__name__}. Pass [groups] "
             "if it is a single group, or a list or generator of its items if each item is a group."
@@ -123,7 +122,7 @@ def _copy(buffer: np.ndarray, start: int, rows: np.ndarray) -> None:
     target = buffer[start : start + len(rows)]
     large = buffer.nbytes >= _UNCACHED_BYTES and rows.nbytes >= _LEAST_STREAMED
     if large and rows.flags.c_contiguous and rows.dtype.kind in "biufc":
-        from tilewise.kernels.streaming import stream_bytes  # Small batches never wait for Numba.
+        from tilewise.kernels.memory import stream_bytes  # Small batches never wait for Numba.
 
         stream_bytes(target.reshape(-1).view(np.uint8), rows.reshape(-1).view(np.uint8))
     else:

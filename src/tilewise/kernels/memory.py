@@ -5,10 +5,16 @@ An address does not keep its array alive. Whoever passes one to a kernel holds t
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from tilewise.kernels.jit import kernel
+
+_LINE = 64
+_LANES = 4
 
 
 @intrinsic
@@ -33,3 +39,61 @@ def prefetch(context: Any, address: Any) -> Any:
         builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), word(0), word(3), word(1)])
 
     return types.void(types.int64), build
+
+
+@intrinsic
+def _stream_line(_: Any, target: Any, source: Any) -> Any:
+    """Copy one cache line to an aligned address, without first loading what is there."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = ir.VectorType(ir.IntType(64), _LINE // 8).as_pointer()
+        line = builder.load(builder.inttoptr(args[1], pointer), align=1)
+        store = builder.store(line, builder.inttoptr(args[0], pointer), align=_LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.void(types.intp, types.intp), generate
+
+
+@intrinsic
+def _fence(_: Any) -> Any:
+    """Make streamed stores, which are not ordered, visible to other threads."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
+@kernel
+def stream_bytes(target: np.ndarray, source: np.ndarray) -> None:
+    """Copy between two contiguous uint8 vectors of one length that do not overlap, past the cache."""
+    to, start = np.intp(target.ctypes.data), np.intp(source.ctypes.data)
+    head: Any = min(-to % _LINE, len(source))
+    # Several lanes side by side keep more of the hardware's prefetchers busy than one does.
+    lane = (len(source) - head) // (_LINE * _LANES) * _LINE
+    for offset in range(head, head + lane, _LINE):
+        for k in range(_LANES):
+            _stream_line(to + offset + k * lane, start + offset + k * lane)
+    _fence()
+    for i in range(head):
+        target[i] = source[i]
+    for i in range(head + _LANES * lane, len(source)):
+        target[i] = source[i]
+
+
+@kernel(inline="always")
+def next_point(position: np.ndarray, axes: np.ndarray, source: int, target: int) -> tuple[bool, int, int]:
+    """Step `position` on in C order. Returns whether there was another point, and its two offsets.
+
+    `axes` has a row for each axis: its length, then its stride in the source and in the target.
+    """
+    axis = len(axes) - 1
+    while axis >= 0:
+        position[axis] += 1
+        source, target = source + axes[axis, 1], target + axes[axis, 2]
+        if position[axis] < axes[axis, 0]:
+            break
+        source, target = source - position[axis] * axes[axis, 1], target - position[axis] * axes[axis, 2]
+        position[axis] = 0
+        axis -= 1
+    return axis >= 0, source, target

@@ -1,12 +1,13 @@
 """Users' values as NumPy arrays, and the nested dicts, tuples and lists that hold them."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 MAX_DEPTH = 16
+Keys = tuple[Any, ...]
 
 
 def to_numpy(value: Any, dtype: np.dtype | None = None) -> np.ndarray:
@@ -35,10 +36,7 @@ def is_container(value: Any) -> bool:
 
 
 def map_leaves(
-    fn: Callable[[Any, tuple[Any, ...]], Any],
-    value: Any,
-    is_branch: Callable[[Any], bool] = is_container,
-    path: tuple[Any, ...] = (),
+    fn: Callable[[Any, Keys], Any], value: Any, is_branch: Callable[..., bool] = is_container, path: Keys = ()
 ) -> Any:
     """A copy of `value` with `fn(leaf, keys that lead to it)` in the place of each leaf.
 
@@ -59,3 +57,8 @@ def leaves(value: Any, is_branch: Callable[[Any], bool] = is_container) -> list[
     found: list[Any] = []
     map_leaves(lambda leaf, _: found.append(leaf), value, is_branch)
     return found
+
+
+def shape_fits(shape: Sequence[int], pattern: Sequence[int | None]) -> bool:
+    """None in `pattern` stands for any length."""
+    return len(shape) == len(pattern) and all(n in (None, m) for n, m in zip(pattern, shape, strict=True))

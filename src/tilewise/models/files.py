@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.models.arrays import shape_fits
 from tilewise.models.choosing import as_runner
 from tilewise.models.runner import Outputs
 
@@ -88,10 +89,7 @@ class FileModel:
     def __call__(self, batch: np.ndarray) -> Any:
         run, shape = self.loaded
         batch = batch[:, None] if batch.ndim == len(shape) - 1 else batch
-        if shape and (
-            batch.ndim != len(shape)
-            or any(n not in (None, m) for n, m in zip(shape[1:], batch.shape[1:], strict=True))
-        ):
+        if shape and not shape_fits(batch.shape, [None, *shape[1:]]):
             raise ValueError(
                 f"{self._path.name} takes {tuple(n or 'any' for n in shape[1:])} for each window, not "
                 f"{batch.shape[1:]}. Change --size, or rearrange the batch with --prepare."

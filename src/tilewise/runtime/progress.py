@@ -11,6 +11,5 @@ def progress_bar(progress: bool | None, description: str, total: int | None, uni
     if progress is None:
         progress = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     large = total is None or total >= 10_000
-    return tqdm(
-        desc=description, total=total, initial=done, unit=f" {unit}", unit_scale=large, disable=not progress
-    )
+    units = {"unit": f" {unit}", "unit_scale": large}
+    return tqdm(desc=description, total=total, initial=done, disable=not progress, **units)

@@ -72,8 +72,7 @@ class _Rebuilt:
     error: BaseException
 
     def __reduce__(self) -> tuple[Any, ...]:
-        kind = type(self.error)
-        return _new_error, (kind, self.error.args), vars(self.error)
+        return _new_error, (type(self.error), self.error.args), vars(self.error)
 
 
 def _new_error(kind: type[BaseException], args: tuple[Any, ...]) -> BaseException:

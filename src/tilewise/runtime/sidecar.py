@@ -21,12 +21,9 @@ T = TypeVar("T")
 class _Sidecar:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._process: Any = subprocess.Popen(
-            [sys.executable, "-c", "from tilewise.runtime.sidecar import serve; serve()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        )
+        command = [sys.executable, "-c", "from tilewise.runtime.sidecar import serve; serve()"]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
 
     def call(self, fn: Callable[..., T], args: tuple[Any, ...]) -> T:
         request = pickle.dumps((fn, args), pickle.HIGHEST_PROTOCOL)

@@ -7,7 +7,7 @@ from typing import Any
 import xarray as xr
 
 from tilewise.runtime.budget import whole_number
-from tilewise.storage.formats import table
+from tilewise.storage.formats import known
 from tilewise.storage.formats.pyramids.levels import NoSuchLevel
 from tilewise.storage.stores.location import Location
 
@@ -46,7 +46,7 @@ def open(
 def read_all(location: Location, level: int = 0) -> Any:
     """A `DataArray`, or a `Dataset` or dict of all that `location` holds."""
     is_file = location.local is not None and location.local.is_file()
-    for form in table.OPENED:
+    for form in known.OPENED:
         if form.recognises(location):
             try:
                 return form.open(location, level)
@@ -56,7 +56,7 @@ def read_all(location: Location, level: int = 0) -> Any:
                     raise OSError(f"{location} cannot be read: {error}") from error
                 raise
     fault = "in an unknown format" if location.path.stat().st_size else "empty"
-    raise ValueError(f"{location} is {fault}. tilewise opens {table.NAMES}.")
+    raise ValueError(f"{location} is {fault}. tilewise opens {known.NAMES}.")
 
 
 def _select(found: Any, variable: Any, location: Location) -> Any:
@@ -71,6 +71,4 @@ def _select(found: Any, variable: Any, location: Location) -> Any:
         raise ValueError(f"{location} has no variable {unknown[0]!r}. It has {names}.")
     if isinstance(variable, str):
         return found[variable]
-    return (
-        found[wanted] if isinstance(found, xr.Dataset) else xr.Dataset({name: found[name] for name in wanted})
-    )
+    return found[wanted] if isinstance(found, xr.Dataset) else xr.Dataset({n: found[n] for n in wanted})

@@ -162,13 +162,9 @@ class BatchGenerator:
 
     def _build(self, index: int) -> Any:
         if self._builder is None or not self._builder.is_for(self.ds):
-            self._builder = BatchBuilder(
-                self.ds,
-                self._batch_selectors._layout,
-                tuple(self.input_dims),
-                concat=self.concat_input_dims,
-                preload=self.preload_batch,
-            )
+            layout, dims = self._batch_selectors._layout, tuple(self.input_dims)
+            how = {"concat": self.concat_input_dims, "preload": self.preload_batch}
+            self._builder = BatchBuilder(self.ds, layout, dims, **how)
         return self._builder.build(index)
 
     def _through_cache(self, index: int) -> Any:

@@ -42,9 +42,8 @@ class BatchBuilder:
         self._coords = set(data.coords)
         groups = data.xindexes.group_by_index()
         variables = _concat_order(self._source, self._coords, groups, input_dims) if concat else self._source
-        self._others = {
-            d: layout.sizes.get(d, data.sizes[d]) for d in _dims(variables) if d not in input_dims
-        }
+        sizes = {**data.sizes, **layout.sizes}
+        self._others = {dim: sizes[dim] for dim in _dims(variables) if dim not in input_dims}
         self._stacked = len(self._others) + concat > 1
         self._check()
 
@@ -52,23 +51,19 @@ class BatchBuilder:
         # Along a dimension with no coordinate, `sample` counts from 0 in every batch.
         self._labelled = {level.dims[0] for name, level in self._levels.items() if name in self._source}
         self._sample_index = lru_cache(maxsize=4)(partial(_sample_index, self._levels, self._others))
-        self._indexes = [
-            _IndexCutter(index, coords, layout)
-            for index, coords in groups
-            if not concat and not (self._stacked and self._others.keys() & set(_dims(coords)))
-        ]
+        stacked = set(self._others if self._stacked else ())
+        kept = [] if concat else [group for group in groups if stacked.isdisjoint(_dims(group[1]))]
+        self._indexes = [_IndexCutter(index, coords, layout) for index, coords in kept]
         self._order = [name for name in variables if name not in self._levels]
         indexed = {name for cutter in self._indexes for name in cutter.coords}
         plain = {name: variables[name] for name in self._order if name not in indexed}
         # Without preload, xbatcher still reads what it reshapes, unless that is in dask. Under concat it
         # reads coordinates too, since their values decide their dimensions.
-        load = {
-            name
-            for name, variable in plain.items()
-            if preload
-            or (concat and name in self._coords)
-            or ((concat or self._stacked) and variable.chunks is None)
-        }
+        load = set(plain) if preload else set()
+        if concat:
+            load |= self._coords
+        if concat or self._stacked:
+            load |= {name for name, variable in plain.items() if variable.chunks is None}
         self._values = open_values(plain, layout, concat=concat, load=load)
         self._dim_order = self._dims_in_order(variables)
 
@@ -97,9 +92,8 @@ class BatchBuilder:
             cutter.add_window(first, variables, indexes)
         if self._stacked:
             windows = math.prod(map(len, origins.values())) if self._concat else None
-            starts = tuple(
-                first[dim].start if dim in first and dim in self._labelled else 0 for dim in self._others
-            )
+            labelled = self._labelled & first.keys()
+            starts = tuple(first[dim].start if dim in labelled else 0 for dim in self._others)
             sample = self._sample_index(windows, starts)
             levels = sample.create_variables(self._levels)
             variables.update(levels)
@@ -111,9 +105,8 @@ class BatchBuilder:
         inputs = [dim for dim in self._renamed if dim in window.dims]
         if len(inputs) == window.ndim:
             return window.transpose(*inputs)
-        return values.labelled(
-            ("sample", *inputs), merge_axes(array_of(window), window.dims, self._others, inputs)
-        )
+        merged = merge_axes(array_of(window), window.dims, self._others, inputs)
+        return values.labelled(("sample", *inputs), merged)
 
     def _concatenated(self, name: Hashable, origins: Origins) -> xr.Variable:
         values = self._values[name]
@@ -142,9 +135,8 @@ class BatchBuilder:
         found = {dim: n for v in variables.values() for dim, n in zip(v.dims, v.shape, strict=True)}
         sizes = {dim: found[dim] for dim in self._dim_order if dim in found} | found
         coords = {name for name in variables if name in self._coords or name in indexes}
-        return data._construct_direct(
-            variables, coords, sizes, dict(data.attrs), indexes, dict(data.encoding)
-        )
+        attrs, encoding = dict(data.attrs), dict(data.encoding)
+        return data._construct_direct(variables, coords, sizes, attrs, indexes, encoding)
 
     def _dims_in_order(self, variables: Variables) -> list[Hashable]:
         """The order of `Dataset.sizes`, which xarray settles while `sample` is each variable's last axis."""
@@ -162,7 +154,9 @@ class BatchBuilder:
             raise ValueError(
                 f"The length of {changed} has changed since the generator was made. Make a new one."
             )
-        new = ["sample"] * self._stacked + ["input_batch", *self._renamed.values()] * self._concat
+        new: list[Hashable] = ["sample"] if self._stacked else []
+        if self._concat:
+            new += ["input_batch", *self._renamed.values()]
         if taken := [name for name in new if name in sizes or name in self._source]:
             raise ValueError(
                 f"Batches need the names {taken}, which the data already uses. Rename those first."
@@ -211,12 +205,8 @@ def _concat_order(
     variables: Variables, coords: set[Hashable], groups: Iterable[Any], input_dims: Sequence[Hashable]
 ) -> Variables:
     """Data first, the input dimensions' coordinates last. A MultiIndex on one loses its levels."""
-    levels = {
-        name
-        for index, _ in groups
-        if isinstance(index, PandasMultiIndex) and index.dim in input_dims
-        for name in index.index.names
-    }
+    stacks = [index for index, _ in groups if isinstance(index, PandasMultiIndex)]
+    levels = {name for index in stacks if index.dim in input_dims for name in index.index.names}
     names = sorted((n for n in variables if n not in input_dims and n not in levels), key=coords.__contains__)
     return {name: variables[name] for name in [*names, *input_dims] if name in variables}
 
@@ -234,9 +224,9 @@ def _level(
 def _sample_index(
     levels: Variables, lengths: Mapping[Hashable, int], windows: int | None, starts: tuple[int, ...]
 ) -> PandasMultiIndex:
-    parts: Variables = (
-        {} if windows is None else {"input_batch": xr.Variable("input_batch", np.arange(windows))}
-    )
+    parts: Variables = {}
+    if windows is not None:
+        parts["input_batch"] = xr.Variable("input_batch", np.arange(windows))
     for (name, level), length, start in zip(levels.items(), lengths.values(), starts, strict=True):
         parts[name] = level[start : start + length]
     return PandasMultiIndex.stack(parts, "sample")

@@ -30,13 +30,10 @@ class BatchCache:
         """The cached batch, if there is one. It must have been cut from the same `windows`."""
         if not sync(self._store.exists(f"{index}/.zgroup")):
             return None
-        stored = xr.open_zarr(
-            StorePath(self._store, str(index)),
-            zarr_format=2,
-            consolidated=sync(self._store.exists(f"{index}/.zmetadata")),
-            chunks=None if load else "auto",
-            decode_cf=False,
-        )
+        path = StorePath(self._store, str(index))
+        chunks: Any = None if load else "auto"
+        consolidated = sync(self._store.exists(f"{index}/.zmetadata"))
+        stored = xr.open_zarr(path, zarr_format=2, consolidated=consolidated, chunks=chunks, decode_cf=False)
         if _RECORD not in stored.attrs:
             batch = xr.decode_cf(stored)  # xbatcher wrote it.
             return batch.load() if load else batch
@@ -77,32 +74,26 @@ def _flatten(batch: xr.Dataset | xr.DataArray, windows: dict[str, Any]) -> xr.Da
     groups = dataset.xindexes.group_by_index()
     stacks = {i.dim: list(i.index.names) for i, _ in groups if isinstance(i, PandasMultiIndex)}
     flat = dataset.reset_index(list(stacks)).drop_encoding().compute()
+    times = {name: v.dtype for name, v in flat.variables.items() if v.dtype.kind == "M"}
+    mapped = {name: v.encoding for name, v in dataset.variables.items() if "grid_mapping" in v.encoding}
     record = {
         "version": VERSION,
         "windows": windows,
         "name": batch.name if isinstance(batch, xr.DataArray) else None,
         "stacks": stacks,
         "order": list(flat.variables),
-        "time_units": {
-            n: np.datetime_data(v.dtype)[0] for n, v in flat.variables.items() if v.dtype.kind == "M"
-        },
+        "time_units": {name: np.datetime_data(dtype)[0] for name, dtype in times.items()},
         "attrs": dataset.attrs,
         "variable_attrs": {name: dict(variable.attrs) for name, variable in flat.variables.items()},
-        "grid_mappings": {
-            name: variable.encoding["grid_mapping"]
-            for name, variable in dataset.variables.items()
-            if "grid_mapping" in variable.encoding
-        },
+        "grid_mappings": {name: encoding["grid_mapping"] for name, encoding in mapped.items()},
     }
     return flat.drop_attrs().assign_attrs({_RECORD: json.dumps(record, default=_plain)})
 
 
 def _restore(stored: xr.Dataset, record: dict[str, Any]) -> xr.Dataset | xr.DataArray:
     units = record["time_units"]
-    coders = {
-        name: CFDatetimeCoder(time_unit=units[name]) if name in units else CFDatetimeCoder(use_cftime=True)
-        for name in record["order"]
-    }
+    coders = dict.fromkeys(record["order"], CFDatetimeCoder(use_cftime=True))
+    coders |= {name: CFDatetimeCoder(time_unit=unit) for name, unit in units.items()}
     dataset = xr.decode_cf(stored, decode_times=coders)[record["order"]].drop_encoding()
     for dim, names in record["stacks"].items():
         # `set_index` would sort the levels, and `unstack` would then flip a falling latitude.

@@ -11,6 +11,7 @@ from numbers import Real
 from tilewise.geometry.boxes import ceil_div
 from tilewise.geometry.grid import WindowAxis
 
+Lengths = Mapping[Hashable, int]
 Origins = dict[Hashable, range]
 Selector = dict[Hashable, slice]
 
@@ -83,11 +84,7 @@ class BatchLayout(Mapping[int, list[Selector]]):
 
 
 def lay_out(
-    lengths: Mapping[Hashable, int],
-    input_dims: Mapping[Hashable, int],
-    overlap: Mapping[Hashable, int],
-    batch_dims: Mapping[Hashable, int],
-    concat: bool,
+    lengths: Lengths, input_dims: Lengths, overlap: Lengths, batch_dims: Lengths, concat: bool
 ) -> BatchLayout:
     """Check xbatcher's arguments against the data's `lengths`, and group the windows as xbatcher does."""
     shared = {dim: size for dim, size in batch_dims.items() if dim in input_dims}
@@ -120,7 +117,7 @@ def lay_out(
     return BatchLayout(runs)
 
 
-def _axis(dim: Hashable, lengths: Mapping[Hashable, int], size: int, overlap: int) -> WindowAxis:
+def _axis(dim: Hashable, lengths: Lengths, size: int, overlap: int) -> WindowAxis:
     if dim not in lengths:
         raise KeyError(f"The data has no dimension {dim!r}. Its dimensions are {list(lengths)}.")
     if not (hasattr(size, "__index__") and hasattr(overlap, "__index__")):
@@ -144,9 +141,7 @@ def _axis(dim: Hashable, lengths: Mapping[Hashable, int], size: int, overlap: in
     return WindowAxis(lengths[dim], size, size - overlap)
 
 
-def _check_overlap_keys(
-    overlap: Mapping[Hashable, int], axes: Mapping[Hashable, WindowAxis], lengths: Mapping[Hashable, int]
-) -> None:
+def _check_overlap_keys(overlap: Lengths, axes: Mapping[Hashable, WindowAxis], lengths: Lengths) -> None:
     if unused := [dim for dim, cells in overlap.items() if dim not in axes and (cells or dim not in lengths)]:
         raise ValueError(
             f"input_overlap names {unused}, but only {list(axes)} are cut into windows, so that overlap "

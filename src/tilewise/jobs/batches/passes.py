@@ -185,9 +185,9 @@ class _Pass:
         start = self._start + number * self._n
         stop = min(start + self._n, self._stop)
         if self._key is None:
-            return self._reader.start(
-                range(start, stop) if stop <= self._count else np.arange(start, stop) % self._count
-            )
+            # The last rank repeats the first items, to have as many as the others.
+            wraps = stop > self._count
+            return self._reader.start(np.arange(start, stop) % self._count if wraps else range(start, stop))
         first, slab = self._slab
         if not first <= start < stop <= first + len(slab):
             self._order = self._order or self._reader.shuffle(self._key)
@@ -227,12 +227,8 @@ class BatchIterator:
 
     def state_dict(self) -> dict[str, Any]:
         """Where this pass stands, as a few plain values."""
-        return {
-            "format": 1,
-            **asdict(self._batches._settings),
-            "seed": self._seed,
-            "position": self._position,
-        }
+        settings = asdict(self._batches._settings)
+        return {"format": 1, **settings, "seed": self._seed, "position": self._position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Carry on from `state`, without reading the batches before it."""

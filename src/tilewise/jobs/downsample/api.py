@@ -10,17 +10,21 @@ import xarray as xr
 
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import Move, bare, regrid
-from tilewise.engine.dims import extents
+from tilewise.engine.arguments import extents, one_of
 from tilewise.engine.inputs import take_input
-from tilewise.engine.options import Options, Shared, one_of
+from tilewise.engine.options import Options, Shared
 from tilewise.engine.plans import Job, job
 from tilewise.engine.results import Result
 from tilewise.geometry.boxes import whole
-from tilewise.jobs.downsample.cascade import Cascade, plan_work
+from tilewise.jobs.downsample.cascade import Cascade
 from tilewise.jobs.downsample.reduction import Reduction, check_block
+from tilewise.jobs.downsample.stages import plan_work
 from tilewise.kernels.reduce import METHODS
 from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup
 from tilewise.storage.sources.base import locations_of
+
+#: Attributes that describe the old cells, or that the result gets anew.
+_STALE = ("actual_range", "coordinates", "grid_mapping")
 
 
 @job
@@ -59,24 +63,16 @@ def downsample(
         if given.several and not moves.keys() & set(variable.dims):
             reduction = Reduction("nearest")
         else:
-            reduction = Reduction.of(
-                variable, method, ignore, f"Variable {name!r}" if given.several else "The data"
-            )
-        attrs = {
-            k: v
-            for k, v in variable.attrs.items()
-            if k not in ("actual_range", "coordinates", "grid_mapping")
-        }
+            what = f"Variable {name!r}" if given.several else "The data"
+            reduction = Reduction.of(variable, method, ignore, what)
+        attrs = {key: value for key, value in variable.attrs.items() if key not in _STALE}
         frame = _coarsened(given.frame, variable.dims, moves)
         arrays[key] = ResultArray(frame, source.dtype, attrs, variable.held_nodata, like=source.array)
         step = tuple(min(factors.get(dim, 1), max(given.frame.sizes[dim], 1)) for dim in variable.dims)
         cascades[key] = Cascade(source, whole(source.shape), (step,), (), reduction)
     group = ResultGroup(arrays, given.attrs)
-    settings = {
-        "factor": factors,
-        "reduction": [c.reduction.settings for c in cascades.values()],
-        **given.geometry(),
-    }
+    reductions = [cascade.reduction.settings for cascade in cascades.values()]
+    settings = {"factor": factors, "reduction": reductions, **given.geometry()}
 
     def arrange(options: Options) -> Job:
         request = options.request("downsample", settings, locations_of(given.sources))
@@ -93,11 +89,8 @@ def downsample(
 def _coarsened(frame: Frame, dims: tuple[Hashable, ...], moves: Mapping[Hashable, Move]) -> Frame:
     """`regrid`, which also keeps such coordinates as the 2-D latitude and longitude of a projected grid."""
     coarse = regrid(frame, dims, moves)
-    others = {
-        name: _at_centres(name, coord, frame, moves)
-        for name, coord in frame.only(dims).coords.items()
-        if name not in coarse.coords and coord.dtype.kind == "f" and coord.size
-    }
+    lost = {name: v for name, v in frame.only(dims).coords.items() if name not in coarse.coords}
+    others = {n: _at_centres(n, v, frame, moves) for n, v in lost.items() if v.dtype.kind == "f" and v.size}
     return replace(coarse, coords=coarse.coords | others)
 
 

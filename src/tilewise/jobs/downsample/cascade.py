@@ -1,20 +1,15 @@
-"""Making coarser levels from a source: the tasks, and how many levels the budget holds in each stage.
+"""Making coarser levels from a source.
 
 A task makes one tile of its stage's coarsest level, depth first. It so holds one tile of each level, not
 all the source under it, and writes each shard once, when it is whole.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 
-from tilewise.engine.options import Options
-from tilewise.engine.plans import Plan
-from tilewise.engine.stages import Stage, peak_memory
 from tilewise.geometry.boxes import (
     Box,
     Shape,
@@ -28,18 +23,12 @@ from tilewise.geometry.boxes import (
     shrink,
     whole,
 )
-from tilewise.geometry.levels import Nesting, magnify
+from tilewise.geometry.levels import Nesting, from_block_starts, magnify
 from tilewise.jobs.downsample.reduction import Reduction
 from tilewise.kernels.reduce import reduce_blocks, working_bytes
-from tilewise.runtime.budget import settle_budget
 from tilewise.runtime.receipts import advance
 from tilewise.storage.sources.base import Source
 from tilewise.storage.stores.bulk import write_overhead
-
-#: Reading less than this at a time costs calls, and reading more spills out of the processor's cache.
-_READ_BYTES = 2**23
-#: A task with more source than this under it takes no further level, so that little is lost to a crash.
-_TASK_BYTES = 2**32
 
 
 @dataclass(frozen=True)
@@ -66,9 +55,8 @@ class Cascade:
         if start == 0:
             return replace(self, steps=steps, sinks=sinks)
         cells = self.nesting().reach[start]
-        return Cascade(
-            sinks[0], intersect(cells, whole(sinks[0].shape)), steps, (None, *sinks[1:]), self.reduction
-        )
+        stored = intersect(cells, whole(sinks[0].shape))
+        return Cascade(sinks[0], stored, steps, (None, *sinks[1:]), self.reduction)
 
     def nesting(self, seed: Shape | None = None) -> Nesting:
         ones = (1,) * len(self.cells)
@@ -79,7 +67,7 @@ class Cascade:
         """The source's chunks. In memory, the channels of one pixel are best read together."""
         if self.source.array is None or not self.cells:
             return self.source.chunks
-        inner = _memory_order(self.source.array)[-1]
+        inner = memory_order(self.source.array)[-1]
         return tuple(n if axis == inner and 0 < n <= 4 else 1 for axis, n in enumerate(self.source.shape))
 
     @property
@@ -88,7 +76,7 @@ class Cascade:
         return self.source.array is not None and self.sinks[-1].array is not None
 
 
-def _memory_order(array: np.ndarray) -> list[int]:
+def memory_order(array: np.ndarray) -> list[int]:
     """The axes, outermost first."""
     return sorted(range(array.ndim), key=lambda axis: (array.shape[axis] > 1, -abs(array.strides[axis])))
 
@@ -102,7 +90,7 @@ class _Running:
 
 
 @dataclass(frozen=True)
-class _Pass:
+class Pass:
     """One stage. Calling it runs a task."""
 
     cascade: Cascade
@@ -111,7 +99,7 @@ class _Pass:
     piece: Shape
 
     @classmethod
-    def of(cls, cascade: Cascade, nesting: Nesting, read_bytes: int) -> "_Pass":
+    def of(cls, cascade: Cascade, nesting: Nesting, read_bytes: int) -> "Pass":
         piece = nesting.span
         if nesting.first and cascade.source.array is None:
             piece = grow(nesting.tiles[0], piece, read_bytes // cascade.source.dtype.itemsize)
@@ -121,9 +109,8 @@ class _Pass:
     def memory(self) -> int:
         """The most that one running task holds."""
         cascade, nesting, size = self.cascade, self.nesting, self.cascade.source.dtype.itemsize
-        blocks = [
-            math.prod(map(min, nesting.steps[j], box_shape(box))) for j, box in enumerate(nesting.reach[:-1])
-        ]
+        shapes = map(box_shape, nesting.reach)
+        blocks = [math.prod(map(min, *pair)) for pair in zip(nesting.steps, shapes, strict=False)]
         total = working_bytes(cascade.reduction.method, max(blocks, default=1))
         if cascade.in_place:
             return total
@@ -137,6 +124,9 @@ class _Pass:
         sent = cascade.sinks[-1].array is None  # The tile's copy in the receipt, and its pickle at both ends.
         return total + (4 * nesting.largest(len(cascade.steps)) * size if sent else 0)
 
+    def better_aligned(self) -> list["Pass"]:
+        return [Pass.of(self.cascade, nesting, 0) for nesting in self.nesting.better_aligned()]
+
     def __call__(self, tile: Box) -> dict[str, int]:
         top, task = len(self.cascade.steps), _Running()
         if self._is_stored(top, tile):
@@ -147,8 +137,10 @@ class _Pass:
 
     def _is_stored(self, level: int, tile: Box) -> bool:
         sink = self.cascade.sinks[level]
-        if sink is None or not sink.has(intersect(tile, whole(sink.shape))):
-            return sink is None
+        if sink is None:
+            return True
+        if (stored := sink.stored(intersect(tile, whole(sink.shape)))) is None or not stored.all():
+            return False
         return level == 0 or self._is_stored(level - 1, self._under(level, tile))
 
     def _under(self, level: int, tile: Box) -> Box:
@@ -182,11 +174,10 @@ class _Pass:
                 values = self._buffer(level, box, source, task.buffers)
                 if box != cells:
                     values[...] = 0
-            for part in _from_block_starts(intersect(finer, magnify(cells, step)), step):
+            for part in from_block_starts(intersect(finer, magnify(cells, step)), step):
                 out = values[as_view(relative(shrink(part, step), box))]
-                reduce_blocks(
-                    source[as_view(relative(part, finer))], step, reduction.method, reduction.ignore, out
-                )
+                finer_cells = source[as_view(relative(part, finer))]
+                reduce_blocks(finer_cells, step, reduction.method, reduction.ignore, out)
             del source
         assert values is not None
         if sink.array is None and box_size(cells):
@@ -209,96 +200,6 @@ class _Pass:
         """Room for `box`, in the memory order of `like`. A task reuses it for each tile of a level."""
         if level not in buffers:
             buffers[level] = np.empty(self.nesting.largest(level), self.cascade.source.dtype)
-        order, shape = _memory_order(like), box_shape(box)
+        order, shape = memory_order(like), box_shape(box)
         cells = buffers[level][: math.prod(shape)]
         return cells.reshape([shape[a] for a in order]).transpose(np.argsort(order))
-
-
-def _from_block_starts(box: Box, step: Shape) -> list[Box]:
-    """`box` in parts for the kernels, which count blocks from their first cell: a short first block goes apart."""
-    cuts = [
-        sorted({s.start, min(s.start + -s.start % f, s.stop), s.stop}) for s, f in zip(box, step, strict=True)
-    ]
-    return list(product(*([slice(*pair) for pair in pairwise(points)] for points in cuts)))
-
-
-@dataclass(frozen=True)
-class Work:
-    """The stages of some cascades, and the bytes that they decode from the sources."""
-
-    stages: list[Stage]
-    bytes_read: int
-
-    def plan(
-        self, name: str, options: Options, written: int, details: dict[str, Any], at_end: int = 0
-    ) -> Plan:
-        tasks, memory = sum(stage.count or 0 for stage in self.stages), peak_memory(self.stages, options)
-        return Plan(name, tasks, self.bytes_read, written, max(memory, at_end), details)
-
-
-def plan_work(cascades: Sequence[Cascade], options: Options, name: str, at_end: int = 0) -> Work:
-    """Cut each cascade into stages that fit the budget. `at_end` is what finishing the output needs."""
-    cascades = [cascade for cascade in cascades if box_size(cascade.cells)]
-    single = [c.part(start, 1) for c in cascades for start in range(max(len(c.steps), 1))]
-    budget = settle_budget(
-        options.memory, max([at_end, *(_Pass.of(c, c.nesting(), 0).memory for c in single)])
-    )
-    stages, bytes_read = [], 0
-    for cascade in cascades:
-        start = 0
-        while start < max(len(cascade.steps), 1):
-            run = _deepest(cascade, start, budget, options)
-            title, tasks = f"{name}, from level {start}" if start else name, run.nesting.tasks
-            stages.append(
-                Stage(title, tasks, run, len(tasks), box_size(run.cascade.cells), "cell", run.memory)
-            )
-            if start == 0:
-                bytes_read += run.nesting.cells_decoded * cascade.source.dtype.itemsize
-            start += max(len(run.cascade.steps), 1)
-    return Work(stages, bytes_read)
-
-
-def _deepest(cascade: Cascade, start: int, budget: int, options: Options) -> _Pass:
-    """The stage from level `start`, with all the levels that fit and still leave tasks for every worker."""
-    executor, size = options.executor, cascade.source.dtype.itemsize
-    first = cascade.part(start, 1)
-    # Fewer tasks at once may be worth it, if each then holds enough to decode its chunks only once.
-    counts = {executor.per_machine >> halvings for halvings in range(executor.per_machine.bit_length())}
-    choices = [(_widest(first, budget // n, executor.workers), n) for n in counts]
-    run, together = min(
-        ((run, n) for run, n in choices if n == 1 or run.memory * n <= budget),
-        key=lambda choice: choice[0].nesting.cells_decoded * (1 + 1 / choice[1]),
-    )
-    small = box_size(first.cells) * size <= _READ_BYTES
-    enough = 1 if small else min(4 * executor.workers, len(run.nesting.tasks))
-    for count in range(2, len(cascade.steps) - start + 1):
-        deeper = cascade.part(start, count)
-        wider = _Pass(deeper, deeper.nesting(run.nesting.seed), run.piece)
-        tasks = len(wider.nesting.tasks)
-        too_few = tasks < enough and executor.workers > 1
-        if wider.memory * together > budget or too_few or box_size(first.cells) * size > _TASK_BYTES * tasks:
-            break
-        run = wider
-    return run
-
-
-def _widest(cascade: Cascade, budget: int, workers: int) -> _Pass:
-    """One step, in tiles that are worth a task and cut as few chunks as `budget` allows."""
-    nesting, size = cascade.nesting(), cascade.source.dtype.itemsize
-    best = _Pass.of(cascade, nesting, 0)
-    while fitting := [
-        p for n in best.nesting.better_aligned() if (p := _Pass.of(cascade, n, 0)).memory <= budget
-    ]:
-        best = min(fitting, key=lambda p: (p.nesting.cells_decoded, p.memory))
-    array = cascade.source.array
-    order: Any = [range(len(cascade.cells))] if array is None else [[a] for a in _memory_order(array)[::-1]]
-    share = box_size(cascade.cells) * size // (4 * workers)
-    if cascade.in_place:
-        return _Pass.of(cascade, best.nesting.grown(min(max(share, _READ_BYTES), 2**27) // size, order), 0)
-    read_bytes = _READ_BYTES
-    while read_bytes:
-        roomy = _Pass.of(cascade, best.nesting.grown(min(share, read_bytes) // size, order), read_bytes)
-        if roomy.memory <= budget:
-            return roomy
-        read_bytes //= 2
-    return best

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.engine.arguments import held_by, one_of
 from tilewise.engine.inputs import Variable
-from tilewise.engine.options import one_of
-from tilewise.engine.values import held_by
 from tilewise.kernels.reduce import MAX_BLOCK, METHODS
 
 

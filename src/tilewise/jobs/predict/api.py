@@ -24,7 +24,7 @@ from tilewise.models.choosing import as_runner
 from tilewise.models.runner import Outputs
 from tilewise.runtime.budget import whole_number
 from tilewise.storage.formats import geotiff
-from tilewise.storage.formats.table import file_format
+from tilewise.storage.formats.known import file_format
 from tilewise.storage.formats.zarr.groups import ResultGroup
 from tilewise.storage.sources.base import locations_of
 
@@ -116,8 +116,7 @@ def _plan(model: Model, windows: Windows, batch_size: int, settings: Settings, o
     def arrange(options: Options) -> tuple[Result, Schedule]:
         request = options.request("predict", compared | {"model output": signature}, locations_of(sources))
         result = Result(group, options, request, labelled=data.labelled, several=signature[0][0] is not None)
-        held = fixed + result.overhead
-        return result, schedule(stitched, result.sinks, footprint, batch_size, held, result.at_end, options)
+        return result, schedule(stitched, result, footprint, batch_size, fixed)
 
     result, plan = options.fitting(arrange)
     reader.cache.resize(plan.cache)
@@ -163,9 +162,8 @@ def _first_outputs(model: Model, windows: Windows, reader: WindowReader, n: int)
 
 
 def _comparable(settings: Settings, stitched: list[StitchedOutput]) -> dict[str, Any]:
-    own = {
-        keyword if output.geometry.key is None else f"{keyword} of {output.name}": value
-        for output in stitched
-        for keyword, value in output.comparable().items()
-    }
-    return settings.comparable() | own
+    own = settings.comparable()
+    for output in stitched:
+        which = "" if output.geometry.key is None else f" of {output.name}"
+        own |= {keyword + which: value for keyword, value in output.comparable().items()}
+    return own

@@ -31,12 +31,16 @@ def signature_of(outputs: Outputs, n: int) -> Signature:
     return [(key, values.shape[1:], values.dtype) for key, values in outputs.items()]
 
 
+def _described(signature: Signature) -> str:
+    names = ["" if key is None else f"{key!r}: " for key, _, _ in signature]
+    return ", ".join(
+        f"{name}{shape} {dtype}" for name, (_, shape, dtype) in zip(names, signature, strict=True)
+    )
+
+
 def require_signature(outputs: Outputs, n: int, first: Signature) -> None:
     if (found := signature_of(outputs, n)) != first and sorted(found, key=str) != sorted(first, key=str):
-        was, now = (
-            ", ".join(f"{'' if k is None else f'{k!r}: '}{s} {d}" for k, s, d in some)
-            for some in (first, found)
-        )
+        was, now = map(_described, (first, found))
         raise ValueError(
             f"The model's output for a window changed from {was} to {now}. It must stay the same."
         )
@@ -57,9 +61,8 @@ class StitchedOutput:
         groups: list[list[int]] = [[], [], []]
         for axis, dim in enumerate(sizes):
             along = geometry.stitched_axes.get(dim)
-            stepped = (
-                along is not None and along.column is not None and geometry.placement.size[along.column] == 1
-            )
+            column = along.column if along else None
+            stepped = column is not None and geometry.placement.size[column] == 1
             groups[0 if along is None else 2 if stepped else 1].append(axis)
         return ResultArray(geometry.frame(sizes), self.finisher.dtype, {}, self.finisher.nodata, groups)
 
@@ -85,13 +88,8 @@ class StitchedOutput:
             strips = _Strips(self, sink, box, writer or Background(None))
             return Canvas(self.blend, box, strips.emit, sliding, strip=self.strip_height(sink))
         direct = self.in_place(sink, box)
-        return Canvas(
-            self.blend,
-            box,
-            partial(self._to_memory, sink.array, direct),
-            sliding,
-            sink.array if direct else None,
-        )
+        emit = partial(self._to_memory, sink.array, direct)
+        return Canvas(self.blend, box, emit, sliding, sink.array if direct else None)
 
     def _to_memory(
         self, result: np.ndarray, direct: bool, block: np.ndarray, box: Box, gaps: list[np.ndarray]
@@ -126,9 +124,8 @@ class _Strips:
             rows = (*[slice(None)] * axis, relative(part, box)[axis])
             target = self._finisher.box(strip)
             into = self._buffers[0][relative(self._finisher.box(part), target)]
-            self._finisher.finish(
-                block[rows], part, [gap if gap.shape[axis] == 1 else gap[rows] for gap in gaps], into
-            )
+            own_gaps = [gap if gap.shape[axis] == 1 else gap[rows] for gap in gaps]
+            self._finisher.finish(block[rows], part, own_gaps, into)
             row = part[axis].stop
             if row == strip[axis].stop:
                 self._writer.submit(self._sink.write, target, self._buffers[0][relative(target, target)])

@@ -30,9 +30,8 @@ def find_windowed(
         if all(shape[axis] in lengths[dim] for dim, axis in in_place.items()):
             return in_place
     needed = [dim for dim in lengths if dim not in optional]
-    runs = [
-        run for at in range(len(shape)) for run in _runs(shape, at, list(lengths), lengths, optional) if run
-    ]
+    runs = [run for at in range(len(shape)) for run in _runs(shape, at, list(lengths), lengths, optional)]
+    runs = list(filter(None, runs))
     if len({tuple(run[dim] for dim in needed) for run in runs}) == 1 and needed:
         return max(runs, key=len)
     return {} if len(shape) <= 1 else None

@@ -1,15 +1,14 @@
 """Sharing a prediction's memory among its tasks' buffers and caches."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilewise.engine.options import Options
+from tilewise.engine.results import Result
 from tilewise.jobs.predict.assembly import StitchedOutput
 from tilewise.jobs.predict.tasks import OwnedBoxes, TaskGrid
 from tilewise.jobs.windows.reader import Footprint
 from tilewise.runtime.budget import settle_budget
 from tilewise.runtime.prefetch import read_ahead
-from tilewise.storage.sources.base import Sink
 
 # The allocator keeps freed blocks, in an arena for each thread: about this much on top of what is in use.
 _SLACK = 1.25
@@ -44,22 +43,17 @@ class Schedule:
 
 
 def schedule(
-    stitched: Sequence[StitchedOutput],
-    sinks: Mapping[Hashable, Sink],
-    footprint: Footprint,
-    batch_size: int,
-    fixed: int,
-    at_end: int,
-    options: Options,
+    stitched: Sequence[StitchedOutput], result: Result, footprint: Footprint, batch_size: int, batches: int
 ) -> Schedule:
-    """`fixed` is the bytes of a task's batches and writing, and `at_end` those of finishing the output."""
+    """`batches` is the bytes of the inputs and outputs that a task holds."""
+    options, sinks, fixed = result.options, result.sinks, batches + result.overhead
     remote = not options.executor.shares_memory
     kinds = [[p for p in stitched if p.geometry.per_point == kind] for kind in (False, True)]
     groups = [TaskGrid(kind, sinks) for kind in kinds if kind]
     smallest = [TaskGrid(grid.stitched, sinks, (1,) * len(grid.most)) for grid in groups]
     least_buffers = min(sum(t.buffers(remote) for t in some) for some in (smallest, groups))
     least = int(_SLACK * (fixed + footprint.least + least_buffers)) + 1
-    budget = settle_budget(options.memory, max(least, at_end))
+    budget = settle_budget(options.memory, max(least, result.at_end))
     # On threads the model takes one batch at a time, so one task gets the whole budget.
     together, slots = options.slots(least) if remote else (1, 1)
     room = int(budget / _SLACK) // together - fixed - footprint.least
@@ -86,9 +80,8 @@ def schedule(
     cache = max(min(footprint.all_held(groups[0].band(batch_size)), room - buffers), 0)
     used = fixed + footprint.least + buffers + cache + decoding
     one_each = sum(map(footprint.block, footprint.blocks))
-    return Schedule(
-        groups, max(cache + ahead, one_each), ahead, min(int(_MOST_SLACK * used), budget // together)
-    )
+    memory = min(int(_MOST_SLACK * used), budget // together)
+    return Schedule(groups, max(cache + ahead, one_each), ahead, memory)
 
 
 def _next_axis(grid: TaskGrid, across: Sequence[int], remote: bool, share: int) -> int | None:

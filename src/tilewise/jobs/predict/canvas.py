@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -44,13 +45,9 @@ class Blend:
         # A float64 cannot hold every 64-bit integer, so there the extremes are kept too.
         whole = geometry.choices.finish is None and (dtype is None or dtype.kind in "iu")
         self.exact = self.operation == blend.ADD and geometry.dtype in (np.int64, np.uint64) and whole
-        self.slide = min(
-            (axis for axis, dim in enumerate(geometry.dims) if dim in geometry.stitched_axes),
-            key=lambda axis: (
-                geometry.stitched_axes[geometry.dims[axis]].cells.count < 2,
-                geometry.stitched_axes[geometry.dims[axis]].column,
-            ),
-        )
+        # The band slides along the slowest axis that has several windows.
+        axes = geometry.stitched_axes
+        self.slide = geometry.dims.index(min(axes, key=lambda d: (axes[d].cells.count < 2, axes[d].column)))
         #: Whether windows in their own order never go back along `slide`.
         self.ordered = not scattered
 
@@ -68,22 +65,13 @@ class Blend:
         row = max(math.prod(shape) // max(shape[self.slide], 1) * self.canvas_dtype.itemsize, 1)
         # The spare rows make sliding, which moves the overlap, rare enough to cost one more copy at most.
         spare = max(cells.size - 2 * cells.stride, 0)
-        return (
-            min(shape[self.slide], max(cells.size + spare, PIECE // row))
-            if self.ordered
-            else shape[self.slide]
-        )
+        band = max(cells.size + spare, PIECE // row)
+        return min(shape[self.slide], band) if self.ordered else shape[self.slide]
 
     def memory(self, shape: Shape) -> int:
         band = (*shape[: self.slide], self.height(shape), *shape[self.slide + 1 :])
-        side = (
-            0
-            if self.regular
-            else 8
-            * math.prod(
-                n for d, n in zip(self.geometry.dims, band, strict=True) if d in self.geometry.stitched_axes
-            )
-        )
+        flat = [band[self.geometry.dims.index(dim)] for dim in self.geometry.stitched_axes]
+        side = 0 if self.regular else 8 * math.prod(flat)
         return math.prod(band) * self.canvas_dtype.itemsize * (3 if self.exact else 1) + side
 
 
@@ -124,20 +112,14 @@ class Canvas:
         if how.operation == blend.NEAREST:
             self._side = self._layer(np.zeros(flat), np.inf, blend.NEAREST, flat)
         elif not how.regular:
-            self._side = self._layer(
-                np.zeros(flat, np.finfo(np.promote_types(np.float32, how.canvas_dtype)).dtype),
-                0,
-                blend.ADD,
-                flat,
-            )
+            real = np.finfo(np.promote_types(np.float32, how.canvas_dtype)).dtype
+            self._side = self._layer(np.zeros(flat, real), 0, blend.ADD, flat)
         cells = np.zeros(band, how.canvas_dtype) if cells is None else cells
-        self._main = self._layer(
-            cells, _lowest(cells.dtype) if how.operation == blend.MAX else 0, how.operation, flat
-        )
-        self._extremes = [
-            self._layer(np.zeros(band, geometry.dtype), _lowest(geometry.dtype), blend.MAX, flat)
-            for _ in range(2 * how.exact)
-        ]
+        blank = _lowest(cells.dtype) if how.operation == blend.MAX else 0
+        self._main = self._layer(cells, blank, how.operation, flat)
+        # The highest value on each cell, and the highest of the inverted values, which gives the lowest.
+        extremes: Any = np.zeros((2, *band), geometry.dtype) if how.exact else []
+        self._extremes = [self._layer(cells, _lowest(cells.dtype), blend.MAX, flat) for cells in extremes]
         self._layers = [self._main, *self._extremes, *([self._side] if self._side else [])]
 
     def _sum_tapers(self) -> tuple[np.ndarray, list[int]]:
@@ -150,17 +132,15 @@ class Canvas:
             at.append(sum(map(len, totals)) - span.start)
             touching = along.cells.touching(span.start, span.stop)
             origins = along.cells.origins(np.arange(touching.start, touching.stop)) - span.start
-            totals.append(
-                blend.taper_totals(self._how.taper(along.cells.size), origins, span.stop - span.start)
-            )
+            taper = self._how.taper(along.cells.size)
+            totals.append(blend.taper_totals(taper, origins, span.stop - span.start))
         return np.concatenate(totals), at
 
     def _layer(self, cells: np.ndarray, blank: object, operation: int, flat: Shape) -> _Layer:
         n, tile = self._painted, self._how.geometry.tile
         is_side = self._side is None and not self._how.regular
-        tile = tuple(
-            t if along or not is_side else 1 for t, along in zip(tile, self._stitched_axes, strict=True)
-        )
+        if is_side:
+            tile = tuple(t if along else 1 for t, along in zip(tile, self._stitched_axes, strict=True))
         layout = np.zeros((n + 1, 6), np.int64)
         for axis in range(n):
             start = self._box[axis].start
@@ -182,11 +162,8 @@ class Canvas:
         geometry = self._how.geometry
         places, tiles = self._places(index, origins), geometry.tiles(values)
         ready = tiles.flags.c_contiguous and tiles.dtype == self._how.canvas_dtype
-        step = (
-            len(tiles)
-            if ready
-            else max(1, PIECE // max(math.prod(geometry.tile) * self._how.canvas_dtype.itemsize, 1))
-        )
+        tile_bytes = max(math.prod(geometry.tile) * self._how.canvas_dtype.itemsize, 1)
+        step = len(tiles) if ready else max(1, PIECE // tile_bytes)
         stop, first = self._box[self._axis].stop, 0
         while first < len(tiles):
             last = first + step
@@ -209,39 +186,35 @@ class Canvas:
             if along:
                 places[:, axis, :] = along.origins(index, origins)[:, None]
         places[:, :, 2] += self._ends
-        for axis, along in enumerate(self._stitched_axes if self._how.operation == blend.COPY else ()):
-            if along and along.cells.overlaps:  # Each window keeps the cells up to halfway to its neighbours.
+        for axis, along in enumerate(self._stitched_axes):
+            # A window that is copied keeps the cells up to halfway to its neighbours.
+            if self._how.operation == blend.COPY and along and along.cells.overlaps:
                 cells, own = along.cells, places[:, axis, 0]
                 at = -(-own // cells.stride)
                 before, after = ((own + cells.origins(at + step) + cells.size + 1) // 2 for step in (-1, 1))
                 places[:, axis, 1] = np.where(at > 0, np.maximum(before, own), own)
-                places[:, axis, 2] = np.where(
-                    at < cells.count - 1, np.minimum(after, own + cells.size), own + cells.size
-                )
+                end = own + cells.size
+                places[:, axis, 2] = np.where(at < cells.count - 1, np.minimum(after, end), end)
         return places
 
     def _paint(self, index: np.ndarray, places: np.ndarray, tiles: np.ndarray) -> None:
         keys = ranks = self._totals
         if self._side is not None and self._side.operation == blend.NEAREST:
             keys, ranks = self._side.cells.reshape(-1), index / len(self._how.geometry.placement)
-        jobs = [
-            (self._main, tiles),
-            *zip(self._extremes, (tiles, ~tiles) if self._extremes else (), strict=True),
-        ]
+        jobs = [(self._main, tiles)]
+        if self._extremes:
+            jobs += zip(self._extremes, (tiles, ~tiles), strict=True)
         if self._side is not None and self._side.operation == blend.ADD:
-            jobs.append(
-                (self._side, np.ones(self._side.layout[0, 3] * self._ends[0], self._side.cells.dtype))
-            )
+            ones = np.ones(self._side.layout[0, 3] * self._ends[0], self._side.cells.dtype)
+            jobs.append((self._side, ones))
         for layer, values in jobs:
             cells = layer.cells.reshape(-1)
             values = np.require(values, cells.dtype, ["C", "A", "W"]).reshape(-1)
-            if (
-                layer.operation in (blend.COPY, blend.NEAREST) and cells.itemsize <= 8
-            ):  # One kernel for each width.
+            # Copies go as unsigned integers, so that one kernel serves each width.
+            if layer.operation in (blend.COPY, blend.NEAREST) and cells.itemsize <= 8:
                 cells, values = cells.view(f"u{cells.itemsize}"), values.view(f"u{cells.itemsize}")
-            blend.painter(layer.operation)(
-                cells, values, places, layer.layout, layer.tapers, self._totals, keys, ranks
-            )
+            paint = blend.painter(layer.operation)
+            paint(cells, values, places, layer.layout, layer.tapers, self._totals, keys, ranks)
 
     def _rows(self, start: int, stop: int) -> tuple[slice, ...]:
         return (*[slice(None)] * self._axis, slice(start, stop))
@@ -258,10 +231,8 @@ class Canvas:
                     stop = min(start + done, kept)
                     layer.cells[self._rows(start, stop)] = layer.cells[self._rows(start + done, stop + done)]
                 layer.cells[self._rows(kept, self._height)] = layer.blank
-                layer.layout[self._axis, :2] = (
-                    self._top,
-                    min(self._top + self._height, self._box[self._axis].stop),
-                )
+                bottom = min(self._top + self._height, self._box[self._axis].stop)
+                layer.layout[self._axis, :2] = self._top, bottom
 
     def close(self) -> None:
         """Emit the rest."""

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.engine.values import fitting_value
-from tilewise.geometry.boxes import Box, box_shape
+from tilewise.coords.windowed import WINDOW
+from tilewise.engine.arguments import fitting_value
+from tilewise.geometry.boxes import Box
 from tilewise.jobs.predict.axes import name_new_axes
 from tilewise.jobs.predict.geometry import OutputGeometry
 from tilewise.jobs.predict.settings import Settings, is_supported
@@ -15,6 +16,7 @@ from tilewise.jobs.windows.cutter import Cutter
 from tilewise.jobs.windows.masks import Mask
 from tilewise.kernels import blend
 from tilewise.models.runner import returned_array
+from tilewise.storage.sources.lazy import read_picks
 
 
 class Finisher:
@@ -49,11 +51,8 @@ class Finisher:
 
     def _class_dimension(self) -> Hashable:
         geometry = self._geometry
-        others = [
-            dim
-            for dim in geometry.dims
-            if dim not in geometry.stitched_axes and dim not in geometry.placement.dims
-        ]
+        windowed = {*geometry.stitched_axes, *geometry.placement.dims}
+        others = [dim for dim in geometry.dims if dim not in windowed]
         candidates = [dim for dim in others if dim in geometry.new] or others
         if len(candidates) != 1 or geometry.dtype.kind == "c":
             raise ValueError(
@@ -75,14 +74,10 @@ class Finisher:
                 results.append(self._call(np.resize(values.astype(blended), shape)))
         first, second = results
         by_length = {n: dim for dim, n in marks.items()}
-        names = [
-            by_length.get(n) if n != m else None for n, m in zip(first.shape, second.shape, strict=False)
-        ]
-        if (
-            first.ndim != second.ndim
-            or sorted(filter(None, names), key=str) != sorted(marks, key=str)
-            or not is_supported(first.dtype)
-        ):
+        lengths = zip(first.shape, second.shape, strict=False)
+        names = [by_length.get(n) if n != m else None for n, m in lengths]
+        has_each_once = sorted(filter(None, names), key=str) == sorted(marks, key=str)
+        if first.ndim != second.ndim or not has_each_once or not is_supported(first.dtype):
             raise ValueError(
                 f"finish must work cell by cell and give numbers, but for a block "
                 f"{dict(zip(self.sizes, shape, strict=True))} it gave {second.dtype} of shape {second.shape}."
@@ -93,17 +88,14 @@ class Finisher:
         if names.count(None) == len(whole):
             names = [whole.pop(0) if name is None else name for name in names]
         dims = name_new_axes(names, marks)
-        return {
-            d: self.sizes[d] if d in marks else n for d, n in zip(dims, first.shape, strict=True)
-        }, first.dtype
+        return dict(zip(dims, first.shape, strict=True)) | {d: self.sizes[d] for d in marks}, first.dtype
 
     def _call(self, block: np.ndarray) -> np.ndarray:
         try:
             return returned_array(self._finish(block))
         except Exception as error:
-            error.add_note(
-                f"Raised by finish, for a block of {dict(zip(self._geometry.dims, block.shape, strict=True))}."
-            )
+            sizes = dict(zip(self._geometry.dims, block.shape, strict=True))
+            error.add_note(f"Raised by finish, for a block of {sizes}.")
             raise
 
     def _check_mask(self, mask: Mask) -> None:
@@ -113,9 +105,8 @@ class Finisher:
             if geometry.per_point:
                 fits = dim in geometry.placement.dims and n == source[dim] and dim not in self.sizes
             else:
-                fits = dim in self.sizes and (
-                    n == self.sizes[dim] or (dim in geometry.stitched_axes and n == source[dim])
-                )
+                on_source = dim in geometry.stitched_axes and n == source[dim]
+                fits = dim in self.sizes and (n == self.sizes[dim] or on_source)
             if not fits:
                 raise ValueError(
                     f"mask has shape {mask.sizes}, which fits neither the source, {source}, "
@@ -125,10 +116,8 @@ class Finisher:
     def box(self, box: Box) -> Box:
         """The part of the result that this part of the blended output becomes."""
         spans = dict(zip(self._geometry.dims, box, strict=True))
-        return tuple(
-            spans[dim] if dim in self._geometry.stitched_axes else slice(0, n)
-            for dim, n in self.sizes.items()
-        )
+        stitched = self._geometry.stitched_axes
+        return tuple(spans[dim] if dim in stitched else slice(0, n) for dim, n in self.sizes.items())
 
     def finish(self, block: np.ndarray, box: Box, gaps: list[np.ndarray], into: np.ndarray) -> None:
         """Write the result for `block`, which is `box` of the output, to `into`. They may be one array.
@@ -193,37 +182,16 @@ class Finisher:
         """The mask on these cells of the result. One on the source's cells is read at their centres."""
         geometry, placement = self._geometry, self._geometry.placement
         if geometry.per_point:
-            points = placement.origins(
-                np.arange(*next(spans[d] for d in geometry.stitched_axes).indices(len(placement)))
-            )
+            points = placement.origins(np.arange(spans[WINDOW].start, spans[WINDOW].stop))
             columns = [-1 if dim is None else placement.dims.index(dim) for dim in mask.dims]
-            found = Cutter(mask.source, columns, [1] * len(placement.dims)).cut(
-                points + np.array(placement.size) // 2
-            )
+            cutter = Cutter(mask.source, columns, [1] * len(placement.dims))
+            found = cutter.cut(points + np.array(placement.size) // 2)
             return found.reshape([-1 if dim in geometry.stitched_axes else 1 for dim in self.sizes])
         picks: list[Any] = []
         for dim, n in zip(mask.dims, mask.source.shape, strict=True):
             if dim is None or n == self.sizes[dim]:
-                picks.append(slice(0, 1) if dim is None else spans[dim])
+                picks.append(range(1) if dim is None else range(n)[spans[dim]])
             else:
                 centres = geometry.stitched_axes[dim].move.positions(spans[dim])
                 picks.append(np.clip(np.floor(centres + 0.5).astype(np.int64), 0, n - 1))
-        return mask.arranged(_read_at(mask, picks), list(self.sizes))
-
-
-def _read_at(mask: Mask, picks: list[Any]) -> np.ndarray:
-    """Read slices or ascending cells along each axis, in halves while the box around them is large."""
-    box = tuple(p if isinstance(p, slice) else slice(int(p[0]), int(p[-1]) + 1) for p in picks)
-    sparse = [axis for axis, p in enumerate(picks) if not isinstance(p, slice)]
-    if (
-        math.prod(box_shape(box)) > 2**22
-        and (axis := next((a for a in sparse if len(picks[a]) > 1), None)) is not None
-    ):
-        halves = np.array_split(picks[axis], 2)
-        return np.concatenate(
-            [_read_at(mask, [*picks[:axis], half, *picks[axis + 1 :]]) for half in halves], axis
-        )
-    values = mask.source.read(box)
-    for axis in sparse:
-        values = values.take(picks[axis] - box[axis].start, axis)
-    return values
+        return mask.arranged(read_picks(mask.source, picks, 2**22), list(self.sizes))

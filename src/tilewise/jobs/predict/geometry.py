@@ -42,11 +42,8 @@ class StitchedAxis:
     def covers(self) -> bool:
         """Whether a full grid reaches every cell."""
         cells = self.cells
-        return (
-            cells.count > 0
-            and (cells.count == 1 or cells.stride <= cells.size)
-            and cells.last + cells.size >= self.move.count
-        )
+        gapless = cells.count == 1 or cells.stride <= cells.size
+        return cells.count > 0 and gapless and cells.last + cells.size >= self.move.count
 
     def origins(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
         """Where the windows numbered `index`, with those `origins` in the source, start in the result."""
@@ -94,21 +91,17 @@ class OutputGeometry:
         if self.per_point:
             n = len(placement)
             self.dims = [WINDOW, *(dim for dim in names if dim not in settings.anchor)]
-            self.stitched_axes[WINDOW] = StitchedAxis(
-                None, WindowAxis(n, 1, 1), Fraction(1), True, Move(n, 0, 1)
-            )
+            rows = StitchedAxis(None, WindowAxis(n, 1, 1), Fraction(1), True, Move(n, 0, 1))
+            self.stitched_axes = {WINDOW: rows}
         else:
             source = placement.frame.dims
             last = len(source) > len(placement.dims) and source[: len(placement.dims)] == placement.dims
             self.dims = insert_lacking(names, [dim for dim in lacking if dim not in names], source, last)
             self.stitched_axes = {dim: self._stitched_axis(dim, settings) for dim in placement.dims}
         self._kept = tuple(sizes.get(dim, 1) for dim in self.dims)
-        self.tile = tuple(
-            self.stitched_axes[d].cells.size if d in self.stitched_axes else sizes[d] for d in self.dims
-        )
-        self.shape = tuple(
-            self.stitched_axes[d].move.count if d in self.stitched_axes else sizes[d] for d in self.dims
-        )
+        axes = self.stitched_axes
+        self.tile = tuple(axes[d].cells.size if d in axes else sizes[d] for d in self.dims)
+        self.shape = tuple(axes[d].move.count if d in axes else sizes[d] for d in self.dims)
 
     def _lengths(self, dim: Hashable) -> list[int]:
         column = self.placement.dims.index(dim)
@@ -173,9 +166,8 @@ class OutputGeometry:
         # Rounding the length up must not make room for one more window.
         room = math.floor(axis.length * rate) if axis.edge == "drop" else length
         cells = WindowAxis(room, int(axis.size * rate), math.ceil(axis.stride * rate), axis.edge)
-        return StitchedAxis(
-            column, cells, rate, False, Move(length, float((1 / rate - 1) / 2), float(1 / rate))
-        )
+        move = Move(length, float((1 / rate - 1) / 2), float(1 / rate))
+        return StitchedAxis(column, cells, rate, False, move)
 
     def needs(self, box: Box) -> list[tuple[int, int]]:
         """Along each stitched axis, the range of the origins of the windows that touch `box`."""
@@ -190,28 +182,19 @@ class OutputGeometry:
     def frame(self, sizes: dict[Hashable, int]) -> Frame:
         """The labels of a result with these dimensions, which `finish` may have changed."""
         source = self.placement.frame
-        new = {
-            dim: n
-            for dim, n in sizes.items()
-            if dim not in self.stitched_axes
-            and dim not in self._has
-            and (dim in self.new or source.sizes.get(dim) != n)
-        }
+        others = {dim: n for dim, n in sizes.items() if dim not in (*self.stitched_axes, *self._has)}
+        new = {dim: n for dim, n in others.items() if dim in self.new or source.sizes.get(dim) != n}
         if self.per_point:
             return self._point_frame(sizes, new)
-        return regrid(
-            source, list(sizes), {dim: along.move for dim, along in self.stitched_axes.items()} | new
-        )
+        moves = {dim: along.move for dim, along in self.stitched_axes.items()}
+        return regrid(source, list(sizes), moves | new)
 
     def check_spacing(self, geotiff: bool, stacklevel: int) -> None:
         """Refuse, or warn of, a raster whose last row or column is out of step."""
         source = self.placement.frame
         plane = source.plane or self.dims[-2:]
-        if uneven := [
-            dim
-            for dim in plane
-            if dim in self.stitched_axes and self.stitched_axes[dim].move.last is not None
-        ]:
+        shifted = [dim for dim, along in self.stitched_axes.items() if along.move.last is not None]
+        if uneven := [dim for dim in plane if dim in shifted]:
             message = (
                 f"The last window along {uneven} is shifted, so the result's cells are unevenly spaced, and no affine "
                 'transform describes them. Use edge="drop" or edge="pad", or expand=True.'
@@ -232,11 +215,8 @@ class OutputGeometry:
                 offsets[dim] = np.arange(sizes[dim])
                 cells[dim] = origins[:, None] + (offsets[dim] + 0.5) / rate - 0.5
             else:  # The point itself, which for an even size is half a cell past the window's middle.
-                cells[dim] = origins + (
-                    self._centre(dim) if dim in self._anchor else placement.size[column] // 2
-                )
+                point = self._centre(dim) if dim in self._anchor else placement.size[column] // 2
+                cells[dim] = origins + point
         kept = [dim for dim in placement.frame.dims if dim in cells or (dim in sizes and dim not in new)]
         frame = frame_of_windows(regrid(placement.frame, kept, {}), np.arange(len(placement)), cells, offsets)
-        return Frame(
-            {f"{dim}_offset" if dim in offsets else dim: n for dim, n in sizes.items()}, frame.coords
-        )
+        return Frame({f"{d}_offset" if d in offsets else d: n for d, n in sizes.items()}, frame.coords)

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.engine.dims import per_windowed
-from tilewise.engine.options import one_of
-from tilewise.engine.values import fitting_value
+from tilewise.engine.arguments import fitting_value, one_of, per_windowed
 from tilewise.geometry.boxes import ceil_div
 from tilewise.jobs.windows.masks import Mask, take_mask
 from tilewise.jobs.windows.placement import Placement
 from tilewise.models.arrays import leaves
 
+_BY_OUTPUT = ("dims", "scale", "blend", "finish")
 BLENDS = ("mean", "hann", "gaussian", "max", "nearest")
 
 
@@ -87,9 +86,7 @@ class Settings:
         return self.name if key is None else f"{self.name}_{key}" if isinstance(key, int) else key
 
     def choices(self, key: Any, keys: Sequence[Any]) -> Choices:
-        dims, scale, blend, finish = (
-            self._own(name, key, keys) for name in ("dims", "scale", "blend", "finish")
-        )
+        dims, scale, blend, finish = (self._own(keyword, key, keys) for keyword in _BY_OUTPUT)
         dims = None if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
         return Choices(dims, self._scale(1 if scale is None else scale), blend, finish)
 
@@ -117,15 +114,13 @@ class Settings:
 
     def _scale(self, scale: Any) -> dict[Hashable, Fraction]:
         placement = self.placement
-        factors = {
-            dim: _fraction(f) for dim, f in per_windowed("scale", scale, placement.frame, self._sizes).items()
-        }
+        given = per_windowed("scale", scale, placement.frame, self._sizes)
+        factors = {dim: _fraction(factor) for dim, factor in given.items()}
         for column, (dim, axis) in enumerate(zip(placement.dims, placement.grid.axes, strict=True)):
             factor = factors.setdefault(dim, Fraction(1))
             # The origins of scattered windows matter only to outputs that are stitched, which check them.
-            origins = (
-                [min(axis.stride, axis.last), axis.last] if placement.scattered is None and axis.count else []
-            )
+            on_grid = placement.scattered is None and axis.count
+            origins = [min(axis.stride, axis.last), axis.last] if on_grid else []
             parts = {"size": [axis.size], "halo": [placement.halo[column]], "origin": origins}
             for part, values in parts.items():
                 require_whole(dim, part, np.array(values, int), factor)
@@ -133,11 +128,8 @@ class Settings:
 
     def comparable(self) -> dict[str, Any]:
         """What resuming compares, besides each output's own settings."""
-        return {
-            "anchor": self.anchor,
-            "expand": bool(self.expand),
-            "mask": self.mask and self.mask.fingerprint(),
-        }
+        mask = self.mask and self.mask.fingerprint()
+        return {"anchor": self.anchor, "expand": bool(self.expand), "mask": mask}
 
 
 def require_whole(dim: Hashable, part: str, values: np.ndarray, factor: Fraction) -> None:

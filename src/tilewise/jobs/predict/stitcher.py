@@ -76,10 +76,9 @@ class Stitcher:
         group, options = ResultGroup({output.name: output.array() for output in stitched}, {}), Options.of({})
         request = options.request("predict", {})
         self._result = Result(group, options, request, labelled=self._labelled, several=None not in outputs)
-        self._canvases = {
-            p.geometry.key: p.canvas(self._result.sinks[p.name], whole(p.geometry.shape), False)
-            for p in stitched
-        }
+        for output in stitched:
+            sink = self._result.sinks[output.name]
+            self._canvases[output.geometry.key] = output.canvas(sink, whole(output.geometry.shape), False)
 
     def result(self) -> Any:
         """What `tw.predict` would return. Every window must have been added."""

@@ -10,7 +10,6 @@ import numpy as np
 from tilewise.geometry.boxes import Box, Shape, box_size, ceil_div, whole
 from tilewise.jobs.predict.assembly import StitchedOutput
 from tilewise.jobs.predict.canvas import PIECE
-from tilewise.jobs.predict.geometry import StitchedAxis
 from tilewise.jobs.windows.placement import Placement
 from tilewise.jobs.windows.reader import Footprint
 from tilewise.storage.sources.base import Sink
@@ -32,24 +31,20 @@ class TaskGrid:
         self.lead = max(stitched, key=lambda p: math.prod(p.geometry.shape))
         self.stored = sinks[self.lead.name].in_storage
         self._placement: Placement = self.lead.geometry.placement
-        self.stitched_axes: list[StitchedAxis] = list(self.lead.geometry.stitched_axes.values())
+        lead = self.lead.geometry
+        self.stitched_axes = list(lead.stitched_axes.values())
         self.units = self._units(self.lead)
-        self.most = tuple(
-            max(ceil_div(t.move.count, u), 1) for t, u in zip(self.stitched_axes, self.units, strict=True)
-        )
+        lengths = [max(along.move.count, 1) for along in self.stitched_axes]
+        self.most = tuple(map(ceil_div, lengths, self.units))
         self.counts = counts or self.most
         self.shape = tuple(ceil_div(most, count) for most, count in zip(self.most, self.counts, strict=True))
-        self.slide = list(self.lead.geometry.stitched_axes).index(
-            self.lead.geometry.dims[self.lead.blend.slide]
-        )
+        self.slide = list(lead.stitched_axes).index(lead.dims[self.lead.blend.slide])
 
     def _units(self, output: StitchedOutput) -> list[int]:
         sink = self._sinks[output.name]
         shard = dict(zip(output.finisher.sizes, sink.shard, strict=True))
-        return [
-            shard[dim] if self.stored else along.cells.size
-            for dim, along in output.geometry.stitched_axes.items()
-        ]
+        axes = output.geometry.stitched_axes
+        return [shard[dim] if self.stored else along.cells.size for dim, along in axes.items()]
 
     def split(self, axis: int) -> "TaskGrid":
         """With somewhat shorter tasks along `axis`, all about alike."""
@@ -86,9 +81,8 @@ class TaskGrid:
         starts, stops = [], []
         for output in self.stitched:
             edges = self._edges(output, axis, np.arange(self.shape[axis] + 1))
-            start, stop = list(output.geometry.stitched_axes.values())[axis].needs(
-                self._placement, edges[:-1], edges[1:]
-            )
+            along = list(output.geometry.stitched_axes.values())[axis]
+            start, stop = along.needs(self._placement, edges[:-1], edges[1:])
             starts.append(np.where(edges[1:] > edges[:-1], start, 2**62))
             stops.append(np.where(edges[1:] > edges[:-1], stop, -(2**62)))
         start, stop = np.min(starts, axis=0), np.max(stops, axis=0)
@@ -102,14 +96,11 @@ class TaskGrid:
         needs = [self._needs(axis) for axis in range(len(self.stitched_axes))]
         if placement.full:
             spans = zip(placement.grid.axes, needs, strict=True)
-            return math.prod(
-                int((axis.before(stop) - axis.before(start)).sum()) for axis, (start, stop) in spans
-            )
+            return math.prod(int((a.before(stop) - a.before(start)).sum()) for a, (start, stop) in spans)
         times = np.ones(len(placement), np.int64)
         for origins, (start, stop) in zip(placement.origins(np.arange(len(placement))).T, needs, strict=True):
-            times *= np.searchsorted(np.sort(start), origins, "right") - np.searchsorted(
-                np.sort(stop), origins, "right"
-            )
+            started, stopped = (np.searchsorted(np.sort(ends), origins, "right") for ends in (start, stop))
+            times *= started - stopped
         return int(times.sum())
 
     def bytes_read(self, footprint: Footprint) -> int | None:
@@ -133,18 +124,15 @@ class TaskGrid:
         first, last = first[first < last], last[first < last]
         start = np.maximum(axis.origins(first) - halo, 0) // side * side
         stop = np.minimum(-(-(axis.origins(last - 1) + axis.size + halo) // side) * side, axis.length)
-        return int(
-            np.minimum(
-                stop - start, (last - first) * ceil_div(axis.size + 2 * halo + side - 1, side) * side
-            ).sum()
-        )
+        # Windows that lie far apart read only the blocks under each of them.
+        apart = (last - first) * ceil_div(axis.size + 2 * halo + side - 1, side) * side
+        return int(np.minimum(stop - start, apart).sum())
 
     def _extent(self, output: StitchedOutput) -> Shape:
         """The largest box of `output` that a task owns."""
         extent = dict(zip(output.geometry.dims, output.geometry.shape, strict=True))
-        for axis, ((dim, along), unit) in enumerate(
-            zip(output.geometry.stitched_axes.items(), self._units(output), strict=True)
-        ):
+        for axis, (dim, along) in enumerate(output.geometry.stitched_axes.items()):
+            unit = self._units(output)[axis]
             extent[dim] = min(extent[dim], math.ceil(self.ground(axis) * along.rate / unit) * unit)
         return tuple(extent.values())
 
@@ -160,12 +148,9 @@ class TaskGrid:
             blended_row = math.prod(extent) // rows * output.blend.canvas_dtype.itemsize
             total += output.blend.memory(extent) + 4 * min(max(PIECE, blended_row), blended_row * rows)
             if sink.in_storage:
-                total += row * min(
-                    2 * output.strip_height(sink), 2 * rows if rows > output.strip_height(sink) else rows
-                )
-            if (
-                not sink.in_storage and remote
-            ):  # The strip, its copy in the receipt, and that receipt's pickle at both ends.
+                height = output.strip_height(sink)
+                total += row * (2 * height if rows > height else rows)  # One fills while one is written.
+            elif remote:  # The strip, its copy in the receipt, and that receipt's pickle at both ends.
                 total += 5 * row * rows
         return total
 
@@ -177,15 +162,11 @@ class TaskGrid:
         extents = [math.ceil(self.ground(axis)) + 2 * span for axis, span in enumerate(placement.spans)]
         if placement.scattered is None:
             axes = placement.grid.axes
-            across = math.prod(
-                min(axes[a].count, max(int(self.ground(a)) // axes[a].stride, 1))
-                for a in range(len(axes))
-                if a != self.slide
-            )
+            counts = [min(a.count, max(int(self.ground(i)) // a.stride, 1)) for i, a in enumerate(axes)]
+            across = math.prod(count for i, count in enumerate(counts) if i != self.slide)
             steps = ceil_div(batch_size, max(across, 1))
-            extents[self.slide] = min(
-                extents[self.slide], placement.spans[self.slide] + steps * axes[self.slide].stride
-            )
+            under_batch = placement.spans[self.slide] + steps * axes[self.slide].stride
+            extents[self.slide] = min(extents[self.slide], under_batch)
         return extents
 
     def longest(self, axes: Sequence[int]) -> int | None:

@@ -115,9 +115,8 @@ class Worker:
         return self.reader.footprint.placement
 
     def __call__(self, task: OwnedBoxes) -> None:
-        todo = {
-            p.name: _Unfinished(p, self.sinks[p.name], task[p.name]) for p in self.stitched if p.name in task
-        }
+        own = [output for output in self.stitched if output.name in task]
+        todo = {p.name: _Unfinished(p, self.sinks[p.name], task[p.name]) for p in own}
         stitched = [p for p in self.stitched if p.name in todo and box_size(todo[p.name].box)]
         with Background("write") as writer, Background("cut" if self.threaded else None) as cutter:
             canvases = [p.canvas(self.sinks[p.name], todo[p.name].box, True, writer) for p in stitched]
@@ -170,9 +169,8 @@ class Worker:
             if len(fresh):
                 break
         reader = self.reader
-        if (
-            self.remote
-        ):  # Several tasks may run on this one copy, and each was planned with a cache of its own.
+        # Several tasks may run on this one copy, and each was planned with a cache of its own.
+        if self.remote:
             reader = WindowReader(reader.footprint, BlockCache(reader.cache.memory), reader.ahead)
         started = map(reader.start, _in_batches(fresh, windows, self.batch_size))
         yield from self._through_model(one_ahead(look_ahead(started, reader.ahead), cutter))

@@ -8,22 +8,23 @@ from typing import Any, Unpack
 import numpy as np
 
 from tilewise.coords.frame import Frame
+from tilewise.engine.arguments import held_by, one_of
 from tilewise.engine.inputs import Variable, take_input
-from tilewise.engine.options import Options, SharedButOut, one_of
+from tilewise.engine.options import Options, SharedButOut
 from tilewise.engine.plans import Job, job
 from tilewise.engine.stages import run_stages
-from tilewise.engine.values import held_by
-from tilewise.geometry.boxes import box_size, stops
-from tilewise.jobs.downsample.cascade import Cascade, plan_work
+from tilewise.geometry.boxes import box_size
+from tilewise.jobs.downsample.cascade import Cascade
 from tilewise.jobs.downsample.reduction import Reduction
+from tilewise.jobs.downsample.stages import plan_work
 from tilewise.jobs.pyramid import placing
 from tilewise.jobs.pyramid.axes import Named, check_levels, choose_steps, name_axes, rulers
 from tilewise.jobs.pyramid.extend import extend
 from tilewise.jobs.pyramid.layout import LevelLayouts, level_rows
 from tilewise.jobs.pyramid.placing import NewPyramid
+from tilewise.storage.formats.known import file_format
 from tilewise.storage.formats.pyramids import extras, multiscale, ome, webknossos
 from tilewise.storage.formats.pyramids.levels import LABELS_MARK, Multiscale
-from tilewise.storage.formats.table import file_format
 from tilewise.storage.formats.zarr import documents
 from tilewise.storage.formats.zarr.groups import check_name
 from tilewise.storage.outputs.zarr import ZarrOutput
@@ -119,15 +120,12 @@ def pyramid(
         placing.require_webknossos_holds(target, dtype)
 
     cells = target.cells[0]
-    layouts = LevelLayouts(stored, stops(cells), dtype, options, named)
+    layouts = LevelLayouts(target, dtype, options, named)
     if image is None:
-        count = None if levels is None else levels - 1
-        for step in choose_steps(stored.axes, stored.levels[0], cells, layouts.chunk, named, factors, count):
-            target = target.then(step)
+        target = target.extended(choose_steps(stored, cells, layouts.chunk, named, factors, levels))
     order = [list(named).index(letter) if letter in named else None for letter in stored.names]
-    source = Rearranged.of(
-        variable.source, order, tuple(slice(-s.start, s.stop - s.start) for s in cells), dtype
-    )
+    shifted = tuple(slice(-s.start, s.stop - s.start) for s in cells)
+    source = Rearranged.of(variable.source, order, shifted, dtype)
     cascade = Cascade(source, cells, target.steps, (), reduction)
     settings = given.geometry() | {"axes": "".join(named)}
     return options.fitting(partial(_writing, target, cascade, layouts, settings, image))
@@ -151,15 +149,13 @@ def _image_for(label: str, options: Options) -> Multiscale:
     return image
 
 
-def _extras(
-    frame: Frame, named: Named, variable: Variable, flipped: list[str], placed: bool
-) -> dict[str, Any]:
+def _extras(frame: Frame, named: Named, variable: Variable, flipped: list[str], placed: bool) -> Any:
     """Unless the levels are `placed` on the source's coordinates, its CRS would be wrong for them."""
     if not placed:
         frame = replace(frame, coords={n: v for n, v in frame.coords.items() if n != frame.grid_mapping})
     attrs = {key: value for key, value in variable.attrs.items() if (key, str(value)) != LABELS_MARK}
     nodata = variable.held_nodata
-    return extras.pack(frame, named, list("zyx"), flipped, attrs, nodata)
+    return extras.pack(frame, named, flipped, attrs, nodata)
 
 
 def _writing(
@@ -182,16 +178,13 @@ def _writing(
     request = options.request("pyramid", settings, cascade.source.locations())
     output = ZarrOutput(target.root, request, consolidate=False)
 
-    def path(url: str) -> str:
-        return url.removeprefix(target.root.url).lstrip("/")
-
-    inner = path(stored.location.url)
+    inner = stored.location.url.removeprefix(target.root.url).lstrip("/")
     group = output.template.create_group(inner) if inner else output.template
     attributes = ome.attributes(stored, stored.location.name, attached=image is not None and dataset is None)
     group.attrs.update(attributes | {extras.ATTRIBUTE: stored.extras})
     for level, box in zip(stored.levels, target.cells, strict=True):
         group.create_array(level.location.name, **layouts.describe(box, output.shard_bytes))
-    sinks = tuple(output.sink(path(level.location.url)) for level in stored.levels)
+    sinks = tuple(output.sink(f"{inner}/{level.location.name}".lstrip("/")) for level in stored.levels)
     # webknossos wants to know a label layer's largest id.
     finds_largest = dataset is not None and stored.labels
     work = plan_work([replace(cascade, sinks=sinks, finds_largest=finds_largest)], options, "pyramid")

@@ -11,12 +11,12 @@ import numpy as np
 from tilewise.coords.affine import cell_size
 from tilewise.coords.frame import Frame
 from tilewise.coords.positions import is_regular, regular_step
-from tilewise.engine.dims import is_sequence
+from tilewise.engine.arguments import is_sequence
 from tilewise.geometry.boxes import Box, Shape, box_shape, shrink
 from tilewise.geometry.levels import next_step
 from tilewise.jobs.downsample.reduction import check_block
 from tilewise.runtime.budget import whole_number
-from tilewise.storage.formats.pyramids.levels import KINDS, Level, Multiscale, PyramidAxis
+from tilewise.storage.formats.pyramids.levels import KINDS, Multiscale, PyramidAxis
 from tilewise.storage.formats.pyramids.units import METERS, unit_name
 
 MAX_LEVELS = 32
@@ -48,9 +48,8 @@ def name_axes(frame: Frame, axes: Any, like: Multiscale | None) -> tuple[Frame, 
         letters = _guessed(frame, known, like)
     if sum(KINDS[letter] == "space" for letter in letters) < 2:
         raise ValueError(f"A pyramid needs two or three of z, y and x, not {letters}. Use tw.downsample.")
-    renames: dict[Hashable, Hashable] = {
-        dim: letter for dim, letter, own in zip(frame.dims, letters, known, strict=True) if own != letter
-    }
+    found = zip(frame.dims, letters, known, strict=True)
+    renames: dict[Hashable, Hashable] = {dim: letter for dim, letter, own in found if own != letter}
     taken = set(renames.values()) - set(frame.dims)
     frame = replace(frame, coords={name: v for name, v in frame.coords.items() if name not in taken})
     frame = frame.renamed(renames)
@@ -104,7 +103,10 @@ class Ruler:
     overruled: bool = False
 
 
-def rulers(frame: Frame, named: Named, voxel_size: Any, units: Any) -> dict[str, Ruler]:
+Rulers = dict[str, Ruler]
+
+
+def rulers(frame: Frame, named: Named, voxel_size: Any, units: Any) -> Rulers:
     sizes, unit_texts = per_axis("voxel_size", voxel_size, named), per_axis("units", units, named)
     found = {}
     for letter, dim in named.items():
@@ -147,15 +149,11 @@ def _from_coordinate(frame: Frame, dim: Hashable, kind: str) -> Ruler | None:
 
 
 def choose_steps(
-    axes: Sequence[PyramidAxis],
-    last: Level,
-    cells: Box,
-    chunk: Shape,
-    named: Named,
-    factors: Any,
-    count: int | None,
+    pyramid: Multiscale, cells: Box, chunk: Shape, named: Named, factors: Any, levels: int | None
 ) -> list[Shape]:
-    """The steps on from `last`, which holds `cells`: `count` of them, or until a level fits `chunk`."""
+    """The steps on from the last level, which holds `cells`: up to `levels` in all, or until one fits `chunk`."""
+    axes, last, spatial = pyramid.axes, pyramid.levels[-1], pyramid.spatial
+    count = None if levels is None else max(levels - len(pyramid.levels), 0)
     if is_sequence(factors):
         steps = [_step(axes, named, step) for step in factors]
         if count not in (None, len(steps)):
@@ -163,7 +161,6 @@ def choose_steps(
         check_levels(len(steps) + 1)
     else:
         steps, fixed = [], None if factors is None else _step(axes, named, factors)
-        spatial = [a for a, axis in enumerate(axes) if axis.kind == "space"]
         moving = [a for a in spatial if (fixed or box_shape(cells))[a] > 1] or spatial
         known = all(axes[a].unit in METERS for a in moving)
         voxel = [abs(last.scale[a]) * (METERS[str(axes[a].unit)] if known else 1) for a in moving]

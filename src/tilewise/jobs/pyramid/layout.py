@@ -1,17 +1,18 @@
 """Chunks and shards of a pyramid's levels, and their rows in a plan."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from zarr.codecs import TransposeCodec
 
 from tilewise.coords.frame import Frame
-from tilewise.engine.dims import piece_lengths
+from tilewise.engine.arguments import piece_lengths
 from tilewise.engine.options import Options
 from tilewise.geometry.boxes import Box, Shape, box_shape, grow, stops
+from tilewise.jobs.pyramid.axes import Named
+from tilewise.jobs.pyramid.placing import NewPyramid
 from tilewise.storage.formats.pyramids import webknossos
-from tilewise.storage.formats.pyramids.levels import Multiscale
 from tilewise.storage.formats.zarr.layout import choose_layout, compressors
 
 #: Cells in a default chunk: 512² or 64³, which a viewer can fetch one by one. webknossos reads 32³.
@@ -19,17 +20,12 @@ _CHUNK_CELLS, _WEBKNOSSOS_CHUNK = 2**18, 32
 
 
 class LevelLayouts:
-    """For the levels from one of `shape` on. `chunk` is the default, if the pyramid has one already."""
+    """For the levels of `new`. `chunk` is the default, if the pyramid has one already."""
 
     def __init__(
-        self,
-        pyramid: Multiscale,
-        shape: Shape,
-        dtype: np.dtype,
-        options: Options,
-        dims: Mapping[str, Hashable],
-        chunk: Shape | None = None,
+        self, new: NewPyramid, dtype: np.dtype, options: Options, dims: Named, chunk: Shape | None = None
     ) -> None:
+        pyramid, shape = new.pyramid, stops(new.cells[0])
         self._pyramid, self._dtype, self._compression = pyramid, dtype, options.compression
         spatial = pyramid.spatial
         self._order = [spatial, *([a] for a in reversed(range(len(shape))) if a not in spatial)]
@@ -43,16 +39,16 @@ class LevelLayouts:
         else:
             if chunk is None and pyramid.layout == webknossos.LAYOUT:
                 chunk = tuple(_WEBKNOSSOS_CHUNK if a in spatial and n > 1 else n for a, n in enumerate(shape))
-            chunk = chunk or grow((1,) * len(shape), [_power_of_two(n) for n in shape], _CHUNK_CELLS, spatial)
+            powers_of_two = [1 << (n - 1).bit_length() for n in shape]
+            chunk = chunk or grow((1,) * len(shape), powers_of_two, _CHUNK_CELLS, spatial)
             within = self._shards if isinstance(self._shards, dict) else {}
             self.chunk = tuple(_divisor(within.get(a, c), c) for a, c in enumerate(chunk))
 
     def describe(self, cells: Box, shard_bytes: int) -> dict[str, Any]:
         """The keywords of `zarr.create_array` for the level that holds `cells`."""
         shape, chunks, pyramid = stops(cells), dict(enumerate(self.chunk)), self._pyramid
-        chunk, shard = choose_layout(
-            shape, self._dtype.itemsize, shard_bytes, chunks, self._shards, self._order
-        )
+        itemsize = self._dtype.itemsize
+        chunk, shard = choose_layout(shape, itemsize, shard_bytes, chunks, self._shards, self._order)
         keywords = {"shape": shape, "dtype": self._dtype, "chunks": chunk, "shards": shard, "fill_value": 0}
         keywords["compressors"] = compressors(self._compression, pyramid.zarr_format)
         # webknossos wants x to vary fastest, and OME-Zarr wants nested chunk keys.
@@ -64,17 +60,11 @@ class LevelLayouts:
         return keywords | {"filters": filters, "dimension_names": pyramid.names}
 
 
-def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
 def _divisor(n: int, most: int) -> int:
     """The greatest divisor of `n` up to `most`, unless that is tiny."""
     return next((d for d in range(min(n, most), most // 8, -1) if n % d == 0), n)
 
 
 def level_rows(first: int, cells: Sequence[Box], sinks: Sequence[Any]) -> dict[str, object]:
-    return {
-        f"level {first + number}": f"{box_shape(box)} {sink.dtype} in shards of {sink.shard}"
-        for number, (box, sink) in enumerate(zip(cells, sinks, strict=True))
-    }
+    levels = enumerate(zip(map(box_shape, cells), sinks, strict=True), first)
+    return {f"level {n}": f"{shape} {sink.dtype} in shards of {sink.shard}" for n, (shape, sink) in levels}

@@ -1,6 +1,6 @@
 """Where a source's cells go in a new pyramid, and the metadata that says so, in either layout."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewise.coords.frame import Frame
 from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, shrink, whole
-from tilewise.jobs.pyramid.axes import Named, Ruler
+from tilewise.jobs.pyramid.axes import Named, Ruler, Rulers
 from tilewise.storage.formats.pyramids import ome, webknossos
 from tilewise.storage.formats.pyramids.levels import KINDS, Level, Multiscale, PyramidAxis
 from tilewise.storage.formats.pyramids.units import METERS
@@ -17,7 +17,7 @@ from tilewise.storage.stores.location import Location
 
 @dataclass(frozen=True)
 class NewPyramid:
-    """A pyramid that is still to be written.
+    """A pyramid with the levels that are still to be written.
 
     Attributes:
         root: The store that the job makes: the pyramid's own, or a new webknossos dataset.
@@ -31,25 +31,25 @@ class NewPyramid:
     steps: tuple[Shape, ...] = ()
     dataset: webknossos.Dataset | None = None
 
-    def then(self, step: Shape) -> "NewPyramid":
-        """With one more level."""
-        pyramid, last = self.pyramid, self.pyramid.levels[-1]
-        if self.dataset is None:
-            place = pyramid.location / str(len(pyramid.levels))
-        else:
-            place = self.dataset.next_location(pyramid, last, step)
-        pyramid = replace(pyramid, levels=(*pyramid.levels, last.coarser(place, step)))
-        cells = (*self.cells, shrink(self.cells[-1], step))
-        return replace(self, pyramid=pyramid, cells=cells, steps=(*self.steps, step))
+    def extended(self, steps: Sequence[Shape]) -> "NewPyramid":
+        """With one more level for each step."""
+        levels, cells = list(self.pyramid.levels), list(self.cells)
+        for step in steps:
+            if self.dataset is None:
+                place = ome.next_location(self.pyramid.location, levels)
+            else:
+                place = self.dataset.next_location(self.pyramid, levels[-1], step)
+            levels.append(levels[-1].coarser(place, step))
+            cells.append(shrink(cells[-1], step))
+        pyramid = replace(self.pyramid, levels=tuple(levels))
+        return replace(self, pyramid=pyramid, cells=tuple(cells), steps=tuple(steps))
 
 
 def _shape(frame: Frame, named: Named, letters: Any) -> Shape:
     return tuple(frame.sizes[named[letter]] if letter in named else 1 for letter in letters)
 
 
-def ome_image(
-    out: Location, zarr_format: int, frame: Frame, named: Named, rulers: dict[str, Ruler]
-) -> NewPyramid:
+def ome_image(out: Location, zarr_format: int, frame: Frame, named: Named, rulers: Rulers) -> NewPyramid:
     letters = [letter for letter in KINDS if letter in named]
     axes = tuple(PyramidAxis(letter, KINDS[letter], rulers[letter].unit) for letter in letters)
     level = Level(out / "0", tuple(rulers[a].step for a in letters), tuple(rulers[a].start for a in letters))
@@ -58,7 +58,7 @@ def ome_image(
 
 
 def webknossos_layer(
-    out: Location, name: str, zarr_format: int, frame: Frame, named: Named, rulers: dict[str, Ruler]
+    out: Location, name: str, zarr_format: int, frame: Frame, named: Named, rulers: Rulers
 ) -> NewPyramid:
     """A layer starts at a whole voxel. Coordinates that do not are counted from 0."""
     if "t" in named:
@@ -88,10 +88,8 @@ def attached(image: Multiscale, label: str, frame: Frame, named: Named) -> NewPy
         )
     boxes = [level.open()[1] for level in image.levels]
     sizes, own = dict(zip(image.names, box_shape(boxes[0]), strict=True)), _shape(frame, named, image.names)
-    if set(named) - set(sizes) or any(
-        n != sizes[axis.name] and (n != 1 or axis.kind == "space")
-        for axis, n in zip(image.axes, own, strict=True)
-    ):
+    differing = [(axis, n) for axis, n in zip(image.axes, own, strict=True) if n != sizes[axis.name]]
+    if set(named) - set(sizes) or any(n != 1 or axis.kind == "space" for axis, n in differing):
         shape = {letter: frame.sizes[dim] for letter, dim in named.items()}
         raise ValueError(f"The labels have the shape {shape}, but {image.location} has {sizes}. Check axes=.")
     for step, finer, coarser in zip(image.steps, boxes, boxes[1:], strict=False):
@@ -102,14 +100,12 @@ def attached(image: Multiscale, label: str, frame: Frame, named: Named) -> NewPy
                 "factor. Write the labels as a pyramid of their own, without label=."
             )
     root = image.location / "labels" / label if dataset is None else dataset.location / label
-    names = [
-        str(number) if dataset is None else webknossos.mag_name(dataset.mag_of(image, level))
-        for number, level in enumerate(image.levels)
-    ]
+    names = [str(number) for number in range(len(image.levels))]
+    if dataset is not None:
+        names = [webknossos.mag_name(dataset.mag_of(image, level)) for level in image.levels]
     levels = tuple(Level(root / n, v.scale, v.translation) for n, v in zip(names, image.levels, strict=True))
-    cells = tuple(
-        tuple(s if a in image.spatial else slice(0, own[a]) for a, s in enumerate(box)) for box in boxes
-    )
+    own_cells = whole(own)
+    cells = tuple(tuple(s if a in image.spatial else own_cells[a] for a, s in enumerate(b)) for b in boxes)
     pyramid = Multiscale(image.layout, root, image.zarr_format, image.axes, levels)
     return NewPyramid(pyramid, root, cells, tuple(image.steps), dataset)
 

@@ -273,9 +273,8 @@ def _parse_sizes(sizes: Any, count: int) -> np.ndarray:
 def _parse_labels(labels: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
     array = _per_entry("labels", labels, count)
     try:
-        return pd.factorize(
-            array.astype(array.dtype.newbyteorder("=")) if not array.dtype.isnative else array, sort=True
-        )
+        native = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+        return pd.factorize(native, sort=True)
     except TypeError as error:
         raise TypeError(
             f"labels must hold one class per entry, such as a number or a name: {error}."

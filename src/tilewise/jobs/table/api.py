@@ -8,8 +8,9 @@ import numpy as np
 import zarr
 
 from tilewise.engine.display import Summarised
+from tilewise.geometry.boxes import whole
 from tilewise.jobs.batches.passes import Batched, item_number
-from tilewise.jobs.table.layout import ATTRIBUTE, ERROR_MESSAGES, ERROR_SAMPLES, VERSION
+from tilewise.jobs.table.layout import ATTRIBUTE, ERROR_SPECS, VERSION
 from tilewise.jobs.table.reader import ColumnArray, Picker, TableReader, array_names
 from tilewise.jobs.table.schema import Field, TypedSamples, from_json, nest, ragged_axes, stored_dtype
 from tilewise.runtime.budget import require_fits
@@ -51,14 +52,11 @@ class Table(TypedSamples, Batched, Summarised):
 
             def stored(name: str) -> ColumnArray:
                 array: Any = group[name]
-                return ColumnArray(
-                    ZarrArray(location / name, array, complete=True), described["characters"].get(name, 0)
-                )
+                text = described["characters"].get(name, 0)
+                return ColumnArray(ZarrArray(location / name, array, complete=True), text)
 
             self._arrays = {name: stored(name) for p, f in self._fields.items() for name in array_names(p, f)}
-            self._error_arrays = [
-                stored(name) for name in (ERROR_SAMPLES, ERROR_MESSAGES) if self._error_count
-            ]
+            self._error_arrays = list(map(stored, ERROR_SPECS)) if self._error_count else []
         except (KeyError, TypeError, ValueError) as error:
             raise OSError(
                 f"{location} is damaged: its description does not fit its arrays ({error!r})."
@@ -72,9 +70,7 @@ class Table(TypedSamples, Batched, Summarised):
     @property
     def errors(self) -> dict[int, str]:
         """For `on_error="skip"`: each failed sample's position in the input, and its error."""
-        columns = [
-            stored.source.read((slice(0, self._error_count),)).tolist() for stored in self._error_arrays
-        ]
+        columns = [array.source.read(whole([self._error_count])).tolist() for array in self._error_arrays]
         return dict(zip(*columns, strict=True))
 
     def __getitem__(self, key: Any) -> Any:
@@ -94,7 +90,7 @@ class Table(TypedSamples, Batched, Summarised):
         total = sum(stored.nbytes for stored in self._arrays.values())
         step = min(max(1, _ITERATED_BYTES * self._length // max(total, 1)), 4096)
         for start in range(0, self._length, step):
-            yield from self.__getitems__(range(start, min(start + step, self._length)))
+            yield from self.__getitems__(range(self._length)[start : start + step])
 
     def __contains__(self, path: object) -> bool:
         return isinstance(path, str) and any(f"{known}/".startswith(f"{path}/") for known in self._fields)
@@ -111,9 +107,8 @@ class Table(TypedSamples, Batched, Summarised):
         field = self._fields[path]
         stored = self._arrays[array_names(path, field)[0]]
         rows = max(self._length, 1)
-        require_fits(
-            stored.nbytes * len(index) // rows, f"Reading {len(index):,} rows of {path!r}", "Use .batches()."
-        )
+        size = stored.nbytes * len(index) // rows
+        require_fits(size, f"Reading {len(index):,} rows of {path!r}", "Use .batches().")
         if not len(index) or min(stored.nbytes, len(index) * stored.chunk_bytes) <= _STEP_BYTES:
             return self._picker.start(index, [path]).finish()[path]
         order = np.argsort(index, kind="stable")
@@ -163,10 +158,8 @@ class Column:
 
     def __getitem__(self, key: Any) -> Any:
         rows, *rest = key if isinstance(key, tuple) and key else (key,)
-        if rest and (
-            rows is Ellipsis
-            or not all(k is Ellipsis or isinstance(k, slice | int | np.integer) for k in rest)
-        ):
+        basic = all(k is Ellipsis or isinstance(k, slice | int | np.integer) for k in rest)
+        if rest and (rows is Ellipsis or not basic):
             raise IndexError(
                 "After the rows, a column takes only integers and slices. Index the result instead."
             )
@@ -187,9 +180,8 @@ class Column:
         if copy is False:
             raise ValueError("A column is stored compressed, so reading it always makes a copy.")
         values = self[:]
-        return np.asarray(
-            np.fromiter(values, object, len(values)) if isinstance(values, list) else values, dtype
-        )
+        array = np.fromiter(values, object, len(values)) if isinstance(values, list) else values
+        return np.asarray(array, dtype)
 
     def __eq__(self, other: object) -> Any:
         return np.asarray(self) == other

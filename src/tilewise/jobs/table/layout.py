@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.coords.frame import Frame
-from tilewise.engine.dims import is_sequence, piece_lengths
+from tilewise.engine.arguments import is_sequence, piece_lengths
 from tilewise.geometry.boxes import ceil_div
 from tilewise.jobs.table.schema import ERRORS, Field, Fields, flatten, ragged_axes, stored_dtype
 from tilewise.storage.columns.write import ArraySpec
@@ -58,9 +58,8 @@ def rows_by_column(name: str, value: Any, columns: Iterable[str] | None = None) 
     paths = list(named or ["rows"]) if columns is None else list(columns)
     if unknown := [path for path in named if path not in paths]:
         raise ValueError(f"{name} names {unknown}, but the columns are {paths}.")
-    lengths = piece_lengths(
-        name, named or value, Frame(dict.fromkeys(paths, 1), declared_spatial=tuple(paths))
-    )
+    frame = Frame(dict.fromkeys(paths, 1), declared_spatial=tuple(paths))  # So that one number is for all.
+    lengths = piece_lengths(name, named or value, frame)
     return {paths[axis]: n for axis, n in lengths.items()} if isinstance(lengths, dict) else {}
 
 
@@ -104,9 +103,8 @@ class TableLayout:
             specs[f"{path}/values"] = ArraySpec(dtype, entry, chunk, max(chunk, _fitting(ragged, each)))
             specs[f"{path}/offsets"] = self._by_row(path, "int64", (), 8, _fitting(narrow, 8))
             if axes > 1:
-                specs[f"{path}/shapes"] = self._by_row(
-                    path, "int64", (axes,), 8 * axes, _fitting(narrow, 8 * axes)
-                )
+                shard = _fitting(narrow, 8 * axes)
+                specs[f"{path}/shapes"] = self._by_row(path, "int64", (axes,), 8 * axes, shard)
         return specs
 
     def _by_row(self, path: str, dtype: str, entry: tuple[int, ...], each: int, shard: int) -> ArraySpec:

@@ -91,10 +91,8 @@ class Picker:
                 return [value.tobytes() for value in values]
             if shapes is None:
                 return list(values)
-            return [
-                v.reshape(*shape, *v.shape[1:])
-                for v, shape in zip(values, shapes.finish().tolist(), strict=True)
-            ]
+            leading = shapes.finish().tolist()
+            return [v.reshape(*shape, *v.shape[1:]) for v, shape in zip(values, leading, strict=True)]
 
         return Pending(finish, runs.cost)
 
@@ -123,9 +121,8 @@ class TableReader:
             cache = max(budget - n * row - decoding, self._held(self._mixed))
         self._scattered = Picker(fields, arrays, cache)
         # In order, a chunk is needed only until the next batch.
-        self._in_order = Picker(
-            fields, arrays, min(cache, n * row + 2 * sum(a.chunk_bytes for a in arrays.values()))
-        )
+        in_order = n * row + 2 * sum(array.chunk_bytes for array in arrays.values())
+        self._in_order = Picker(fields, arrays, min(cache, in_order))
 
     def _shortest_run(self, row: int) -> int:
         """The rows in one chunk of the largest array."""

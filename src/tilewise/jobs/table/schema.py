@@ -55,7 +55,7 @@ class Field:
 
     def __repr__(self) -> str:
         parts = [self.dtype.__name__ if isinstance(self.dtype, type) else repr(str(self.dtype))]
-        parts += [f"shape={self.shape}"] * bool(self.shape) + [f"chunk={self.chunk}"] * bool(self.chunk)
+        parts += [f"{name}={value}" for name in ("shape", "chunk") if (value := getattr(self, name))]
         if self.names is not None:
             parts.append(f"names={list(self.names)}")
         return f"Field({', '.join(parts)})"
@@ -83,9 +83,8 @@ def _parse_dtype(dtype: Any) -> Any:
 
 
 def _parse_axis(length: Any) -> int | None:
-    return (
-        None if length is None else whole_number("Each length in shape (None for a ragged axis)", length, 0)
-    )
+    name = "Each length in shape (None for a ragged axis)"
+    return None if length is None else whole_number(name, length, 0)
 
 
 def _parse_names(names: Iterable[str], dtype: Any) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.jobs.table.schema import Field, stored_dtype
-from tilewise.models.arrays import MAX_DEPTH, to_numpy
+from tilewise.models.arrays import MAX_DEPTH, shape_fits, to_numpy
 
 _BYTES = bytes | bytearray | memoryview
 
@@ -95,10 +95,7 @@ def convert(value: Any, field: Field) -> np.ndarray:
     array = _regular(value)
     if array.shape == (0,) and None in field.shape:
         return np.empty([n or 0 for n in field.shape], stored_dtype(field))
-    if array.shape != field.shape and (
-        array.ndim != len(field.shape)
-        or any(n not in (m, None) for n, m in zip(field.shape, array.shape, strict=True))
-    ):
+    if array.shape != field.shape and not shape_fits(array.shape, field.shape):
         raise ShapeError(array.shape, field)
     if field.dtype is not str and isinstance(value, list | tuple) and _may_have_rounded(array, field.dtype):
         array = np.array(value, object)
@@ -148,9 +145,8 @@ def _changed(before: np.ndarray, after: np.ndarray) -> np.ndarray:
     floats, integers = (before, after) if old == "f" else (after.real, before)
     floats = floats.astype(np.promote_types(floats.dtype, np.float64))
     # Comparing as floats would round large integers, and casting a float that is out of range is undefined.
-    low, high = (
-        (0, 1) if integers.dtype == bool else (np.iinfo(integers.dtype).min, np.iinfo(integers.dtype).max)
-    )
+    limits = None if integers.dtype == bool else np.iinfo(integers.dtype)
+    low, high = (limits.min, limits.max) if limits else (0, 1)
     inside = (floats >= float(low)) & (floats < float(high + 1))
     return ~inside | (floats != integers) | (floats.astype(integers.dtype) != integers)
 

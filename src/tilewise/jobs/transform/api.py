@@ -8,13 +8,13 @@ from functools import partial
 from itertools import chain
 from typing import Any, Unpack
 
-from tilewise.engine.options import Options, SharedButOut, one_of
+from tilewise.engine.arguments import one_of
+from tilewise.engine.options import Options, SharedButOut
 from tilewise.engine.plans import Job, Plan, job
 from tilewise.engine.stages import Stage, peak_memory, run_stages
 from tilewise.geometry.boxes import ceil_div
 from tilewise.jobs.table.api import Table
 from tilewise.jobs.table.layout import (
-    ERROR_SAMPLES,
     TableLayout,
     row_bytes,
     rows_by_column,
@@ -28,7 +28,7 @@ from tilewise.jobs.transform.writer import Encoding, TableWriter
 from tilewise.jobs.windows.api import Windows
 from tilewise.runtime.budget import format_size, require_fits, settle_budget, whole_number
 from tilewise.storage.columns.write import CHECKPOINT, WRITES_IN_FLIGHT, ArraySpec, Checkpoint
-from tilewise.storage.formats.table import file_format
+from tilewise.storage.formats.known import file_format
 from tilewise.storage.outputs.zarr import ZarrOutput
 from tilewise.storage.stores.bulk import write_overhead
 from tilewise.storage.stores.location import Location
@@ -127,6 +127,9 @@ class _Sizing:
         return max((spec.shard for spec in self.by_workers.values()), default=None)
 
 
+_NO_FIELDS = _Sizing(TableLayout({}, None, None, 1, None), {}, task_bytes=1, each=1, driver=0)
+
+
 class _Run:
     def __init__(self, mapper: Mapper, samples: Any, options: Options) -> None:
         self._options = options
@@ -139,9 +142,8 @@ class _Run:
             "batch_size": mapper.batch_size,
         }
         assert options.out is not None
-        self._output = ZarrOutput(
-            options.out, options.request("transform", settings, sample_locations(samples))
-        )
+        request = options.request("transform", settings, sample_locations(samples))
+        self._output = ZarrOutput(options.out, request)
         unfinished = self._output.resuming and not self._output.finished
         self._earlier = Checkpoint.load(self._output.building) if unfinished else None
         self._mapper = replace(mapper, samples=samples if self.feed.indexable else None)
@@ -171,9 +173,8 @@ class _Run:
             each = sum(map(row_bytes, fields.values()))
             details["each row"] = format_size(each)
             written = each * (count - self._start) if self._mapper.one_to_one and count is not None else None
-        details["written by workers"] = (
-            ", ".join(sizing.by_workers) or "nothing: rows pass through the driver"
-        )
+        by_workers = ", ".join(sizing.by_workers)
+        details["written by workers"] = by_workers or "nothing: rows pass through the driver"
         return Plan(title, stage.count, None, written, peak_memory([stage], self._options), details)
 
     def _look_once(self, task: SampleRun) -> None:
@@ -186,7 +187,7 @@ class _Run:
     def _keep(self, outcome: Outcome) -> None:
         self.feed.learn(outcome)
         self._next = outcome.stop
-        if outcome.rows or ERROR_SAMPLES in outcome.arrays:
+        if outcome.arrays:  # It has rows, or skipped samples.
             self._first.append(outcome)
         self._mapper = replace(self._mapper, fields=outcome.fields)
 
@@ -223,9 +224,7 @@ class _Run:
     def __call__(self) -> Table:
         if not self._output.finished:
             fields = self._find_fields()
-            sizing = (
-                self._fit(fields) if fields else _Sizing(TableLayout({}, None, None, 1, None), {}, 1, 1, 0)
-            )
+            sizing = self._fit(fields) if fields else _NO_FIELDS
             run_stages([self._stage(fields, sizing)], self._options, self._output)
             self._output.location.delete(CHECKPOINT)
         table = Table(self._output.location)

@@ -145,6 +145,8 @@ class Rows:
 
     def __init__(self, fields: Fields | None, declared: bool, expected: int, hints: Fields) -> None:
         self.count = 0
+        #: The messages of the samples that were skipped, by their numbers.
+        self.errors: dict[int, str] = {}
         self._declared, self._expected, self._hints = declared, expected, hints
         self._undecided = fields is None
         self._start(fields)
@@ -200,11 +202,8 @@ class Rows:
         self.count += lengths.pop()
 
     def _add_whole(self, column: _Values, values: Any) -> bool:
-        if (
-            not isinstance(values, np.ndarray)
-            or ragged_axes(column.field)
-            or values.shape[1:] != column.field.shape
-        ):
+        field = column.field
+        if not isinstance(values, np.ndarray) or ragged_axes(field) or values.shape[1:] != field.shape:
             return False
         try:
             column.add_many(cast(values, column.field))

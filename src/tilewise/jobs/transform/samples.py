@@ -15,6 +15,8 @@ from tilewise.storage.sources.base import locations_of
 from tilewise.storage.sources.origins import locations_behind
 from tilewise.storage.stores.location import Location
 
+_NUMBERS = ("int", "uint", "float", "bool")
+
 
 def check_samples(samples: Any) -> Any:
     """`samples`, or the same samples in a container that counts from zero."""
@@ -85,9 +87,7 @@ def _hints(features: Mapping[str, Any], prefix: str) -> Fields:
             hints |= {} if shape else _hints(feature, f"{prefix}{key}/")
         elif is_instance(feature, "datasets", "ClassLabel"):
             hints[prefix + key] = Field("int64", shape, names=feature.names)
-        elif is_instance(feature, "datasets", "Value") and feature.dtype.startswith(
-            ("int", "uint", "float", "bool")
-        ):
+        elif is_instance(feature, "datasets", "Value") and feature.dtype.startswith(_NUMBERS):
             hints[prefix + key] = Field(feature.dtype, shape)
         elif is_instance(feature, "datasets", "Value") and feature.dtype.endswith("string"):
             hints[prefix + key] = Field(str, shape)

@@ -78,28 +78,26 @@ class Mapper:
     def __call__(self, task: SampleRun) -> Outcome:
         began = time.perf_counter()
         rows = Rows(self.fields, self.declared, task.stop - task.start, self.hints)
-        errors: dict[int, str] = {}
+
         step = self.batch_size or min(_MOST_FETCHED, max(1, _FETCHED_BYTES // max(1, self.row_bytes)))
         for start in range(task.start, task.stop, step):
-            numbers, samples = self._fetch(task, start, min(start + step, task.stop), errors)
+            numbers, samples = self._fetch(rows, task, start, min(start + step, task.stop))
             if self.batch_size is None:
-                self._add_each(rows, numbers, samples, errors)
+                self._add_each(rows, numbers, samples)
             elif samples:
-                self._add_batch(rows, numbers, samples, errors)
+                self._add_batch(rows, numbers, samples)
                 advance(len(samples))
         arrays = rows.finish()
         for name, sink in self.sinks.items():
             write_entries(sink, task.start, arrays.pop(name))
-        if errors:
+        if errors := rows.errors:
             arrays[ERROR_SAMPLES] = np.array(sorted(errors), np.int64)
             arrays[ERROR_MESSAGES] = np.array([errors[number] for number in sorted(errors)], "T")
         stored = dict.fromkeys(self.sinks, rows.count)
         fields = rows.fields if self.fields is None else None
         return Outcome(task.start, task.stop, rows.count, fields, arrays, time.perf_counter() - began, stored)
 
-    def _fetch(
-        self, task: SampleRun, start: int, stop: int, errors: dict[int, str]
-    ) -> tuple[Sequence[int], Sequence[Any]]:
+    def _fetch(self, rows: Rows, task: SampleRun, start: int, stop: int) -> tuple[Sequence[int], Any]:
         if task.samples is not None:
             return range(start, stop), task.samples[start - task.start : stop - task.start]
         together = None
@@ -115,15 +113,13 @@ class Mapper:
                 numbers.append(number)
             except Exception as error:
                 advance(1)
-                self._failed(error, number, f"sample {number}, which could not be read", errors)
+                self._failed(rows, error, number, f"sample {number}, which could not be read")
         if together is not None and len(samples) == stop - start:
             text = f"The samples' __getitems__ failed, so they are read one at a time: {together!r}"
             warnings.warn(text, stacklevel=1)
         return numbers, samples
 
-    def _add_each(
-        self, rows: Rows, numbers: Sequence[int], samples: Sequence[Any], errors: dict[int, str]
-    ) -> None:
+    def _add_each(self, rows: Rows, numbers: Sequence[int], samples: Sequence[Any]) -> None:
         fn = self.fn
         for number, sample in zip(numbers, samples, strict=True):
             advance(1)
@@ -140,11 +136,9 @@ class Mapper:
                 self._require_count(rows.count - before, 1)
             except Exception as error:
                 rows.truncate(before)
-                self._failed(error, number, _describe(number, sample), errors)
+                self._failed(rows, error, number, _describe(number, sample))
 
-    def _add_batch(
-        self, rows: Rows, numbers: Sequence[int], samples: Sequence[Any], errors: dict[int, str]
-    ) -> None:
+    def _add_batch(self, rows: Rows, numbers: Sequence[int], samples: Sequence[Any]) -> None:
         assert self.fn is not None
         before = rows.count
         try:
@@ -156,12 +150,12 @@ class Mapper:
         except Exception as error:
             rows.truncate(before)
             if len(samples) == 1:
-                self._failed(error, numbers[0], _describe(numbers[0], samples[0]), errors)
+                self._failed(rows, error, numbers[0], _describe(numbers[0], samples[0]))
             elif not self.skip:
-                self._failed(error, numbers[0], f"the batch of samples {numbers[0]} to {numbers[-1]}", errors)
+                self._failed(rows, error, numbers[0], f"the batch of samples {numbers[0]} to {numbers[-1]}")
             else:  # One bad sample must not cost the others their rows.
                 for number, sample in zip(numbers, samples, strict=True):
-                    self._add_batch(rows, [number], [sample], errors)
+                    self._add_batch(rows, [number], [sample])
 
     def _require_count(self, rows: int, samples: int) -> None:
         if self.one_to_one and rows != samples:
@@ -170,11 +164,11 @@ class Mapper:
                 f"it gave {rows} rows, not {samples}. Pass one_to_one=False to drop or multiply samples.",
             )
 
-    def _failed(self, error: Exception, number: int, what: str, errors: dict[int, str]) -> None:
+    def _failed(self, rows: Rows, error: Exception, number: int, what: str) -> None:
         kind = error.kind if isinstance(error, RowError) else type(error)
         if self.skip and not isinstance(error, MemoryError):
             message = f"{kind.__name__}: {error}"[:_LONGEST_MESSAGE]
-            errors[number] = message.encode(errors="backslashreplace").decode()
+            rows.errors[number] = message.encode(errors="backslashreplace").decode()
         elif isinstance(error, RowError):
             raise kind(f"In {what}, {error}") from None
         else:

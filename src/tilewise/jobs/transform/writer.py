@@ -69,19 +69,16 @@ class TableWriter:
                 arrays[name] = columns.count(f"{path}/values") + np.cumsum(arrays[name])
         self._rows += outcome.rows
         self._characters.update(outcome.characters)
-        columns.append(arrays, outcome.stored, self._state(outcome.stop))
-
-    def _state(self, samples: int) -> dict[str, Any]:
-        return {"samples": samples, **self._summary()}
+        columns.append(arrays, outcome.stored, {"samples": outcome.stop, **self._summary()})
 
     def _summary(self) -> dict[str, Any]:
         return {"rows": self._rows, "fields": self._described, "characters": dict(self._characters)}
 
     def _begin(self, first: dict[str, np.ndarray]) -> ColumnWriter:
         zeros = {f"{path}/offsets": np.zeros(1, np.int64) for path in self._ragged}
-        start = Checkpoint(self._state(0), self._layout.specs(first) | ERROR_SPECS, {}, {})
+        start = Checkpoint({"samples": 0, **self._summary()}, self._layout.specs(first) | ERROR_SPECS, {}, {})
         self._columns = ColumnWriter(self._encoding.location, self._encoding.sink, start)
-        self._columns.append(zeros, {}, self._state(0))
+        self._columns.append(zeros, {}, start.state)
         for outcome in self._waiting:
             self.add(outcome)
         return self._columns

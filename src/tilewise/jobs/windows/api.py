@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.engine.dims import extents, per_windowed, whole_numbers
+from tilewise.engine.arguments import extents, fitting_value, one_of, per_windowed, whole_numbers
 from tilewise.engine.display import Summarised
 from tilewise.engine.inputs import Input, take_input
-from tilewise.engine.options import one_of
-from tilewise.engine.values import fitting_value
 from tilewise.geometry.grid import Grid, WindowAxis
 from tilewise.jobs.batches.passes import Batched, item_number
 from tilewise.jobs.windows.cutter import PAD_MODES
@@ -24,6 +22,8 @@ from tilewise.jobs.windows.members import join_members
 from tilewise.jobs.windows.placement import Placement
 from tilewise.jobs.windows.reader import Footprint, WindowReader
 from tilewise.storage.sources.base import Source
+
+_NUMBER = numbers.Number | np.generic
 
 
 class Windows(Batched, Summarised):
@@ -150,9 +150,7 @@ def windows(
     if isinstance(pad, Mapping | tuple | list):
         pads = per_windowed("pad", pad, frame, sizes)
     for value in pads.values():
-        known = (
-            value in PAD_MODES if isinstance(value, str) else isinstance(value, numbers.Number | np.generic)
-        )
+        known = value in PAD_MODES if isinstance(value, str) else isinstance(value, _NUMBER)
         if not known:
             raise ValueError(f"pad={value!r} is unknown. Use {', '.join(map(repr, PAD_MODES))} or a number.")
     grid = Grid(tuple(WindowAxis(frame.sizes[dim], sizes[dim], strides[dim], edge) for dim in dims))
@@ -177,9 +175,8 @@ def _strides(source: Input, sizes: dict[Hashable, int], overlap: Any, stride: An
         )
     if stride is not None:
         return sizes | whole_numbers("stride", per_windowed("stride", stride, source.frame, sizes), 1)
-    shared = whole_numbers(
-        "overlap", per_windowed("overlap", 0 if overlap is None else overlap, source.frame, sizes), 0
-    )
+    given = per_windowed("overlap", 0 if overlap is None else overlap, source.frame, sizes)
+    shared = whole_numbers("overlap", given, 0)
     for dim, cells in shared.items():
         if cells >= sizes[dim]:
             raise ValueError(
@@ -222,16 +219,14 @@ def _origins_at(at: Any, dims: tuple[Hashable, ...], grid: Grid) -> np.ndarray:
 
 
 def _select(placement: Placement, where: Any, min_fraction: float | None) -> Placement:
-    if min_fraction is not None and (
-        where is None or not isinstance(min_fraction, numbers.Real) or not 0 <= min_fraction <= 1
-    ):
+    is_share = isinstance(min_fraction, numbers.Real) and 0 <= min_fraction <= 1
+    if min_fraction is not None and (where is None or not is_share):
         raise ValueError(f"min_fraction={min_fraction!r} must be from 0 to 1, and needs a mask in where=.")
     if where is None:
         return placement
     frame, dims = placement.frame, placement.dims
     mask = take_mask("where", where, frame, {dim: [frame.sizes[dim]] for dim in dims})
     if placement.scattered is not None:
-        return replace(
-            placement, scattered=points_in(mask, dims, placement.size, placement.scattered, min_fraction)
-        )
+        kept = points_in(mask, dims, placement.size, placement.scattered, min_fraction)
+        return replace(placement, scattered=kept)
     return replace(placement, kept=windows_in(mask, dims, placement.grid, min_fraction))

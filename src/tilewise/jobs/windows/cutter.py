@@ -96,9 +96,8 @@ class Cutter:
         wanted = wanted[len(constants) :]
         most = max(1, int(self._cache.memory * self._share) // self._blocks.nbytes)
         if len(wanted) > most:
-            out = self._in_turns(
-                len(starts), pieces, most
-            )  # Now, before a later batch pushes its blocks out.
+            # They are cut now, before a later batch pushes their blocks out.
+            out = self._in_turns(len(starts), pieces, most)
             return Pending(lambda: out, len(wanted) * self._blocks.nbytes)
         blocks, cost = self._cache.request(self._blocks, wanted)
         return Pending(partial(self._from_blocks, len(starts), pieces, slots, constants, blocks), cost)
@@ -163,14 +162,10 @@ class Cutter:
 
     def suits_stencil(self, grid: Grid, count: int) -> bool:
         """Whether these are many small windows that lie inside an array in memory."""
-        return (
-            count >= _STENCIL_WINDOWS
-            and self._array is not None
-            and self._array.strides[-1:] == (self._raw.itemsize,)
-            and 0 < math.prod(self.shape[:-1]) <= _STENCIL_LINES
-            and 0 < self.shape[-1] * self._raw.itemsize <= _STENCIL_WIDTH
-            and all(
-                c < 0 or (grid.axes[c].size == span and grid.axes[c].last + span <= n)
-                for c, span, n in zip(self._columns, self.shape, self._array.shape, strict=True)
-            )
-        )
+        size = self._raw.itemsize
+        if count < _STENCIL_WINDOWS or self._array is None or self._array.strides[-1:] != (size,):
+            return False
+        lines, width = math.prod(self.shape[:-1]), self.shape[-1] * size
+        small = 0 < lines <= _STENCIL_LINES and 0 < width <= _STENCIL_WIDTH
+        axes = [(grid.axes[c], span) for c, span in zip(self._columns, self.shape, strict=True) if c >= 0]
+        return small and all(axis.size == span and axis.last + span <= axis.length for axis, span in axes)

@@ -57,9 +57,8 @@ def take_mask(name: str, mask: Any, frame: Frame, windowed: Lengths, others: Len
     candidates: list[Sequence[Hashable | None]] = [own.dims]
     if not isinstance(mask, xr.DataArray) or own.dims == Frame.unnamed(own.shape).dims:
         spatial = [dim for dim in dims if dim in frame.spatial]
-        candidates = [
-            [None] * (len(own.dims) - len(d)) + list(d[-len(own.dims) :]) for d in (dims, spatial, frame.dims)
-        ]
+        ndim = len(own.dims)
+        candidates = [[*[None] * ndim, *some][-ndim:] for some in (dims, spatial, frame.dims)]
     for names in candidates:
         if len(names) != len(own.dims):
             continue
@@ -102,9 +101,8 @@ def points_in(
     mask: Mask, dims: Sequence[Hashable], size: Sequence[int], origins: np.ndarray, min_fraction: float | None
 ) -> np.ndarray:
     """Those of `origins` whose window has enough true cells."""
-    cutter = Cutter(
-        mask.source, [-1 if d is None else dims.index(d) for d in mask.dims], size, [False] * len(size)
-    )
+    columns = [-1 if dim is None else dims.index(dim) for dim in mask.dims]
+    cutter = Cutter(mask.source, columns, size, [False] * len(size))
     cells = math.prod(cutter.shape)
     parts = Tiling(whole([len(origins)]), (max(1, _STRIP // cells),))
     counts = [cutter.cut(origins[part]).reshape(-1, cells).sum(axis=1) for part in parts]

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewise.coords.agreement import require_agreement
 from tilewise.coords.frame import Frame
-from tilewise.engine.dims import extents, is_sequence
+from tilewise.engine.arguments import extents, is_sequence
 from tilewise.engine.inputs import Input, take_input
 
 
@@ -28,11 +28,8 @@ def join_members(data: Mapping[Hashable, Any], size: Any) -> tuple[Input, dict[H
             )
         require_agreement((repr(lead), repr(name)), frame, own, shared)
         # An image's three bands and its labels' one are different dimensions.
-        differ = [
-            dim
-            for dim in own.dims
-            if dim not in sizes and dim in frame.sizes and not _is_same_dimension(frame, own, dim)
-        ]
+        unwindowed = [dim for dim in own.dims if dim not in sizes and dim in frame.sizes]
+        differ = [dim for dim in unwindowed if not _is_same_dimension(frame, own, dim)]
         on_those = [key for key, coord in own.coords.items() if set(coord.dims) & set(differ)]
         own = own.renamed({key: f"{key}_{name}" for key in (*differ, *on_those)})
         frame = Frame(frame.sizes | own.sizes, own.coords | frame.coords, frame.declared_spatial)

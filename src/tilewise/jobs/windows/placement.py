@@ -61,9 +61,8 @@ class Placement:
     def numbers(self, block: Box, start: int, stop: int) -> np.ndarray:
         """The windows at places `start:stop`, in C order, of a block of grid positions."""
         inner = np.unravel_index(np.arange(start, stop), [s.stop - s.start for s in block])
-        numbers = np.ravel_multi_index(
-            [i + s.start for i, s in zip(inner, block, strict=True)], self.grid.counts
-        )
+        positions = [i + s.start for i, s in zip(inner, block, strict=True)]
+        numbers = np.ravel_multi_index(positions, self.grid.counts)
         if self.kept is None or not len(self.kept):
             return numbers if self.kept is None else self.kept
         found = np.minimum(np.searchsorted(self.kept, numbers), len(self.kept) - 1)
@@ -74,19 +73,15 @@ class Placement:
         axes = self.grid.axes
         values = {"size": self.size, "stride": [a.stride for a in axes], "halo": self.halo, "pad": self.pad}
         chosen = {"where": self.kept, "at": self.scattered}
-        return {
-            **{name: dict(zip(self.dims, value, strict=True)) for name, value in values.items()},
-            "edge": axes[0].edge,
-            **{name: None if value is None else digest(value) for name, value in chosen.items()},
-        }
+        by_dim = {name: dict(zip(self.dims, value, strict=True)) for name, value in values.items()}
+        digests = {name: None if value is None else digest(value) for name, value in chosen.items()}
+        return {**by_dim, "edge": axes[0].edge, **digests}
 
     def is_like(self, other: Any) -> bool:
         """Whether `other` numbers the same windows, as a pickled copy does."""
         if not isinstance(other, Placement) or (other.grid, other.halo) != (self.grid, self.halo):
             return False
-        return all(
-            np.array_equal(getattr(self, name), getattr(other, name)) for name in ("kept", "scattered")
-        )
+        return all(np.array_equal(getattr(self, a), getattr(other, a)) for a in ("kept", "scattered"))
 
     def name_windows(self, index: np.ndarray) -> str:
         """For the note on an exception."""
@@ -110,24 +105,20 @@ class Placement:
         return self._dress(data, frame, (), {})
 
     def label_batch(self, data: Any, index: np.ndarray) -> Any:
-        offsets = {
-            d: np.arange(span) - halo for d, span, halo in zip(self.dims, self.spans, self.halo, strict=True)
-        }
+        axes = zip(self.dims, self.spans, self.halo, strict=True)
+        offsets = {dim: np.arange(span) - halo for dim, span, halo in axes}
         frame = frame_of_windows(self.frame, index, self._cells(self.origins(index)), offsets)
         labelled = self._dress(data, frame, (WINDOW,), {dim: f"{dim}_offset" for dim in self.dims})
         return xr.Dataset(labelled) if isinstance(labelled, dict) else labelled
 
     def _dress(self, data: Any, frame: Frame, first: tuple[str, ...], names: dict[Hashable, str]) -> Any:
-        arrays = {
-            name: frame.only([*first, *(names.get(dim, dim) for dim in dims)]).dress(
-                data[name] if isinstance(data, dict) else data, name, attrs
-            )
-            for name, (dims, attrs) in self.variables.items()
-        }
+        arrays = {}
+        for name, (dims, attrs) in self.variables.items():
+            own = frame.only([*first, *(names.get(dim, dim) for dim in dims)])
+            arrays[name] = own.dress(data[name] if isinstance(data, dict) else data, name, attrs)
         return arrays if isinstance(data, dict) else next(iter(arrays.values()))
 
 
 def digest(array: np.ndarray) -> str:
-    return (
-        f"{array.shape}, hash {hashlib.blake2b(np.ascontiguousarray(array).data, digest_size=8).hexdigest()}"
-    )
+    hashed = hashlib.blake2b(np.ascontiguousarray(array).data, digest_size=8)
+    return f"{array.shape}, hash {hashed.hexdigest()}"

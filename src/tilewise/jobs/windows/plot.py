@@ -38,7 +38,7 @@ def plot_windows(data: Input, placement: Placement, ax: Any) -> Any:
         for dim, span in zip(plane, [(bottom, top), (-0.5, frame.sizes[plane[1]] - 0.5)], strict=True):
             if dim in placement.dims:
                 column = placement.dims.index(dim)
-                halo = placement.halo[column] * grown
+                halo = placement.halo[column] if grown else 0
                 ends.append(origins[:, column, None] - 0.5 + [-halo, placement.size[column] + halo])
             else:
                 ends.append(np.tile(span, (len(origins), 1)))
@@ -62,7 +62,8 @@ def plot_windows(data: Input, placement: Placement, ax: Any) -> Any:
         ax.invert_yaxis()
     ax.set_xlabel(str(plane[1]), parse_math=False)
     size = " × ".join(map(str, placement.size))
-    ax.set_title(f"{len(placement):,} windows of {size}" + ", of which the first are drawn" * partly)
+    remark = ", of which the first are drawn" if partly else ""
+    ax.set_title(f"{len(placement):,} windows of {size}{remark}")
     ax.legend(handles=handles[::-1], loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return ax
 

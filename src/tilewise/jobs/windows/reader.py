@@ -31,9 +31,8 @@ class Footprint:
         self.columns, self.blocks, self.window = {}, {}, 0
         for name, variable in data.variables.items():
             source = variable.source
-            columns = self.columns[name] = [
-                placement.dims.index(d) if d in placement.dims else -1 for d in variable.dims
-            ]
+            columns = [placement.dims.index(d) if d in placement.dims else -1 for d in variable.dims]
+            self.columns[name] = columns
             spans = [n if c < 0 else placement.spans[c] for c, n in zip(columns, source.shape, strict=True)]
             self.window += math.prod(spans) * source.dtype.itemsize
             if source.array is None:
@@ -63,13 +62,11 @@ class Footprint:
     def held(self, name: Hashable, extents: Sequence[int], aligned: Sequence[bool] | None = None) -> int:
         """The most that the blocks under a box of these extents come to."""
         counts = []
-        for column, side, n in zip(
-            self.columns[name], self.blocks[name], self.variables[name].source.shape, strict=True
-        ):
+        shape = self.variables[name].source.shape
+        for column, side, n in zip(self.columns[name], self.blocks[name], shape, strict=True):
             extra = 0 if column < 0 or (aligned and aligned[column]) else side - 1
-            counts.append(
-                min(ceil_div(n, side), ceil_div((n if column < 0 else extents[column]) + extra, side))
-            )
+            reach = n if column < 0 else extents[column] + extra
+            counts.append(ceil_div(min(n, reach), side))
         return math.prod(counts) * self.block(name)
 
     def all_held(self, extents: Sequence[int], aligned: Sequence[bool] | None = None) -> int:
@@ -82,14 +79,12 @@ class WindowReader:
     def __init__(self, footprint: Footprint, cache: BlockCache, ahead: int) -> None:
         self.footprint, self.cache, self.ahead = footprint, cache, ahead if footprint.blocks else 0
         placement = self._placement = footprint.placement
-        self._cutters = {}
+        self._cutters, pads = {}, placement.used_pad
         for name, variable in footprint.variables.items():
             own = footprint.held(name, placement.spans) if name in footprint.blocks else 0
             share = own / max(footprint.all_held(placement.spans), 1)
             columns = footprint.columns[name]
-            self._cutters[name] = Cutter(
-                variable.source, columns, placement.spans, placement.used_pad, cache, share
-            )
+            self._cutters[name] = Cutter(variable.source, columns, placement.spans, pads, cache, share)
         self._halo = np.array(placement.halo) if any(placement.halo) else None
 
     @classmethod
@@ -106,17 +101,13 @@ class WindowReader:
 
     def start(self, index: np.ndarray | range) -> Pending[Any]:
         placement, cutters = self._placement, self._cutters.values()
-        if (
-            isinstance(index, range)
-            and placement.full
-            and all(c.suits_stencil(placement.grid, len(index)) for c in cutters)
-        ):
+        small = placement.full and all(c.suits_stencil(placement.grid, len(index)) for c in cutters)
+        if small and isinstance(index, range):
             parts = [Pending(partial(c.cut_run, placement.grid, index.start, len(index))) for c in cutters]
         else:
             starts = placement.origins(index_array(index))
-            parts = [
-                cutter.start(starts if self._halo is None else starts - self._halo) for cutter in cutters
-            ]
+            starts = starts if self._halo is None else starts - self._halo
+            parts = [cutter.start(starts) for cutter in cutters]
         return Pending(partial(self._finish, parts, index), sum(part.cost for part in parts))
 
     def _finish(self, parts: list[Pending[Any]], index: np.ndarray | range) -> Batch:
@@ -135,13 +126,9 @@ class WindowReader:
             return Permutation(len(placement), key)
         cell, per_group = self._cells()
         if placement.full:
-            cuts = [
-                np.arange(0, axis.length + side, side)
-                for axis, side in zip(placement.grid.axes, cell, strict=True)
-            ]
-            return BlockShuffle(
-                [a.before(cut) for a, cut in zip(placement.grid.axes, cuts, strict=True)], per_group, key
-            )
+            axes = zip(placement.grid.axes, cell, strict=True)
+            edges = [axis.before(np.arange(0, axis.length + side, side)) for axis, side in axes]
+            return BlockShuffle(edges, per_group, key)
         at = np.maximum(placement.origins(np.arange(len(placement))), 0) // cell
         return grouped_shuffle(np.ravel_multi_index(at.T, at.max(axis=0) + 1), per_group, key).__getitem__
 

@@ -85,9 +85,8 @@ def _reduce_in_pieces(
         return
     axis = max((a for a in range(out.ndim) if out.shape[a] > 1), key=lambda a: abs(source.strides[a]))
     half = out.shape[axis] // 2
-    for cells, blocks in zip(
-        np.split(source, [half * factors[axis]], axis), np.split(out, [half], axis), strict=True
-    ):
+    halves = np.split(source, [half * factors[axis]], axis), np.split(out, [half], axis)
+    for cells, blocks in zip(*halves, strict=True):
         _reduce_in_pieces(cells, blocks, factors, method, ignore, reducer)
 
 
@@ -100,9 +99,8 @@ def _converted(source: np.ndarray, factors: Sequence[int], method: str, ignore: 
 def _long_double(source: np.ndarray, factors: Sequence[int], method: str, ignore: Any) -> np.ndarray:
     """Numba has no extended precision, so this is NumPy."""
     split = source.reshape([k for n, f in zip(source.shape, factors, strict=True) for k in (n // f, f)])
-    blocks = split.transpose(*range(0, split.ndim, 2), *range(1, split.ndim, 2)).reshape(
-        -1, math.prod(factors)
-    )
+    by_block = split.transpose(*range(0, split.ndim, 2), *range(1, split.ndim, 2))
+    blocks = by_block.reshape(-1, math.prod(factors))
     valid = (blocks == blocks) & (blocks != ignore)
     rows, count = np.arange(len(blocks)), valid.sum(axis=1)
     ranked = np.sort(np.where(valid, blocks, np.nan), axis=1)
@@ -131,9 +129,8 @@ def _run_kernel(
     # Where the order of a block's cells cannot show, memory order lets all layouts share one kernel.
     ordered = method == "nearest" or (method == "mean" and dtype.kind == "f")
     block_axes = [a for a in (sorted(order) if ordered else order) if factors[a] > 1]
-    axes = _merged(
-        [_BlockAxis(out.shape[a], factors[a], source.strides[a], out.strides[a], a) for a in order]
-    )
+    axes = [_BlockAxis(out.shape[a], factors[a], source.strides[a], out.strides[a], a) for a in order]
+    axes = _merged(axes)
 
     if axes and source.size >= TUNED_FROM and covers(method, dtype, math.prod(factors)):
         channels = 1
@@ -144,23 +141,17 @@ def _run_kernel(
             row_axes = [a for a in block_axes if a != inner.number]
             offsets = _offsets([(factors[a], source.strides[a]) for a in row_axes])
             cells = _cell_places(block_axes, factors, inner.number)
-            tuned_kernel(Pattern(method, dtype.str, cells, channels, ignore is not None))(
-                source.ctypes.data,
-                out.ctypes.data,
-                tuple(offsets.tolist()),
-                _table(outer),
-                inner.blocks,
-                empty,
-            )
+            run = tuned_kernel(Pattern(method, dtype.str, cells, channels, ignore is not None))
+            addresses = source.ctypes.data, out.ctypes.data
+            run(*addresses, tuple(offsets.tolist()), _table(outer), inner.blocks, empty)
             return
 
     *rows, (run, step) = [(1, 0)] + [(factors[a], source.strides[a] // size) for a in block_axes]
     stored = np.dtype(f"{'f' if dtype.kind == 'f' else 'u'}{size}")
     flip = np.uint64(1 << 8 * size - 1 if dtype.kind == "i" else 0)
     flat = _flat(source, writeable=False).view(stored), _flat(out, writeable=True).view(stored)
-    general_kernel(method, dtype.kind == "f")(
-        *flat, _table(axes, size), _offsets(rows), run, step, ignore is not None, empty.view(stored), flip
-    )
+    run_blocks, ignores = general_kernel(method, dtype.kind == "f"), ignore is not None
+    run_blocks(*flat, _table(axes, size), _offsets(rows), run, step, ignores, empty.view(stored), flip)
 
 
 class _BlockAxis(NamedTuple):

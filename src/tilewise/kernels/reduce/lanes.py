@@ -61,9 +61,8 @@ class Lanes:
             name = "fptosi" if dtype.kind == "i" else "fptoui"
         else:
             name = ("sext" if self.dtype.kind == "i" else "zext") if wider else "trunc"
-        return Lanes(
-            self.builder, getattr(self.builder, name)(self.value, vector_type(dtype, len(self))), dtype
-        )
+        value = getattr(self.builder, name)(self.value, vector_type(dtype, len(self)))
+        return Lanes(self.builder, value, dtype)
 
     def rint(self) -> "Lanes":
         """The nearest whole numbers, half to even."""
@@ -84,9 +83,8 @@ class Lanes:
     def compare(self, operator: str, other: "Lanes | float") -> "Lanes":
         """False wherever either side is NaN, even for "!="."""
         name = {"f": "fcmp_ordered", "i": "icmp_signed"}.get(self.dtype.kind, "icmp_unsigned")
-        return Lanes(
-            self.builder, getattr(self.builder, name)(operator, self.value, self._operand(other)), BOOL
-        )
+        value = getattr(self.builder, name)(operator, self.value, self._operand(other))
+        return Lanes(self.builder, value, BOOL)
 
     def __add__(self, other: "Lanes | float") -> "Lanes":
         return self._apply("fadd" if self.dtype.kind == "f" else "add", other)

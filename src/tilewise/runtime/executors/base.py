@@ -36,13 +36,13 @@ class Executor(ABC):
     def _receipt(self, future: Future[Any]) -> Receipt:
         return future.result()
 
-    def prepare(self, fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def prepare(self, fn: Any) -> Any:
         """`fn` made ready for `map`. What cannot reach the workers is refused here, before any work."""
         return fn
 
     def map(
         self,
-        fn: Callable[[Any], Any],
+        fn: Any,
         tasks: Iterable[Any],
         *,
         slots: int | None = None,
@@ -86,11 +86,8 @@ class Packed:
     """A job's function, pickled once, with the futures of any Dask cluster data that it reads."""
 
     def __init__(self, fn: Callable[[Any], Any]) -> None:
-        self.fn, self.token = fn, uuid.uuid4().hex
+        self.token = uuid.uuid4().hex
         self.payload, self.futures = pack(fn, "The model, the function or the source")
-
-    def __call__(self, task: Any) -> Any:
-        return self.fn(task)
 
 
 class Remote(Executor):

@@ -67,9 +67,8 @@ class Dask(Remote):
 
         def submit(task: bytes) -> Future[Any]:
             future: Future[Any] = Future()
-            theirs = client.submit(
-                tilewise_task, packed.token, payload, task, bool(packed.futures), pure=False
-            )
+            arguments = packed.token, payload, task, bool(packed.futures)
+            theirs = client.submit(tilewise_task, *arguments, pure=False)
             running.add(theirs)
 
             def finish(done: Any) -> None:

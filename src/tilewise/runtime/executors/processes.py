@@ -60,9 +60,8 @@ class Processes(Remote):
         limits = {f"{library}_NUM_THREADS": str(cores) for library in _THREAD_LIMITS}
         # loky would take a second job's buffers for a leak, and restart the worker with a warning.
         env = limits | {"LOKY_MAX_MEMORY_LEAK_SIZE": str(sys.maxsize)}
-        pool = loky.get_reusable_executor(
-            self.workers, timeout=60, env=env, initializer=_start, initargs=(os.getpid(), cores)
-        )
+        setup = {"env": env, "initializer": _start, "initargs": (os.getpid(), cores)}
+        pool = loky.get_reusable_executor(self.workers, timeout=60, **setup)
         with tempfile.TemporaryDirectory(prefix=f"tilewise-{os.getpid()}-") as folder:
             (path := Path(folder, "function")).write_bytes(packed.payload)
             fetch = partial(_load, path, pickle.dumps((os.getcwd(), sys.path, os.environ | limits)))

@@ -52,9 +52,7 @@ class ColumnReader:
         """A new array for each run of entries."""
         chunk = self._chunk
         runs = list(zip(starts.tolist(), stops.tolist(), strict=True))
-        spans = [
-            range(a // chunk, -(-b // chunk)) if a < b and not self._empty else range(0) for a, b in runs
-        ]
+        spans = [range(0) if a == b or self._empty else range(a // chunk, -(-b // chunk)) for a, b in runs]
         numbers = sorted({number for span in spans for number in span})
         found, cost = self._request(numbers)
         blocks = dict(zip(numbers, found, strict=True))

@@ -66,13 +66,8 @@ class Checkpoint:
     def encode(self) -> bytes:
         texts = {name: tail.ravel().tolist() for name, tail in self.tails.items() if tail.dtype.kind == "T"}
         specs = {name: asdict(spec) for name, spec in self.specs.items()}
-        header = {
-            "version": _VERSION,
-            "state": self.state,
-            "specs": specs,
-            "counts": self.counts,
-            "texts": texts,
-        }
+        header = {"version": _VERSION, "state": self.state, "counts": self.counts}
+        header |= {"specs": specs, "texts": texts}
         numbers: Any = {str(i): self.tails[name] for i, name in enumerate(self.specs) if name not in texts}
         file = io.BytesIO()
         np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **numbers)

@@ -60,9 +60,7 @@ class _Raster(Source):
         window = rasterio.windows.Window.from_slices
         try:
             with delaying_fork(), rasterio.open(self.path, **self._options) as file:
-                return [
-                    file.read(list(range(b.start + 1, b.stop + 1)), window=window(y, x)) for b, y, x in boxes
-                ]
+                return [file.read(range(b.start + 1, b.stop + 1), window=window(y, x)) for b, y, x in boxes]
         except rasterio.errors.RasterioIOError as error:
             raise OSError(f"{self.path} cannot be read: {error.__cause__ or error}") from error
 
@@ -114,9 +112,9 @@ def check(group: ResultGroup) -> None:
         )
 
 
-def write(location: Location, group: ResultGroup, cells: Mapping[Any, ZarrArray], record: str) -> None:
+def write(out: Location, group: ResultGroup, cells: Mapping[Any, ZarrArray], record: str) -> None:
     ((name, array),) = group.arrays.items()
-    source, frame, path = cells[name], array.frame, location.path
+    source, frame, path = cells[name], array.frame, out.path
     others, rows, columns = _axes(frame)
     dtype = {"bool": "uint8", "float16": "float32"}.get(array.dtype.name, array.dtype.name)
     bands = math.prod(frame.shape[axis] for axis in others)

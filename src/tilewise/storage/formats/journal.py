@@ -28,10 +28,10 @@ class Found(NamedTuple):
 
 
 def _plain(value: Any) -> Any:
+    """As it comes back from JSON, so that the two can be compared."""
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, np.generic | np.ndarray):
-        return _plain(value.tolist())
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     finite = isinstance(value, float) and np.isfinite(value)
@@ -67,9 +67,7 @@ def inspect(location: Location) -> Found:
             continue
         if root.startswith(_NOTICE[:35]):
             return Found("unfinished", parse_record(root.partition(b"\n")[2], location))
-        attrs = (
-            location.get_json(key).get("attributes") if key == "zarr.json" else location.get_json(".zattrs")
-        )
+        attrs = location.get_json(key).get("attributes") if key == ROOTS[3] else location.get_json(".zattrs")
         return Found("finished", parse_record((attrs or {}).get(ATTRIBUTE), location))
     return Found("absent")
 

@@ -62,9 +62,9 @@ def check(group: ResultGroup) -> None:
             raise ValueError(f"NetCDF cannot hold {array.dtype}. Use float32, or write Zarr.")
 
 
-def write(location: Location, group: ResultGroup, cells: Mapping[Any, ZarrArray], record: str) -> None:
-    group.coordinates().assign_attrs({journal.ATTRIBUTE: record}).to_netcdf(location.path, engine="netcdf4")
-    with require("netCDF4", "netcdf").Dataset(location.path, "a") as file:
+def write(out: Location, group: ResultGroup, cells: Mapping[Any, ZarrArray], record: str) -> None:
+    group.coordinates().assign_attrs({journal.ATTRIBUTE: record}).to_netcdf(out.path, engine="netcdf4")
+    with require("netCDF4", "netcdf").Dataset(out.path, "a") as file:
         for name, array in group.arrays.items():
             source, stored = cells[name], array.stored_attrs()
             for dim, n in array.frame.sizes.items():

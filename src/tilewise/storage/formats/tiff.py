@@ -15,16 +15,15 @@ from tilewise.storage.sources.arrays import IndexedSource, MappedSource
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.lazy import lazy_variable
 
-_GDAL_NODATA, _GDAL_METADATA = 42113, 42112
+#: A pixel scale, a transformation, and GDAL's metadata and nodata.
+_GDAL_TAGS = (33550, 34264, 42112, 42113)
 
 
 def is_georeferenced(path: Path) -> bool:
     """Whether GDAL should read it. A truncated file is refused here, for both readers."""
     with require("tifffile", "tiff").TiffFile(path) as file:
         _require_whole(file)
-        tagged = file.is_geotiff or any(
-            tag in file.pages.first.tags for tag in (33550, 34264, _GDAL_NODATA, _GDAL_METADATA)
-        )
+        tagged = file.is_geotiff or any(tag in file.pages.first.tags for tag in _GDAL_TAGS)
     return tagged or any(path.with_suffix(suffix).exists() for suffix in (".tfw", ".TFW", ".tifw", ".wld"))
 
 
@@ -35,18 +34,13 @@ def _require_whole(file: Any) -> None:
         raise OSError("it is truncated: it has no image")
     handle.seek(file.pages.next_page_offset)
     link = handle.read(file.tiff.offsetsize)
-    end = max(
-        max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True)), default=size + 1)
-        for page in (file.pages.first, file.pages[-1])
-    )
+    ends = [np.add(page.dataoffsets, page.databytecounts) for page in (file.pages.first, file.pages[-1])]
+    end = max(max(some, default=size + 1) for some in ends)
     if file.is_imagej and len(file.pages) == 1:  # Above 4 GB, ImageJ lists only the first image.
         images = file.imagej_metadata.get("images", 1)
         end = file.pages.first.dataoffsets[0] + file.pages.first.nbytes * images
-    if (
-        end > size
-        or len(link) < file.tiff.offsetsize
-        or struct.unpack(file.tiff.offsetformat, link)[0] >= size
-    ):
+    cut = len(link) < file.tiff.offsetsize or struct.unpack(file.tiff.offsetformat, link)[0] >= size
+    if cut or end > size:
         raise OSError(f"it is truncated: its images go on past its {size} bytes")
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tilewise.storage.outputs.scratch import Scratch
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.locks import locked
 
+_RESUME_NOTE = 'The output is unfinished. Run the same job with if_exists="resume" to keep what is done.'
 _ROOT_FILES = (*journal.ROOTS.values(), ".zarray", ".zattrs")
 
 
@@ -30,9 +31,6 @@ class Request:
     shard_bytes: int
     sources: Iterable[Location] = ()
 
-    def comparing(self, **settings: Any) -> "Request":
-        return replace(self, settings={**self.settings, **settings})
-
 
 class Output(ABC):
     """Making one only looks at `location`, and refuses what `if_exists` forbids. Tasks run inside `writing()`.
@@ -48,11 +46,8 @@ class Output(ABC):
             raise ValueError(f"{location} can only be read. Write to a local path or to s3://.")
         if request.if_exists == "replace" and location.local:
             _refuse_overlap(location.local.resolve(), request.sources)
-        self.location, self._if_exists, self._zarr_format = (
-            location,
-            request.if_exists,
-            request.settings["zarr_format"],
-        )
+        self.location, self._if_exists = location, request.if_exists
+        self._zarr_format = request.settings["zarr_format"]
         self._record = journal.new_record(request.settings, request.shard_bytes)
         self._found = self._look()
         earlier = {where: found for where, found in self._found.items() if found.state != "absent"}
@@ -103,9 +98,7 @@ class Output(ABC):
                         _remove_half_written(folder.local)
                 self._commit()
             except BaseException as error:
-                error.add_note(
-                    'The output is unfinished. Run the same job with if_exists="resume" to keep what is done.'
-                )
+                error.add_note(_RESUME_NOTE)
                 raise
 
 
@@ -133,9 +126,7 @@ def _resumed(earlier: Mapping[str, Any] | None, wanted: dict[str, Any], where: o
         raise FileExistsError(f"Cannot resume {where}: tilewise did not write it. Choose another out.")
     old, new = earlier["settings"], wanted["settings"]
     if changed := [name for name in old | new if old.get(name) != new.get(name)]:
-        differences = "; ".join(
-            f"{name} was {old.get(name)!r}, and is now {new.get(name)!r}" for name in changed
-        )
+        differences = "; ".join(f"{key} was {old.get(key)!r}, and is now {new.get(key)!r}" for key in changed)
         raise ValueError(
             f'Cannot resume {where}: {differences}. Use the same arguments, another out, or if_exists="replace".'
         )

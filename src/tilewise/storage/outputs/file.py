@@ -8,9 +8,8 @@ import json
 import os
 
 from tilewise.storage.formats import journal
-from tilewise.storage.formats.base import FileFormat
 from tilewise.storage.formats.journal import Found
-from tilewise.storage.formats.table import file_format
+from tilewise.storage.formats.known import FileFormat, file_format
 from tilewise.storage.formats.zarr.groups import ResultGroup
 from tilewise.storage.outputs.base import Request
 from tilewise.storage.outputs.zarr import ZarrOutput, work_beside
@@ -45,9 +44,8 @@ class FileOutput(ZarrOutput):
 
     def _look(self) -> dict[Location, Found]:
         file, form, found = self.location, self._form, super()._look()
-        if work := {
-            where: Found("unfinished", f.record) for where, f in found.items() if f.state != "absent"
-        }:
+        work = {where: Found("unfinished", f.record) for where, f in found.items() if f.state != "absent"}
+        if work:
             found = work
         if not file.path.exists():
             return found

@@ -41,13 +41,10 @@ class AddedLevels(Output):
         """A level's array, given the keywords of `zarr.create_array`."""
         keys: dict[str, Any] = {}
         record: Any = {journal.ATTRIBUTE: json.dumps(self._record)}
-        array = zarr.create_array(
-            MemoryStore(keys), attributes=record, zarr_format=self._zarr_format, **keywords
-        )
+        keywords = {**keywords, "attributes": record, "zarr_format": self._zarr_format}
+        array = zarr.create_array(MemoryStore(keys), **keywords)
         path = level.location.url.removeprefix(f"{self.location.url}/")
-        for key in sorted(
-            keys, reverse=True
-        ):  # In v2, the attributes go before the array that they describe.
+        for key in sorted(keys, reverse=True):  # In v2, the attributes go before their array.
             self._documents[f"{path}/{key}"] = json.loads(keys[key].to_bytes())
         return ZarrArray(level.location, array, resuming=self.resuming)
 

@@ -32,9 +32,6 @@ class MemorySink:
     def stored(self, box: Box) -> None:
         return None
 
-    def has(self, box: Box) -> bool:
-        return False
-
 
 class MemoryOutput:
     finished = False

@@ -64,9 +64,8 @@ class ZarrOutput(Output):
         self._keys[key] = cpu.Buffer.from_bytes(content)
 
     def _begin(self) -> None:
-        if (
-            self._store.local and self.building == self._store
-        ):  # A later resume would prefer a stale replacement.
+        # A later resume would go on with a stale replacement, and not with this run.
+        if self._store.local and self.building == self._store:
             self._store.beside("new").remove()
         super()._begin()
 

@@ -55,9 +55,6 @@ class Sink(Protocol):
     def stored(self, box: Box) -> np.ndarray | None:
         """For each shard that `box` touches, on their grid, whether an earlier run stored it. None if none can be."""
 
-    def has(self, box: Box) -> bool:
-        """Whether an earlier run stored every shard that `box` touches."""
-
 
 def native(dtype: np.dtype) -> np.dtype:
     return dtype if dtype.isnative else dtype.newbyteorder("=")

@@ -8,7 +8,7 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from tilewise.geometry.boxes import box_shape
+from tilewise.geometry.boxes import box_shape, box_size
 from tilewise.storage.sources.base import Source
 
 
@@ -23,22 +23,23 @@ class _Backend(BackendArray):
         picked = [range(n)[k] for k, n in zip(key, self.shape, strict=True)]
         spans = [range(p, p + 1) if isinstance(p, int) else p for p in picked]
         shape = [len(p) for p in picked if isinstance(p, range)]
-        return (self._read_spans(spans) if all(spans) else np.empty(shape, self.dtype)).reshape(shape)
+        return (read_picks(self.source, spans) if all(spans) else np.empty(shape, self.dtype)).reshape(shape)
 
-    def _read_spans(self, spans: list[range]) -> np.ndarray:
-        """Strided reads go in halves until small, so that a thumbnail never holds the whole array."""
-        box = tuple(slice(span[0], span[-1] + 1) for span in spans)
-        if all(span.step == 1 for span in spans):
-            return self.source.read(box)
-        sizes = box_shape(box)
-        if np.prod(sizes, dtype=float) * self.dtype.itemsize <= 2**25:
-            return self.source.read(box)[tuple(slice(None, None, span.step) for span in spans)].copy()
-        axis = int(np.argmax(np.divide(sizes, self.source.chunks or 1) * (np.array(sizes) > 1)))
-        middle = len(spans[axis]) // 2
-        halves = [
-            [*spans[:axis], half, *spans[axis + 1 :]] for half in (spans[axis][:middle], spans[axis][middle:])
-        ]
-        return np.concatenate([self._read_spans(half) for half in halves], axis)
+
+def read_picks(source: Source, picks: Sequence[Any], most: int = 2**25) -> np.ndarray:
+    """The cells at these ascending positions of each axis. Sparse ones are read `most` bytes at a time."""
+    box = tuple(slice(int(pick[0]), int(pick[-1]) + 1) for pick in picks)
+    sparse = [axis for axis, pick in enumerate(picks) if getattr(pick, "step", None) != 1]
+    if not sparse or box_size(box) * source.dtype.itemsize <= most:
+        values = source.read(box)
+        for axis in sparse:
+            values = values.take(np.subtract(picks[axis], box[axis].start), axis)
+        return values
+    in_chunks = np.divide(box_shape(box), source.chunks or 1)
+    axis = max((axis for axis, pick in enumerate(picks) if len(pick) > 1), key=in_chunks.__getitem__)
+    halves = picks[axis][: len(picks[axis]) // 2], picks[axis][len(picks[axis]) // 2 :]
+    parts = [read_picks(source, [*picks[:axis], half, *picks[axis + 1 :]], most) for half in halves]
+    return np.concatenate(parts, axis)
 
 
 def lazy_variable(
@@ -57,6 +58,5 @@ def source_behind(variable: xr.Variable) -> Source | None:
     if type(data) is not indexing.LazilyIndexedArray or not isinstance(data.array, _Backend):
         return None
     spans = zip(data.key.tuple, data.array.shape, strict=True)
-    return (
-        data.array.source if all(isinstance(k, slice) and range(n)[k] == range(n) for k, n in spans) else None
-    )
+    whole = all(isinstance(k, slice) and range(n)[k] == range(n) for k, n in spans)
+    return data.array.source if whole else None

@@ -13,6 +13,7 @@ from tilewise.runtime.extras import is_instance
 from tilewise.storage.sources.base import Source
 from tilewise.storage.stores.location import Location
 
+_WRAPPERS = ("xarray.", "rioxarray.", "dask.", "tilewise.storage.sources.lazy")
 #: The attributes under which xarray's lazy arrays and dask's tasks keep what they read from.
 _INNER = ("_data", "array", "_array", "source", "datastore", "_manager", "manager", "args", "value")
 
@@ -24,9 +25,7 @@ def backing(value: Any) -> Iterator[Any]:
             yield from backing(item)
     elif isinstance(value, FileManager):
         yield from (path for path in getattr(value, "_args", ())[:1] if isinstance(path, str | os.PathLike))
-    elif type(value).__module__.startswith(
-        ("xarray.", "rioxarray.", "dask.", "tilewise.storage.sources.lazy")
-    ):
+    elif type(value).__module__.startswith(_WRAPPERS):
         yield from backing([getattr(value, name) for name in _INNER if hasattr(value, name)])
     elif not isinstance(value, str):  # In a graph, text is a key.
         yield value

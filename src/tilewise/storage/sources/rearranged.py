@@ -50,9 +50,8 @@ class Rearranged(Source):
         ]
         inside = [intersect(box, self._held) for box in moved]
         order = [self._axes.index(axis) for axis in range(len(self._source.shape))]
-        parts = iter(
-            self._source.read_many([tuple(box[k] for k in order) for box in inside if box_size(box)])
-        )
+        wanted = [tuple(box[k] for k in order) for box in inside if box_size(box)]
+        parts = iter(self._source.read_many(wanted))
         results = []
         for box, part in zip(moved, inside, strict=True):
             if box == part and box_size(part):

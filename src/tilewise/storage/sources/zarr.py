@@ -56,11 +56,8 @@ class ZarrArray(Source):
         """None for what tensorstore cannot open: strings, datetimes, filters and rare codecs."""
         if self.dtype.kind not in "biufc" or not self.shape:
             return None
-        spec = {
-            "driver": "zarr3" if self._metadata["zarr_format"] == 3 else "zarr",
-            "metadata": self._metadata,
-            "store_data_equal_to_fill_value": True,
-        }
+        driver = "zarr3" if self._metadata["zarr_format"] == 3 else "zarr"
+        spec = {"driver": driver, "metadata": self._metadata, "store_data_equal_to_fill_value": True}
         where = self.location.spec(json.dumps(spec | {"fill_missing_data_reads": not self._complete}))
         return where if where.call(bulk.can_open) else None
 
@@ -104,16 +101,11 @@ class ZarrArray(Source):
             return None
         return np.reshape(self.location.exist(self.keys(box)), box_shape(shrink(box, self.shard)))
 
-    def has(self, box: Box) -> bool:
-        return self.resuming and all(self.location.exist(self.keys(box)))
-
     def write(self, box: Box, values: np.ndarray) -> None:
         assert values.shape == box_shape(box)
         shards = list(Tiling(box, self.shard))
         ends = zip(box, self.shard, self.shape, strict=True)
-        assert all(s.start % n == 0 and (s.stop % n == 0 or s.stop == end) for s, n, end in ends), (
-            "not whole shards"
-        )
+        assert all(s.start % n == 0 and (s.stop % n == 0 or s.stop == end) for s, n, end in ends)
         if self.resuming:
             shards = list(compress(shards, np.logical_not(self.location.exist(self.keys(box)))))
         self._store([(shard, values[relative(shard, box)]) for shard in shards])

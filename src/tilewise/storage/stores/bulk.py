@@ -36,6 +36,10 @@ class StoreSpec:
     options: tuple[tuple[str, Any], ...] = field(default=(), repr=False)
     spec: str = ""
 
+    @property
+    def timeout(self) -> float:
+        return dict(self.options).get("timeout", _TIMEOUT)
+
     def call(self, fn: Callable[..., T], *args: Any) -> T:
         """Run one of this module's functions on the store, turning tensorstore's errors into Python's."""
         try:
@@ -43,23 +47,20 @@ class StoreSpec:
         except TimeoutError:
             raise TimeoutError(
                 f"{self.url}: the server did not answer, or kept failing. Check the endpoint, or allow more "
-                f'seconds than storage_options={{"timeout": {dict(self.options).get("timeout", _TIMEOUT)}}}.'
+                f'seconds than storage_options={{"timeout": {self.timeout}}}.'
             ) from None
         except ValueError as error:
             # What follows in brackets is C++ source lines, the spec and the server's echo of the request.
             message = re.split(r" \[[\w -]+=|<\?xml|<Error>", str(error))[0]
-            kind = (
-                PermissionError if message.startswith(("PERMISSION_DENIED", "UNAUTHENTICATED")) else OSError
-            )
+            denied = message.startswith(("PERMISSION_DENIED", "UNAUTHENTICATED"))
+            kind = PermissionError if denied else OSError
             raise kind(f"{self.url}: {message}") from None
 
     def wait(self, future: Any, size: int = 0) -> Any:
         if "://" not in self.url:
             return future.result()
         try:
-            return future.result(
-                dict(self.options).get("timeout", _TIMEOUT) + size / _SLOWEST_BYTES_PER_SECOND
-            )
+            return future.result(self.timeout + size / _SLOWEST_BYTES_PER_SECOND)
         finally:
             future.cancel()
 
@@ -68,13 +69,8 @@ class StoreSpec:
 def _context() -> ts.Context:
     retries = {"max_retries": 8, "initial_delay": "100ms", "max_delay": "4s"}
     # Each thread keeps a malloc arena, so more threads than cores only cost memory.
-    return ts.Context(
-        {
-            "data_copy_concurrency": {"limit": cpu_count()},
-            "s3_request_retries": retries,
-            "http_request_retries": retries,
-        }
-    )
+    retrying = {"s3_request_retries": retries, "http_request_retries": retries}
+    return ts.Context({"data_copy_concurrency": {"limit": cpu_count()}, **retrying})
 
 
 def _kvstore_spec(where: StoreSpec) -> dict[str, Any]:

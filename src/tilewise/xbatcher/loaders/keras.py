@@ -43,9 +43,8 @@ class CustomTFDataset(tf.keras.utils.Sequence):
         return len(self.X_generator)
 
     def __getitem__(self, idx: int) -> tuple[Any, Any]:
-        return _tensor(self.X_generator[idx], self.transform), _tensor(
-            self.y_generator[idx], self.target_transform
-        )
+        inputs = _tensor(self.X_generator[idx], self.transform)
+        return inputs, _tensor(self.y_generator[idx], self.target_transform)
 
 
 def _tensor(batch: Any, transform: Callable[[Any], Any] | None) -> Any:

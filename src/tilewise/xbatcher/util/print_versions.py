@@ -16,19 +16,11 @@ def show_versions(file: TextIO | None = None) -> None:
     Args:
         file: Where to print; standard output by default.
     """
-    installed = {
-        name: next((found.version for found in distributions(name=name)), None) for name in _PACKAGES
-    }
-    sections: dict[str, dict[str, Any]] = {
-        "xbatcher": {"version": f"0.4 API, provided by tilewise {tilewise.__version__}"},
-        "System": {
-            "python": platform.python_version(),
-            "executable": sys.executable,
-            "machine": platform.platform(),
-        },
-        "Dependency": installed,
-    }
+    installed = {name: next((d.version for d in distributions(name=name)), None) for name in _PACKAGES}
+    system = {"python": platform.python_version(), "executable": sys.executable}
+    system["machine"] = platform.platform()
+    version = {"version": f"0.4 API, provided by tilewise {tilewise.__version__}"}
+    sections: dict[str, Any] = {"xbatcher": version, "System": system, "Dependency": installed}
     for title, facts in sections.items():
-        print(
-            f"{title} information:", *(f"  {key}: {fact}" for key, fact in facts.items()), sep="\n", file=file
-        )
+        lines = [f"  {key}: {fact}" for key, fact in facts.items()]
+        print(f"{title} information:", *lines, sep="\n", file=file)

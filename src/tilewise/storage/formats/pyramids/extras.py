@@ -11,33 +11,21 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.coords.frame import Frame
+from tilewise.coords.frame import NODATA_KEYS, SPATIAL_ATTRIBUTE, Frame
 from tilewise.coords.regrid import bare
 
 ATTRIBUTE = "tilewise_source"
 FORMAT = 1
 
-_NOT_KEPT = (
-    "_FillValue",
-    "missing_value",
-    "nodata",
-    "actual_range",
-    "coordinates",
-    "grid_mapping",
-    "spatial_dims",
-)
+_NOT_KEPT = (*NODATA_KEYS, "actual_range", "coordinates", "grid_mapping", SPATIAL_ATTRIBUTE)
 
 
 def pack(
-    frame: Frame,
-    names: Mapping[str, Hashable],
-    spatial: list[str],
-    flipped: list[str],
-    attrs: Mapping[Any, Any],
-    nodata: Any,
+    frame: Frame, names: Mapping[str, Hashable], flipped: list[str], attrs: Mapping[Any, Any], nodata: Any
 ) -> dict[str, Any]:
     """`names` gives the dimension of `frame` for each stored axis. The `flipped` axes' coordinates fall."""
-    shrinking = {names[axis] for axis in spatial if axis in names}
+    shrinking = {names[axis] for axis in "zyx" if axis in names}
+    kept = {name: coord for name, coord in frame.coords.items() if not shrinking & set(coord.dims)}
     extras = {
         "format": FORMAT,
         "dims": names,
@@ -45,9 +33,7 @@ def pack(
         "nodata": None if nodata is None else str(nodata),
         "attrs": {str(key): value for key, value in attrs.items() if key not in _NOT_KEPT},
         "axis_attrs": {str(dim): bare(frame.coords[dim]).attrs for dim in shrinking & set(frame.coords)},
-        "coords": {
-            str(name): _packed(bare(v)) for name, v in frame.coords.items() if not shrinking & set(v.dims)
-        },
+        "coords": {str(name): _packed(bare(coord)) for name, coord in kept.items()},
     }
     # JSON has no NaN, and NumPy reads it back from text.
     text = json.dumps(
@@ -66,16 +52,9 @@ def of_labels(image: Mapping[str, Any]) -> dict[str, Any]:
 def _packed(coord: xr.Variable) -> dict[str, Any]:
     dates = coord.dtype.kind == "O" and coord.size and hasattr(coord.values.flat[0], "calendar")
     coord = xr.coders.CFDatetimeCoder().encode(coord) if dates else coord
-    values = coord.values.astype(
-        {"m": np.int64, "M": np.int64, "S": str, "c": str}.get(coord.dtype.kind, coord.dtype)
-    )
-    return {
-        "dims": coord.dims,
-        "dtype": coord.dtype.str,
-        "data": values,
-        "attrs": coord.attrs,
-        "cftime": bool(dates),
-    }
+    stored = {"m": np.int64, "M": np.int64, "S": str, "c": str}.get(coord.dtype.kind, coord.dtype)
+    packed = {"dims": coord.dims, "dtype": coord.dtype.str, "data": coord.values.astype(stored)}
+    return packed | {"attrs": coord.attrs, "cftime": bool(dates)}
 
 
 def read(attributes: Mapping[str, Any], where: object) -> dict[str, Any]:
@@ -91,9 +70,8 @@ def coordinates(extras: Mapping[str, Any]) -> dict[Hashable, xr.Variable]:
     coords: dict[Hashable, xr.Variable] = {}
     for name, packed in extras.get("coords", {}).items():
         coord = xr.Variable(packed["dims"], np.array(packed["data"], packed["dtype"]), packed["attrs"])
-        coords[name] = (
-            xr.coders.CFDatetimeCoder(use_cftime=True).decode(coord).load() if packed["cftime"] else coord
-        )
+        coder = xr.coders.CFDatetimeCoder(use_cftime=True)
+        coords[name] = coder.decode(coord).load() if packed["cftime"] else coord
     return coords
 
 

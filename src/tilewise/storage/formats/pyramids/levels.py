@@ -7,8 +7,6 @@ from typing import Any
 import zarr
 
 from tilewise.geometry.boxes import Box, Shape, whole
-from tilewise.storage.sources.base import Source
-from tilewise.storage.sources.rearranged import Rearranged
 from tilewise.storage.sources.zarr import ZarrArray
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.zarr import LocationStore
@@ -68,11 +66,6 @@ class Level:
                 f"{self.location} has the shape {stored.shape}, but its pyramid has {len(self.scale)} axes."
             )
         return ZarrArray(self.location, stored, complete=complete), self.cells or whole(stored.shape)
-
-    def source(self, complete: bool = False) -> tuple[Source, Box]:
-        """The cells that count, and where in the array they are."""
-        array, cells = self.open(complete)
-        return Rearranged.of(array, range(len(cells)), cells), cells
 
 
 @dataclass(frozen=True)

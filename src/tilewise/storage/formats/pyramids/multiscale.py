@@ -14,6 +14,7 @@ from tilewise.storage.formats.pyramids import extras, ome, webknossos
 from tilewise.storage.formats.pyramids.levels import LABELS_MARK, Level, Multiscale, require_level
 from tilewise.storage.formats.zarr import documents
 from tilewise.storage.sources.lazy import lazy_variable
+from tilewise.storage.sources.rearranged import Rearranged
 from tilewise.storage.stores.location import Location
 
 
@@ -77,9 +78,8 @@ def describe(location: Location) -> dict[str, Any] | None:
     levels = []
     for level in found.levels:
         array, cells = level.open()
-        levels.append(
-            {"shape": list(box_shape(cells)), "chunks": list(array.chunks or ()), "scale": list(level.scale)}
-        )
+        shape, chunks = list(box_shape(cells)), list(array.chunks or ())
+        levels.append({"shape": shape, "chunks": chunks, "scale": list(level.scale)})
     return {"layout": found.layout, "axes": list(found.names), "labels": found.labels, "levels": levels}
 
 
@@ -87,12 +87,12 @@ def dressed(pyramid: Multiscale, number: int) -> xr.DataArray:
     """One level, with coordinates at the centres of its cells."""
     require_level(pyramid.location, number, len(pyramid.levels))
     level, own = pyramid.levels[number], pyramid.extras
-    source, cells = level.source(complete=number < pyramid.complete)
+    stored, cells = level.open(complete=number < pyramid.complete)
+    source = Rearranged.of(stored, range(len(cells)), cells)
     dims: list[Hashable] = [own.get("dims", {}).get(name, name) for name in pyramid.names]
     coords = extras.coordinates(own)
-    for axis, dim, span, scale, start in zip(
-        pyramid.axes, dims, cells, level.scale, level.translation, strict=True
-    ):
+    axes = zip(pyramid.axes, dims, cells, level.scale, level.translation, strict=True)
+    for axis, dim, span, scale, start in axes:
         if axis.kind in ("space", "time") and dim not in coords:
             sign = -1 if axis.name in own.get("flipped", ()) else 1
             attrs = own.get("axis_attrs", {}).get(dim, {}) | ({"units": axis.unit} if axis.unit else {})

@@ -35,11 +35,10 @@ def read(location: Location) -> Multiscale | None:
         if documents.group_attributes(location / "1") is not None:
             raise ValueError(f"{location} holds several images. Open one of them, such as {location / '0'}.")
         return read(location / "0")
-    entries = body.get("multiscales")
+    entries: Any = body.get("multiscales")
     # Other conventions have a "multiscales" attribute too.
-    if not (
-        isinstance(entries, list) and entries and ("version" in body or {"axes", "version"} & set(entries[0]))
-    ):
+    listed = isinstance(entries, list) and entries
+    if not listed or not ("version" in body or {"axes", "version"} & set(entries[0])):
         return None
     entry = entries[0]
     if "coordinateSystems" in entry:
@@ -53,13 +52,11 @@ def read(location: Location) -> Multiscale | None:
         raise ValueError(f"{location} has OME-Zarr metadata that cannot be read: {error!r}.") from None
     record = journal.parse_record(attributes.get(journal.ATTRIBUTE), location) or {"settings": {}}
     made, parent = record["settings"], documents.parent_of(location)
-    labels = "image-label" in body or (
-        parent is not None and parent.name == "labels" and location.name in label_names(parent.parent)
-    )
+    siblings = label_names(parent.parent) if parent is not None and parent.name == "labels" else []
+    labels = "image-label" in body or location.name in siblings
     own = extras.read(attributes, location)
-    return Multiscale(
-        LAYOUT, location, zarr_format, axes, levels, labels, made.get("method"), own, made.get("levels", 0)
-    )
+    method, complete = made.get("method"), made.get("levels", 0)
+    return Multiscale(LAYOUT, location, zarr_format, axes, levels, labels, method, own, complete)
 
 
 def _axis(axis: str | Mapping[str, Any]) -> PyramidAxis:
@@ -93,13 +90,10 @@ def _composed(holders: Sequence[Mapping[str, Any]], ndim: int) -> tuple[np.ndarr
 def _dataset(level: Level, image: Location, entry: Mapping[str, Any]) -> dict[str, Any]:
     """A level's own transforms, which come before any that `entry` has for all levels."""
     outer, shift = _composed([entry], len(level.scale))
-    return {
-        "path": level.location.url.removeprefix(f"{image.url}/"),
-        "coordinateTransformations": [
-            {"type": "scale", "scale": (level.scale / outer).tolist()},
-            {"type": "translation", "translation": ((level.translation - shift) / outer).tolist()},
-        ],
-    }
+    scale = {"type": "scale", "scale": (level.scale / outer).tolist()}
+    translation = {"type": "translation", "translation": ((level.translation - shift) / outer).tolist()}
+    path = level.location.url.removeprefix(f"{image.url}/")
+    return {"path": path, "coordinateTransformations": [scale, translation]}
 
 
 def attributes(image: Multiscale, name: str, attached: bool = False) -> dict[str, Any]:

@@ -63,9 +63,8 @@ class Dataset:
     def voxel(self) -> tuple[dict[str, float], str]:
         """The size of a voxel at mag 1 by axis, and its unit."""
         scale = self.properties["scale"]
-        factor, unit = (
-            (scale, "nm") if isinstance(scale, list) else (scale["factor"], scale.get("unit", "nm"))
-        )
+        scale = {"factor": scale} if isinstance(scale, list) else scale
+        factor, unit = scale["factor"], scale.get("unit", "nm")
         return dict(zip("xyz", map(float, factor), strict=True)), unit_name(unit, "space") or unit
 
     def mag_of(self, layer: Multiscale, level: Level) -> Shape:
@@ -102,15 +101,12 @@ class Dataset:
                 f"{self.location / PROPERTIES} does not describe layer {name!r}: {error!r}."
             ) from None
         kinds = dict.fromkeys("xyz", "space") | {"c": "channel", "t": "time"}
-        axes = tuple(
-            PyramidAxis(axis, kinds.get(axis), self.voxel[1] if axis in self.voxel[0] else None)
-            for axis in bounds
-        )
+        units = dict.fromkeys("xyz", self.voxel[1])
+        axes = tuple(PyramidAxis(axis, kinds.get(axis), units.get(axis)) for axis in bounds)
         own = _extras(location)
         labels = layer.get("category") == "segmentation"
-        return Multiscale(
-            LAYOUT, location, _FORMATS[layer["dataFormat"]], axes, levels, labels, own.get("method"), own
-        )
+        zarr_format = _FORMATS[layer["dataFormat"]]
+        return Multiscale(LAYOUT, location, zarr_format, axes, levels, labels, own.get("method"), own)
 
     def _level(self, layer: Location, entry: Mapping[str, Any], bounds: Mapping[str, slice]) -> Level:
         mag = dict(zip("xyz", _mag(entry), strict=True))
@@ -137,18 +133,13 @@ class Dataset:
 
     def with_levels(self, layer: Multiscale, levels: Sequence[Level]) -> "Dataset":
         entry = self.layers[layer.location.name]
-        shared = {
-            key: entry["mags"][0][key] for key in ("axisOrder", "channelIndex") if key in entry["mags"][0]
-        }
-        return self.with_layer(
-            entry | {"mags": entry["mags"] + [self._entry(layer, v) | shared for v in levels]}
-        )
+        shared = {key: v for key, v in entry["mags"][0].items() if key in ("axisOrder", "channelIndex")}
+        added = [self._entry(layer, level) | shared for level in levels]
+        return self.with_layer(entry | {"mags": entry["mags"] + added})
 
     def _entry(self, layer: Multiscale, level: Level) -> dict[str, Any]:
-        return {
-            "mag": list(self.mag_of(layer, level)),
-            "path": f"./{layer.location.name}/{level.location.name}",
-        }
+        path = f"./{layer.location.name}/{level.location.name}"
+        return {"mag": list(self.mag_of(layer, level)), "path": path}
 
     def with_new_layer(
         self, layer: Multiscale, cells: Box, dtype: np.dtype, largest: int | None
@@ -177,9 +168,8 @@ class Dataset:
 
 def new_dataset(location: Location, voxel: Sequence[float], unit: str) -> Dataset:
     scale = {"factor": list(voxel), "unit": unit}
-    return Dataset(
-        location, {"id": {"name": location.name, "team": ""}, "scale": scale, "dataLayers": [], "version": 1}
-    )
+    name = {"name": location.name, "team": ""}
+    return Dataset(location, {"id": name, "scale": scale, "dataLayers": [], "version": 1})
 
 
 def update(location: Location, change: Callable[[Dataset], Dataset]) -> None:
@@ -213,9 +203,8 @@ def _bounds(layer: Mapping[str, Any], entry: Mapping[str, Any]) -> dict[str, sli
     box, channel = layer["boundingBox"], entry.get("channelIndex", 0)
     spans = zip("xyz", box["topLeft"], (box["width"], box["height"], box["depth"]), strict=True)
     bounds = {axis: slice(start, start + size) for axis, start, size in spans}
-    bounds["c"] = slice(
-        channel, channel + layer.get("numChannels", 3 if layer.get("elementClass") == "uint24" else 1)
-    )
+    channels = layer.get("numChannels", 3 if layer.get("elementClass") == "uint24" else 1)
+    bounds["c"] = slice(channel, channel + channels)
     order = dict(entry.get("axisOrder") or {"c": 0, "x": 1, "y": 2, "z": 3})
     for axis in layer.get("additionalAxes") or ():
         bounds[axis["name"]], order[axis["name"]] = slice(*axis["bounds"]), axis["index"]

@@ -42,9 +42,7 @@ class ResultArray:
         Nodata other than NaN goes under `nodata`, which rioxarray reads: under `_FillValue`, xarray would
         turn classes into floats.
         """
-        attrs = {
-            key: value for key, value in self.attrs.items() if key not in ("_FillValue", "missing_value")
-        }
+        attrs = {key: self.attrs[key] for key in self.attrs if key not in ("_FillValue", "missing_value")}
         # rioxarray gives every raster a scale of 1 and an offset of 0, which xarray would decode to floats.
         packed = np.any(attrs.get("scale_factor", 1) != 1) or np.any(attrs.get("add_offset", 0) != 0)
         if not packed:
@@ -89,10 +87,8 @@ def describe_group(
         group.coordinates().to_zarr(template.store, mode="a", zarr_format=version, consolidated=False)
     for name, array in group.arrays.items():
         dims = [str(dim) for dim in array.frame.dims]
-        stored = {
-            key: np.asarray(v).tolist() if isinstance(v, np.generic | np.ndarray) else v
-            for key, v in array.stored_attrs().items()
-        }
+        stored = array.stored_attrs()
+        stored |= {key: v.tolist() for key, v in stored.items() if isinstance(v, np.generic | np.ndarray)}
         # xarray takes a v2 fill value for nodata, and wants a v3 `_FillValue` encoded.
         fill = stored.pop("_FillValue", None)
         if version == 2:

@@ -60,9 +60,7 @@ def _read(store: Any, location: Location | None, ours: bool = False) -> Any:
     """An array, an xarray group, or the arrays of any other group by name. A zip file has no `location`."""
 
     def source(array: zarr.Array) -> Source:
-        return (
-            as_source(array) if location is None else ZarrArray(location / array.path, array, complete=ours)
-        )
+        return ZarrArray(location / array.path, array, complete=ours) if location else as_source(array)
 
     node = zarr.open(store, mode="r")
     if isinstance(node, zarr.Array):
@@ -75,9 +73,7 @@ def _read(store: Any, location: Location | None, ours: bool = False) -> Any:
         raw = xr.Dataset()
     if not raw.variables:
         members = node.members(max_depth=None)
-        return {
-            name: _array(array, source(array)) for name, array in members if isinstance(array, zarr.Array)
-        }
+        return {name: _array(item, source(item)) for name, item in members if isinstance(item, zarr.Array)}
     sources = {}
     for name, variable in list(raw.data_vars.variables.items()):
         if variable.dtype.kind in "biufc" and variable.ndim:

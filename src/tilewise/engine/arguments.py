@@ -1,4 +1,4 @@
-"""Arguments that have a value per dimension."""
+"""Checking arguments: those with a value per dimension, choices, and numbers that must fit a dtype."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -89,3 +89,29 @@ def piece_lengths(name: str, value: Any, frame: Frame, aliases: Mapping[Any, Any
     elif not frame.spatial:
         value = dict.fromkeys(frame.dims, value)
     return {frame.dims.index(dim): n for dim, n in extents(name, value, frame).items()}
+
+
+def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if not isinstance(value, str | int | None) or value not in choices:
+        raise ValueError(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, choices))}.")
+    return value
+
+
+def held_by(dtype: np.dtype, value: Any) -> Any:
+    """`value` as a scalar of `dtype`, or None. Floats may round; nothing may wrap, overflow or lose a fraction."""
+    if value is None or isinstance(value, str) or dtype.hasobject or np.ndim(value):
+        return None
+    try:
+        with np.errstate(over="raise"):
+            held = np.array(int(value) if dtype.kind in "biu" else value, dtype)[()]
+    except (ArithmeticError, TypeError, ValueError):
+        return None
+    return held if dtype.kind not in "biu" or int(held) == value else None
+
+
+def fitting_value(name: str, value: Any, dtype: np.dtype) -> Any:
+    if (held := held_by(dtype, value)) is None:
+        raise ValueError(
+            f"{name}={value!r} does not fit {dtype}. Choose a value of that type, or a wider dtype."
+        )
+    return held

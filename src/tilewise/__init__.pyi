@@ -1,0 +1,17 @@
+from .adapters.tfds import from_tfds as from_tfds
+from .engine.plans import plan as plan
+from .jobs.batches.batch import Batch as Batch
+from .jobs.downsample.api import downsample as downsample
+from .jobs.predict.api import predict as predict
+from .jobs.predict.stitcher import Stitcher as Stitcher
+from .jobs.pyramid.api import pyramid as pyramid
+from .jobs.rebatch import rebatch as rebatch
+from .jobs.split.api import split as split
+from .jobs.table.api import Table as Table
+from .jobs.table.schema import Field as Field
+from .jobs.transform.api import transform as transform
+from .jobs.windows.api import Windows as Windows
+from .jobs.windows.api import windows as windows
+from .storage.opening import open as open
+
+__version__: str
