@@ -11,29 +11,59 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from tilewise.runtime.forks import PerProcess, forked
 
 T = TypeVar("T")
 
+_GONE = (BrokenPipeError, EOFError, pickle.UnpicklingError)
+
 
 class _Sidecar:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        command = [sys.executable, "-c", "from tilewise.runtime.sidecar import serve; serve()"]
-        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        self._process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
+        self._process: Any = None
 
     def call(self, fn: Callable[..., T], args: tuple[Any, ...]) -> T:
         request = pickle.dumps((fn, args), pickle.HIGHEST_PROTOCOL)
         with self._lock:
-            self._process.stdin.write(request)
-            self._process.stdin.flush()
-            error, result = pickle.load(self._process.stdout)
+            try:
+                error, result = self._ask(request)
+            except _GONE:  # It was killed. Asking again is safe, since calls only read or write whole values.
+                try:
+                    error, result = self._ask(request)
+                except _GONE as gone:
+                    raise OSError(
+                        "The helper process that reads Zarr for a forked process died twice. It may have run out "
+                        'of memory. Start workers with "spawn", which needs no helper.'
+                    ) from gone
         if error is not None:
             raise error
         return result
+
+    def _ask(self, request: bytes) -> Any:
+        # The helper is kept only once it has answered in full. After an interruption, its pipe would hold
+        # this request's answer, and every later request would get the answer to the one before.
+        process, self._process = self._process or _start(), None
+        try:
+            process.stdin.write(request)
+            process.stdin.flush()
+            reply = pickle.load(process.stdout)
+        except BaseException:
+            process.kill()
+            with suppress(BrokenPipeError), process:  # Leaving it closes the pipes and reaps the process.
+                pass
+            raise
+        self._process = process
+        return reply
+
+
+def _start() -> Any:
+    command = [sys.executable, "-c", "from tilewise.runtime.sidecar import serve; serve()"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env)
 
 
 _SIDECAR = PerProcess(_Sidecar)
