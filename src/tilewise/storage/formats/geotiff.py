@@ -74,7 +74,9 @@ def open(location: Location, level: int) -> xr.DataArray:
     with _quietly() as rasterio:
         with rasterio.open(path) as file:
             require_level(path, level, 1 + len(file.overviews(1)))
-        with rioxarray.open_rasterio(path, cache=False, **options) as like:
+        # Without a lock, rioxarray stays out of xarray's cache of open files. There it could push out a
+        # NetCDF file, which would then be closed while another thread is in that library.
+        with rioxarray.open_rasterio(path, cache=False, lock=False, **options) as like:
             variable = lazy_variable(_Raster(path, like, options), like.dims, like.attrs)
     variable.attrs.pop(journal.ATTRIBUTE, None)
     array = xr.DataArray(variable, like.coords, name=like.name)

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 import xarray as xr
+from xarray.backends import NetCDF4DataStore
 
-from tilewise.geometry.boxes import Tiling, whole
+from tilewise.geometry.boxes import Shape, Tiling, whole
 from tilewise.runtime.extras import require
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.pyramids.levels import require_level
-from tilewise.storage.formats.zarr.groups import ResultGroup
+from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup
+from tilewise.storage.sources.hdf5_lock import LOCK, alone_in_hdf5
 from tilewise.storage.sources.zarr import ZarrArray
 from tilewise.storage.stores.location import Location
 
@@ -27,11 +30,12 @@ def recognises(location: Location) -> bool:
 def open(location: Location, level: int) -> xr.Dataset:
     require_level(location, level, 1)
     netcdf4, path = require("netCDF4", "netcdf"), location.path
-    with netcdf4.Dataset(path) as file:
+    with alone_in_hdf5(), netcdf4.Dataset(path) as file:
         # The library reads what is missing from a classic file as zeros.
         if file.data_model.startswith("NETCDF3") and path.stat().st_size < (least := _classic_size(file)):
             raise OSError(f"it is truncated: {path.stat().st_size} bytes of at least {least}")
-    return xr.open_dataset(path, engine="netcdf4", decode_coords="all", cache=False)
+    with alone_in_hdf5():
+        return xr.open_dataset(path, engine="netcdf4", decode_coords="all", cache=False, lock=LOCK)
 
 
 def _classic_size(file: Any) -> int:
@@ -51,7 +55,7 @@ def _classic_size(file: Any) -> int:
 
 
 def read_record(location: Location) -> str | None:
-    with require("netCDF4", "netcdf").Dataset(location.path) as file:
+    with alone_in_hdf5(), require("netCDF4", "netcdf").Dataset(location.path) as file:
         return getattr(file, journal.ATTRIBUTE, None)
 
 
@@ -63,28 +67,43 @@ def check(group: ResultGroup) -> None:
 
 
 def write(out: Location, group: ResultGroup, cells: Mapping[Any, ZarrArray], record: str) -> None:
-    group.coordinates().assign_attrs({journal.ATTRIBUTE: record}).to_netcdf(out.path, engine="netcdf4")
-    with require("netCDF4", "netcdf").Dataset(out.path, "a") as file:
+    coordinates = group.coordinates().assign_attrs({journal.ATTRIBUTE: record})
+    with alone_in_hdf5():
+        with closing(NetCDF4DataStore.open(out.url, "w", lock=LOCK)) as store:
+            coordinates.dump_to_store(store)
+        file = require("netCDF4", "netcdf").Dataset(out.path, "a")
+    try:
         for name, array in group.arrays.items():
-            source, stored = cells[name], array.stored_attrs()
-            for dim, n in array.frame.sizes.items():
-                if dim not in file.dimensions:
-                    file.createDimension(dim, n)
-            if array.dtype == bool:  # xarray's way of storing booleans.
-                stored["dtype"] = "bool"
-            chunks = [max(1, min(c, n)) for c, n in zip(source.chunks or (), source.shape, strict=True)]
-            variable = file.createVariable(
-                name,
-                np.int8 if array.dtype == bool else array.dtype,
-                array.frame.dims,
-                compression="zlib",
-                complevel=1,
-                fletcher32=bool(chunks),
-                chunksizes=chunks or None,
-                fill_value=stored.pop("_FillValue", False),
-            )
-            variable.setncatts(stored)
-            variable.set_auto_maskandscale(False)
-            variable.set_var_chunk_cache(2**20)
+            source = cells[name]
+            with alone_in_hdf5():
+                variable = _create_variable(file, name, array, source.chunks or ())
             for box in Tiling(whole(source.shape), source.shard):
-                variable[box or ...] = source.read(box).view(variable.dtype)
+                values = source.read(box).view(variable.dtype)
+                with alone_in_hdf5():  # Only for a block at a time, so that other threads' reads go on.
+                    variable[box or ...] = values
+    finally:
+        with alone_in_hdf5():
+            file.close()
+
+
+def _create_variable(file: Any, name: str, array: ResultArray, chunks: Shape) -> Any:
+    stored = array.stored_attrs()
+    for dim, n in array.frame.sizes.items():
+        if dim not in file.dimensions:
+            file.createDimension(dim, n)
+    if array.dtype == bool:  # xarray's way of storing booleans.
+        stored["dtype"] = "bool"
+    variable = file.createVariable(
+        name,
+        np.int8 if array.dtype == bool else array.dtype,
+        array.frame.dims,
+        compression="zlib",
+        complevel=1,
+        fletcher32=bool(chunks),
+        chunksizes=[max(1, min(c, n)) for c, n in zip(chunks, array.frame.shape, strict=True)] or None,
+        fill_value=stored.pop("_FillValue", False),
+    )
+    variable.setncatts(stored)
+    variable.set_auto_maskandscale(False)
+    variable.set_var_chunk_cache(2**20)
+    return variable

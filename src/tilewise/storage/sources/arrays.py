@@ -15,9 +15,11 @@ from numpy.lib.array_utils import byte_bounds
 from xarray.backends.file_manager import FILE_CACHE
 
 from tilewise.geometry.boxes import Box, Shape, as_view
+from tilewise.runtime.extras import is_instance
 from tilewise.runtime.forks import PerProcess, delaying_fork, forked, on_fork
 from tilewise.runtime.sidecar import call_unforked
 from tilewise.storage.sources.base import Source, native, read_as
+from tilewise.storage.sources.hdf5_lock import alone_in_hdf5
 from tilewise.storage.sources.origins import locations_behind
 from tilewise.storage.stores import bulk
 from tilewise.storage.stores.location import Location
@@ -103,7 +105,8 @@ class IndexedSource(Source):
 
     def read(self, box: Box) -> np.ndarray:
         handle = self._handle if os.getpid() == self._pid else self._own.get()
-        with delaying_fork():
+        # Outside the wheels, h5py shares its HDF5 library with netCDF.
+        with alone_in_hdf5() if is_instance(handle, "h5py", "Dataset") else delaying_fork():
             return read_as(handle[box], self.dtype)
 
 
