@@ -46,7 +46,7 @@ class AddedLevels(Output):
         path = level.location.url.removeprefix(f"{self.location.url}/")
         for key in sorted(keys, reverse=True):  # In v2, the attributes go before their array.
             self._documents[f"{path}/{key}"] = json.loads(keys[key].to_bytes())
-        return ZarrArray(level.location, array, resuming=self.resuming)
+        return ZarrArray(level.location, array, resuming=self.resuming, complete=True)
 
     def _commit(self) -> None:
         for key, document in self._documents.items():

@@ -57,7 +57,7 @@ class ZarrOutput(Output):
     def sink(self, path: str) -> ZarrArray:
         """The template's array at `path`, to write to, and to read back in a later stage."""
         array = zarr.open_array(self.template.store, path=path, zarr_format=self._zarr_format)
-        return ZarrArray(self.building / path, array, resuming=self.resuming)
+        return ZarrArray(self.building / path, array, resuming=self.resuming, complete=True)
 
     def add_file(self, key: str, content: bytes) -> None:
         """A small file that is not Zarr's, to store at the commit."""

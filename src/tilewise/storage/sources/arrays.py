@@ -20,7 +20,7 @@ from tilewise.runtime.forks import PerProcess, delaying_fork, forked, on_fork
 from tilewise.runtime.sidecar import call_unforked
 from tilewise.storage.sources.base import Source, native, read_as
 from tilewise.storage.sources.hdf5_lock import alone_in_hdf5
-from tilewise.storage.sources.origins import locations_behind
+from tilewise.storage.sources.origins import backing, locations_behind, require_still_stored
 from tilewise.storage.stores import bulk
 from tilewise.storage.stores.location import Location
 
@@ -107,7 +107,9 @@ class IndexedSource(Source):
         handle = self._handle if os.getpid() == self._pid else self._own.get()
         # Outside the wheels, h5py shares its HDF5 library with netCDF.
         with alone_in_hdf5() if is_instance(handle, "h5py", "Dataset") else delaying_fork():
-            return read_as(handle[box], self.dtype)
+            values = read_as(handle[box], self.dtype)
+        require_still_stored(backing(handle))
+        return values
 
 
 def _fresh_copy(handle: Any) -> Any:
@@ -149,6 +151,9 @@ class TensorStoreSource(Source):
         # Made now, since a forked child may not call into tensorstore even for this.
         self._pickled = cloudpickle.dumps(self._store)
         self._locations = list(locations_behind(store))
+        keys = ("zarr.json", ".zarray", "attributes.json", "info") if store.kvstore is not None else ()
+        in_folder = keys and store.kvstore.path[-1:] in ("", "/")
+        self._metadata = next((key for key in keys if in_folder and bulk.holds(store, key)), None)
 
     def locations(self) -> Iterable[Location]:
         return self._locations
@@ -158,8 +163,8 @@ class TensorStoreSource(Source):
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         if self._store is None or forked():
-            return call_unforked(bulk.read_pickled, self._pickled, boxes)
-        return bulk.read_store(self._store, boxes)
+            return call_unforked(bulk.read_pickled, self._pickled, boxes, self._metadata)
+        return bulk.read_store(self._store, boxes, self._metadata)
 
 
 def from_tensorstore(store: Any) -> Source:

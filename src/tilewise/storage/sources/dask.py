@@ -15,7 +15,7 @@ from tilewise.geometry.boxes import Box, Shape, box_shape, intersect, relative
 from tilewise.runtime.budget import cpu_count
 from tilewise.runtime.forks import PerProcess, delaying_fork, forked
 from tilewise.storage.sources.base import Source, native, read_as
-from tilewise.storage.sources.origins import locations_behind
+from tilewise.storage.sources.origins import backing, locations_behind, require_still_stored
 from tilewise.storage.stores.location import Location
 
 # dask's own pool hangs when it is inherited through a fork.
@@ -59,7 +59,10 @@ class DaskSource(Source):
         keys = [(self.dask.name, *position) for position in positions]
         if not self.on_cluster:
             with delaying_fork():
-                return dask.threaded.get(dask.optimization.cull(self._graph, keys)[0], keys, pool=_POOL.get())
+                graph = dask.optimization.cull(self._graph, keys)[0]
+                chunks = dask.threaded.get(graph, keys, pool=_POOL.get())
+            require_still_stored(backing(graph))
+            return chunks
         if forked() and os.getpid() != self._pid:
             raise RuntimeError(
                 "A forked process cannot reach data held on a Dask cluster. Use num_workers=0, or an array "

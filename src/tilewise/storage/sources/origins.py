@@ -1,16 +1,19 @@
 """Where another library's array is stored."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorstore as ts
 import zarr
 from xarray.backends.file_manager import FileManager
+from zarr.core.sync import sync
+from zarr.storage import FsspecStore, LocalStore, ObjectStore
 
 from tilewise.runtime.extras import is_instance
 from tilewise.storage.sources.base import Source
+from tilewise.storage.stores.bulk import vanished
 from tilewise.storage.stores.location import Location
 
 _WRAPPERS = ("xarray.", "rioxarray.", "dask.", "tilewise.storage.sources.lazy")
@@ -50,3 +53,13 @@ def _path_of(part: Any) -> Any:
     if is_instance(part, "h5py", "Dataset"):
         return part.file.filename
     return part if isinstance(part, str | os.PathLike) else None
+
+
+def require_still_stored(parts: Iterable[Any]) -> None:
+    """After a read through zarr-python, refuse the arrays among `parts` whose store has gone."""
+    for array in parts:
+        if isinstance(array, zarr.Array) and isinstance(array.store, LocalStore | FsspecStore | ObjectStore):
+            key = array.store_path / ("zarr.json" if array.metadata.zarr_format == 3 else ".zarray")
+            root = getattr(array.store, "root", None)
+            if not ((root / key.path).is_file() if root else sync(key.exists())):
+                raise vanished(array.store_path)

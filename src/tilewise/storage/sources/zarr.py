@@ -82,9 +82,21 @@ class ZarrArray(Source):
         return [self._zarr.metadata.encode_chunk_key(at) for at in tiles_touching(box, self.shard)]
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
-        if self._bulk is not None:
-            return self._bulk.call(bulk.read, boxes)
-        return [self._read_slowly(box) for box in boxes]
+        arrays = self._bulk.call(bulk.read, boxes) if self._bulk else list(map(self._read_slowly, boxes))
+        # On a server the question costs a request, so it is asked only if a chunk may have been missing.
+        if not self._complete and (self.location.local or any(map(self._may_lack_a_chunk, arrays))):
+            key = "zarr.json" if self._metadata["zarr_format"] == 3 else ".zarray"
+            if not self.location.exist([key])[0]:
+                raise bulk.vanished(self.location)
+        return arrays
+
+    def _may_lack_a_chunk(self, values: np.ndarray) -> bool:
+        """Whether any of a few cells, at least one from each chunk, has the fill value."""
+        if self._bulk is None or not values.size:
+            return True
+        picks = [[*range(0, n, side), n - 1] for n, side in zip(values.shape, self.chunks or (), strict=True)]
+        cells = values[np.ix_(*picks)]
+        return bool(((cells == (self._zarr.fill_value or 0)) | (cells != cells)).any())
 
     def _read_slowly(self, box: Box) -> np.ndarray:
         keys = self.keys(box)

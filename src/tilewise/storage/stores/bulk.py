@@ -153,13 +153,26 @@ def _unpickled(pickled: bytes) -> Any:
     return pickle.loads(pickled)
 
 
-def read_pickled(pickled: bytes, boxes: Sequence[Box]) -> list[np.ndarray]:
+def read_pickled(pickled: bytes, boxes: Sequence[Box], metadata: str | None) -> list[np.ndarray]:
     """Read from a user's own store, which arrives as its pickle."""
-    return read_store(_unpickled(pickled), boxes)
+    return read_store(_unpickled(pickled), boxes, metadata)
 
 
-def read_store(store: Any, boxes: Sequence[Box]) -> list[np.ndarray]:
-    return [future.result() for future in [store[box].read() for box in boxes]]
+def read_store(store: Any, boxes: Sequence[Box], metadata: str | None) -> list[np.ndarray]:
+    """`metadata` is the key that shows that the store is still there."""
+    arrays = [future.result() for future in [store[box].read() for box in boxes]]
+    if metadata and not holds(store, metadata):
+        raise vanished(store.kvstore.url)
+    return arrays
+
+
+def holds(store: Any, key: str) -> bool:
+    return bool(store.kvstore.read(key, byte_range=slice(0, 0)).result().state == "value")
+
+
+def vanished(where: object) -> FileNotFoundError:
+    """Zarr reads a missing chunk as the fill value, so a store that has gone would read as all fill."""
+    return FileNotFoundError(f"{where} is gone: it was moved or deleted after it was opened. Open it again.")
 
 
 def write_in_flight(shard_bytes: int) -> int:
