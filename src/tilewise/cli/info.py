@@ -1,13 +1,12 @@
 """`tilewise info`."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import xarray as xr
 
 from tilewise.coords.affine import transform_of
-from tilewise.coords.frame import Frame
+from tilewise.coords.fingerprint import crs_name
 from tilewise.engine.display import text_table
 from tilewise.engine.inputs import take_input
 from tilewise.jobs.table.api import Table
@@ -50,7 +49,8 @@ def describe(path: str, storage_options: Mapping[str, Any] | None) -> dict[str, 
 def _array(array: xr.DataArray) -> dict[str, Any]:
     given = take_input(array)
     (variable,) = given.variables.values()
-    transform = transform_of(given.frame) if given.frame.grid_mapping else None
+    name = given.frame.grid_mapping
+    transform = None if name is None else transform_of(given.frame)
     nodata = variable.nodata
     shard = getattr(variable.source, "shard", None)
     return {
@@ -60,17 +60,9 @@ def _array(array: xr.DataArray) -> dict[str, Any]:
         "chunks": variable.source.chunks,
         "shards": array.encoding.get("shards") or shard,
         "nodata": nodata if nodata is None or abs(nodata) < float("inf") else str(nodata),
-        "crs": _crs(given.frame),
+        "crs": None if name is None else crs_name(given.frame.coords[name].attrs),
         "transform": None if transform is None else transform.ravel().tolist(),
     }
-
-
-def _crs(frame: Frame) -> str | None:
-    """Its code, which ends its WKT if it has one; else its name."""
-    attrs = {} if frame.grid_mapping is None else frame.coords[frame.grid_mapping].attrs
-    text = attrs.get("crs_wkt") or attrs.get("spatial_ref") or attrs.get("grid_mapping_name")
-    code = re.search(r'(?:AUTHORITY|ID)\["(\w+)", ?"?(\w+)"?\]\]$', text or "")
-    return f"{code[1]}:{code[2]}" if code else text
 
 
 def as_text(facts: Mapping[str, Any]) -> str:

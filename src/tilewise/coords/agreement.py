@@ -1,6 +1,7 @@
 """Whether two arrays lie on the same cells."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,11 @@ def _same_values(a: np.ndarray, b: np.ndarray) -> bool:
 def _same_crs(a: Frame, b: Frame) -> bool:
     if a.grid_mapping is None or b.grid_mapping is None:
         return True
-    first, second = (frame.coords[frame.grid_mapping].attrs for frame in (a, b))
+    return same_crs(a.coords[a.grid_mapping].attrs, b.coords[b.grid_mapping].attrs)
+
+
+def same_crs(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> bool:
+    """Given the attributes of two CRS coordinates. Libraries spell one CRS in many ways."""
     texts = [attrs.get("crs_wkt") or attrs.get("spatial_ref") for attrs in (first, second)]
     if not all(texts):
         parameters = (first.keys() & second.keys()) - {"GeoTransform"}

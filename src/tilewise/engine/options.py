@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any, TypedDict, TypeVar
 
+from tilewise.coords.fingerprint import fingerprint
+from tilewise.coords.frame import Frame
 from tilewise.engine.arguments import one_of
 from tilewise.runtime.budget import DEFAULT_MEMORY, BudgetTooSmall, parse_memory
 from tilewise.runtime.executors import choose_executor
@@ -90,10 +92,13 @@ class Options:
         if not isinstance(self.tag, str | None):
             raise TypeError(f"tag must be a string, not {self.tag!r}.")
 
-    def request(self, job: str, own: Mapping[str, Any], sources: Iterable[Location] = ()) -> Request:
-        """For the job's output. Resuming compares `own` and the layout; budgets and executors may change."""
+    def request(
+        self, job: str, own: Mapping[str, Any], frame: Frame, sources: Iterable[Location] = ()
+    ) -> Request:
+        """For the job's output. Resuming compares `own`, the layout, and the coordinates and CRS of `frame`."""
         shared = {name: getattr(self, name) for name in _COMPARED}
-        return Request(self.if_exists, {"job": job, **own, **shared}, self.shard_bytes, sources)
+        place = {} if self.out is None else fingerprint(frame)
+        return Request(self.if_exists, {"job": job, **own, **shared}, place, self.shard_bytes, sources)
 
     def slots(self, each: int, reserved: int = 0) -> tuple[int, int]:
         """How many tasks of `each` bytes fit the budget beside `reserved`: on one machine, and on all together."""

@@ -75,7 +75,7 @@ def downsample(
     settings = {"factor": factors, "reduction": reductions, **given.geometry()}
 
     def arrange(options: Options) -> Job:
-        request = options.request("downsample", settings, locations_of(given.sources))
+        request = options.request("downsample", settings, given.frame, locations_of(given.sources))
         result = Result(group, options, request, labelled=given.labelled, several=given.several)
         filling = [replace(cascade, sinks=(None, result.sinks[key])) for key, cascade in cascades.items()]
         work = plan_work(filling, options, "downsample", result.at_end)

@@ -107,14 +107,15 @@ def _plan(model: Model, windows: Windows, batch_size: int, settings: Settings, o
     for output in stitched:
         output.geometry.check_spacing(to_geotiff, stacklevel=4)
     group = ResultGroup({output.name: output.array() for output in stitched}, {})
-    compared = data.geometry() | windows._placement.settings() | _comparable(settings, stitched)
+    compared = data.geometry() | {"model output": signature}
+    compared |= windows._placement.settings() | _comparable(settings, stitched)
     sources = data.sources + ([settings.mask.source] if settings.mask else [])
     outputs = batch_size * sum(math.prod(shape) * kind.itemsize for _, shape, kind in signature)
     # Batches being cut, in use and prepared; outputs from planning, in use, and being converted.
     fixed = 3 * batch + (3 + model.runner.ahead + remote) * outputs + min(PIECE, 8 * outputs)
 
     def arrange(options: Options) -> tuple[Result, Schedule]:
-        request = options.request("predict", compared | {"model output": signature}, locations_of(sources))
+        request = options.request("predict", compared, data.frame, locations_of(sources))
         result = Result(group, options, request, labelled=data.labelled, several=signature[0][0] is not None)
         return result, schedule(stitched, result, footprint, batch_size, fixed)
 

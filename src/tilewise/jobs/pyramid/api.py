@@ -128,7 +128,7 @@ def pyramid(
     source = Rearranged.of(variable.source, order, shifted, dtype)
     cascade = Cascade(source, cells, target.steps, (), reduction)
     settings = given.geometry() | {"axes": "".join(named)}
-    return options.fitting(partial(_writing, target, cascade, layouts, settings, image))
+    return options.fitting(partial(_writing, target, cascade, layouts, settings, given.frame, image))
 
 
 def _refuse(doing: str, **keywords: Any) -> None:
@@ -163,6 +163,7 @@ def _writing(
     cascade: Cascade,
     layouts: LevelLayouts,
     settings: dict[str, Any],
+    frame: Frame,
     image: Multiscale | None,
     options: Options,
 ) -> Job:
@@ -175,7 +176,7 @@ def _writing(
         "units": [axis.unit for axis in stored.axes],
         "origin": [stored.levels[0].translation, [span.start for span in cascade.cells]],
     }
-    request = options.request("pyramid", settings, cascade.source.locations())
+    request = options.request("pyramid", settings, frame, cascade.source.locations())
     output = ZarrOutput(target.root, request, consolidate=False)
 
     inner = stored.location.url.removeprefix(target.root.url).lstrip("/")

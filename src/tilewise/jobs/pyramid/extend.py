@@ -1,6 +1,7 @@
 """Adding the missing levels to an OME-Zarr image or a webknossos layer."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,7 +32,8 @@ def extend(data: Any, method: Any, ignore: Any, levels: int | None, factors: Any
             'is not one. Say where to write, as in tw.pyramid(data, "image.ome.zarr").'
         )
 
-    (variable,) = take_input(multiscale.dressed(pyramid, len(pyramid.levels) - 1)).variables.values()
+    coarsest = take_input(multiscale.dressed(pyramid, len(pyramid.levels) - 1))
+    (variable,) = coarsest.variables.values()
     usual = pyramid.method or ("mode" if pyramid.labels else None)
     reduction = Reduction.of(variable, method or usual, ignore)
     array, cells = pyramid.levels[-1].open(complete=len(pyramid.levels) <= pyramid.complete)
@@ -46,7 +48,8 @@ def extend(data: Any, method: Any, ignore: Any, levels: int | None, factors: Any
     details = {"out": pyramid.location, "method": reduction.method}
     if not new:
         return Job(Plan("pyramid", 0, 0, 0, 0, details), partial(multiscale.all_levels, pyramid.location))
-    request = options.request("pyramid", {**reduction.settings, "steps": steps, "source shape": shape})
+    settings = {**reduction.settings, "steps": steps, "source shape": shape}
+    request = replace(options, out=pyramid.location).request("pyramid", settings, coarsest.frame)
     output = AddedLevels(pyramid, new, request)
     sinks = [output.sink(v, layouts.describe(b, output.shard_bytes)) for v, b in zip(new, boxes, strict=True)]
     source = Rearranged.of(array, range(len(shape)), whole(shape))

@@ -22,7 +22,7 @@ from tilewise.jobs.table.layout import (
 )
 from tilewise.jobs.table.schema import Fields, TypedSamples, from_json, parse_schema, ragged_axes, to_json
 from tilewise.jobs.transform.feed import Feed
-from tilewise.jobs.transform.samples import check_samples, field_hints, sample_locations
+from tilewise.jobs.transform.samples import check_samples, field_hints, frame_of, sample_locations
 from tilewise.jobs.transform.tasks import Mapper, Outcome, SampleRun
 from tilewise.jobs.transform.writer import Encoding, TableWriter
 from tilewise.jobs.windows.api import Windows
@@ -142,7 +142,10 @@ class _Run:
             "batch_size": mapper.batch_size,
         }
         assert options.out is not None
-        request = options.request("transform", settings, sample_locations(samples))
+        request = options.request("transform", settings, frame_of(samples), sample_locations(samples))
+        if isinstance(samples, Windows):  # Other windows over the same scene can be as many.
+            laid = samples._input.geometry() | samples._placement.settings()
+            request = replace(request, place={**request.place, **laid})
         self._output = ZarrOutput(options.out, request)
         unfinished = self._output.resuming and not self._output.finished
         self._earlier = Checkpoint.load(self._output.building) if unfinished else None

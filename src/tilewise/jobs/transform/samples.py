@@ -6,9 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
+from tilewise.coords.frame import Frame
 from tilewise.jobs.batches.passes import Batched
 from tilewise.jobs.table.schema import Field, Fields
+from tilewise.jobs.windows.api import Windows
 from tilewise.models.arrays import map_leaves
 from tilewise.runtime.extras import is_instance
 from tilewise.storage.sources.base import locations_of
@@ -60,6 +63,13 @@ def fetch(samples: Any, start: int, stop: int) -> Sequence[Any] | None:
     if not isinstance(found, list) or len(found) != stop - start:
         raise TypeError(f"it gave a {type(found).__name__}, not a list of {stop - start} samples")
     return found
+
+
+def frame_of(samples: Any) -> Frame:
+    """The coordinates of samples that have any."""
+    if isinstance(samples, Windows):
+        return samples._input.frame
+    return Frame.of(samples) if isinstance(samples, xr.DataArray) else Frame({})
 
 
 def sample_locations(samples: Any) -> Iterator[Location]:

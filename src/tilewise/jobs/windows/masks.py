@@ -9,12 +9,12 @@ import numpy as np
 import xarray as xr
 
 from tilewise.coords.agreement import require_agreement
+from tilewise.coords.fingerprint import digest
 from tilewise.coords.frame import Frame
 from tilewise.engine.inputs import take_input
 from tilewise.geometry.boxes import Tiling, whole
 from tilewise.geometry.grid import Grid
 from tilewise.jobs.windows.cutter import Cutter
-from tilewise.jobs.windows.placement import digest
 from tilewise.storage.sources.base import Source
 
 _STRIP = 2**24

@@ -1,6 +1,5 @@
 """Where a set of windows lies, and how it is labelled: everything about it but the cells."""
 
-import hashlib
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from tilewise.coords.fingerprint import digest
 from tilewise.coords.frame import Frame
 from tilewise.coords.windowed import WINDOW, frame_of_window, frame_of_windows
 from tilewise.geometry.boxes import Box
@@ -117,8 +117,3 @@ class Placement:
             own = frame.only([*first, *(names.get(dim, dim) for dim in dims)])
             arrays[name] = own.dress(data[name] if isinstance(data, dict) else data, name, attrs)
         return arrays if isinstance(data, dict) else next(iter(arrays.values()))
-
-
-def digest(array: np.ndarray) -> str:
-    hashed = hashlib.blake2b(np.ascontiguousarray(array).data, digest_size=8)
-    return f"{array.shape}, hash {hashed.hexdigest()}"

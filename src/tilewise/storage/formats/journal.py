@@ -38,8 +38,14 @@ def _plain(value: Any) -> Any:
     return value if finite or isinstance(value, str | int | None) else str(value)
 
 
-def new_record(settings: Mapping[str, Any], shard_bytes: int) -> dict[str, Any]:
-    return {"format": FORMAT, "settings": _plain(settings), "shard_bytes": shard_bytes}
+def new_record(settings: Mapping[str, Any], place: Mapping[str, Any], shard_bytes: int) -> dict[str, Any]:
+    """`place` tells where the source's cells are. Records of the first release lack it."""
+    return {
+        "format": FORMAT,
+        "settings": _plain(settings),
+        "place": _plain(place),
+        "shard_bytes": shard_bytes,
+    }
 
 
 def notice(record: Mapping[str, Any]) -> bytes:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tilewise.coords.fingerprint import differences
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.journal import Found
 from tilewise.storage.outputs.scratch import Scratch
@@ -23,11 +24,13 @@ class Request:
 
     Attributes:
         settings: What resuming compares.
+        place: The source's `fingerprint`, which it compares too.
         sources: Where the job reads from, which is never replaced.
     """
 
     if_exists: str
     settings: Mapping[str, Any]
+    place: Mapping[str, Any]
     shard_bytes: int
     sources: Iterable[Location] = ()
 
@@ -48,7 +51,7 @@ class Output(ABC):
             _refuse_overlap(location.local.resolve(), request.sources)
         self.location, self._if_exists = location, request.if_exists
         self._zarr_format = request.settings["zarr_format"]
-        self._record = journal.new_record(request.settings, request.shard_bytes)
+        self._record = journal.new_record(request.settings, request.place, request.shard_bytes)
         self._found = self._look()
         earlier = {where: found for where, found in self._found.items() if found.state != "absent"}
         for where, (state, record) in earlier.items():
@@ -124,12 +127,12 @@ def _resumed(earlier: Mapping[str, Any] | None, wanted: dict[str, Any], where: o
     """The record to go on with. It refuses an output that was made differently."""
     if earlier is None:
         raise FileExistsError(f"Cannot resume {where}: tilewise did not write it. Choose another out.")
-    old, new = earlier["settings"], wanted["settings"]
-    if changed := [name for name in old | new if old.get(name) != new.get(name)]:
-        differences = "; ".join(f"{key} was {old.get(key)!r}, and is now {new.get(key)!r}" for key in changed)
-        raise ValueError(
-            f'Cannot resume {where}: {differences}. Use the same arguments, another out, or if_exists="replace".'
-        )
+    changed = differences(earlier["settings"], wanted["settings"])
+    if not changed and "place" in earlier:
+        changed = differences(earlier["place"], wanted["place"])
+    if changed:
+        fix = 'Use the same source and arguments, another out, or if_exists="replace".'
+        raise ValueError(f"Cannot resume {where}: {'; '.join(changed)}. {fix}")
     return wanted | {"shard_bytes": earlier["shard_bytes"]}
 
 

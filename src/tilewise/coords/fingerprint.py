@@ -1,0 +1,73 @@
+"""Where an array's cells are, as a few plain values that tell it from any other array of its shape."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tilewise.coords.affine import transform_of
+from tilewise.coords.agreement import same_crs
+from tilewise.coords.frame import Frame
+
+_CRS = "the CRS"
+
+
+def digest(array: np.ndarray) -> str:
+    hashed = hashlib.blake2b(np.ascontiguousarray(array).data, digest_size=8)
+    return f"{array.shape}, hash {hashed.hexdigest()}"
+
+
+def fingerprint(frame: Frame) -> dict[str, Any]:
+    coords = {name: coord for name, coord in frame.coords.items() if name != frame.grid_mapping}
+    found: dict[str, Any] = {f"the coordinate {name!r}": _summary(coord) for name, coord in coords.items()}
+    if frame.grid_mapping is None:
+        return found
+    attrs = dict(frame.coords[frame.grid_mapping].attrs)
+    attrs.pop("GeoTransform", None)
+    for key in attrs.keys() & {"gcps", "rpcs"}:
+        found[f"the placing by {key}"] = digest(np.array(str(attrs.pop(key))))
+    text = attrs.get("crs_wkt") or attrs.get("spatial_ref")
+    found[_CRS] = {"crs_wkt": text} if text else attrs
+    if any(frame.index(dim) is None for dim in frame.plane or ()):
+        found["the transform"] = transform_of(frame)
+    return found
+
+
+def _summary(coord: xr.Variable) -> str:
+    values = coord.values
+    if not values.size:
+        return "empty"
+    # The same values hash alike, whatever their width, unit of time or byte order.
+    wide = {"i": "<i8", "u": "<i8", "f": "<f8", "M": "<M8[ns]", "m": "<m8[ns]"}.get(values.dtype.kind)
+    if wide is None:
+        same = np.array(list(map(str, values.flat)), "<U").reshape(values.shape)
+    else:
+        same = np.asarray(values.astype(wide))
+    units = coord.attrs.get("units") or getattr(values.flat[0], "calendar", "")
+    cells = same.view(np.int64) if same.dtype.kind in "mM" else same
+    return f"{same.flat[0]} to {same.flat[-1]} {units}".strip() + f", {digest(cells)}"
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """How two sets of settings or fingerprints differ, each in a few words."""
+    found = []
+    for name in {**old, **new}:
+        was, now = old.get(name), new.get(name)
+        if name == _CRS and was and now:
+            if same_crs(was, now):
+                continue
+            if crs_name(was) != crs_name(now):
+                was, now = crs_name(was), crs_name(now)
+        if was != now:
+            found.append(f"{name} was {was!r}, and is now {now!r}")
+    return found
+
+
+def crs_name(attrs: Mapping[Any, Any]) -> str | None:
+    """Its code, which ends its WKT if it has one; else its text."""
+    text = attrs.get("crs_wkt") or attrs.get("spatial_ref") or attrs.get("grid_mapping_name")
+    code = re.search(r'(?:AUTHORITY|ID)\["(\w+)", ?"?(\w+)"?\]\]$', text or "")
+    return f"{code[1]}:{code[2]}" if code else text
