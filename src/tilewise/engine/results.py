@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from tilewise.runtime.budget import require_fits
 from tilewise.storage import opening
 from tilewise.storage.formats.known import file_format
 from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup, describe_group
-from tilewise.storage.formats.zarr.layout import choose_layout
 from tilewise.storage.outputs.base import Request, refuse_existing
 from tilewise.storage.outputs.file import FileOutput, inspect_output
 from tilewise.storage.outputs.memory import MemoryOutput, MemorySink
@@ -58,21 +58,21 @@ class Result:
         request, form = replace(request, settings={**request.settings, "result": shapes}), file_format(out)
         output = FileOutput(out, request, form, self._group) if form else ZarrOutput(out, request)
         self.output = output
-        layouts = {name: self._layout(array, output.shard_bytes) for name, array in group.arrays.items()}
+        layouts = {name: self._layout(array, output) for name, array in group.arrays.items()}
         describe_group(output.template, self._group, layouts, options.compression)
         self.sinks = {name: output.sink(str(name)) for name in group.arrays}
         largest = max(math.prod(sink.shard) * sink.dtype.itemsize for sink in self.sinks.values())
         self.overhead = write_overhead(largest)
         self.at_end = 4 * largest + form.MEMORY if form else 0
 
-    def _layout(self, array: ResultArray, shard_bytes: int) -> tuple[Shape, Shape | None]:
+    def _layout(self, array: ResultArray, output: ZarrOutput) -> tuple[Shape, Shape | None]:
         frame = array.frame
         others = {dim: None for dim in self._dims if dim not in frame.dims}
         chunks = piece_lengths("chunks", self.options.chunks, frame, others)
         shards = piece_lengths("shards", self.options.shards, frame, others)
         # Each array's shard is the same share of it, so that all their shards cover about the same ground.
-        share = shard_bytes * array.nbytes // max(self.nbytes, 1)
-        return choose_layout(frame.shape, array.dtype.itemsize, share, chunks, shards, array.order)
+        share = Fraction(array.nbytes, max(self.nbytes, 1))
+        return output.layout(frame.shape, array.dtype, chunks, shards, array.order, share=share)
 
     def describe(self) -> dict[str, object]:
         """Rows for a plan."""

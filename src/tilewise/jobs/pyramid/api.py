@@ -184,7 +184,7 @@ def _writing(
     attributes = ome.attributes(stored, stored.location.name, attached=image is not None and dataset is None)
     group.attrs.update(attributes | {extras.ATTRIBUTE: stored.extras})
     for level, box in zip(stored.levels, target.cells, strict=True):
-        group.create_array(level.location.name, **layouts.describe(box, output.shard_bytes))
+        group.create_array(level.location.name, **layouts.describe(box, output))
     sinks = tuple(output.sink(f"{inner}/{level.location.name}".lstrip("/")) for level in stored.levels)
     # webknossos wants to know a label layer's largest id.
     finds_largest = dataset is not None and stored.labels

@@ -51,7 +51,7 @@ def extend(data: Any, method: Any, ignore: Any, levels: int | None, factors: Any
     settings = {**reduction.settings, "steps": steps, "source shape": shape}
     request = replace(options, out=pyramid.location).request("pyramid", settings, coarsest.frame)
     output = AddedLevels(pyramid, new, request)
-    sinks = [output.sink(v, layouts.describe(b, output.shard_bytes)) for v, b in zip(new, boxes, strict=True)]
+    sinks = [output.sink(v, layouts.describe(b, output)) for v, b in zip(new, boxes, strict=True)]
     source = Rearranged.of(array, range(len(shape)), whole(shape))
     work = plan_work([Cascade(source, cells, tuple(steps), (None, *sinks), reduction)], options, "pyramid")
 

@@ -13,7 +13,8 @@ from tilewise.geometry.boxes import Box, Shape, box_shape, grow, stops
 from tilewise.jobs.pyramid.axes import Named
 from tilewise.jobs.pyramid.placing import NewPyramid
 from tilewise.storage.formats.pyramids import webknossos
-from tilewise.storage.formats.zarr.layout import choose_layout, compressors
+from tilewise.storage.formats.zarr.layout import compressors
+from tilewise.storage.outputs.base import Output
 
 #: Cells in a default chunk: 512² or 64³, which a viewer can fetch one by one. webknossos reads 32³.
 _CHUNK_CELLS, _WEBKNOSSOS_CHUNK = 2**18, 32
@@ -44,11 +45,10 @@ class LevelLayouts:
             within = self._shards if isinstance(self._shards, dict) else {}
             self.chunk = tuple(_divisor(within.get(a, c), c) for a, c in enumerate(chunk))
 
-    def describe(self, cells: Box, shard_bytes: int) -> dict[str, Any]:
+    def describe(self, cells: Box, output: Output) -> dict[str, Any]:
         """The keywords of `zarr.create_array` for the level that holds `cells`."""
         shape, chunks, pyramid = stops(cells), dict(enumerate(self.chunk)), self._pyramid
-        itemsize = self._dtype.itemsize
-        chunk, shard = choose_layout(shape, itemsize, shard_bytes, chunks, self._shards, self._order)
+        chunk, shard = output.layout(shape, self._dtype, chunks, self._shards, self._order)
         keywords = {"shape": shape, "dtype": self._dtype, "chunks": chunk, "shards": shard, "fill_value": 0}
         keywords["compressors"] = compressors(self._compression, pyramid.zarr_format)
         # webknossos wants x to vary fastest, and OME-Zarr wants nested chunk keys.

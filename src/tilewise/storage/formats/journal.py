@@ -39,13 +39,9 @@ def _plain(value: Any) -> Any:
 
 
 def new_record(settings: Mapping[str, Any], place: Mapping[str, Any], shard_bytes: int) -> dict[str, Any]:
-    """`place` tells where the source's cells are. Records of the first release lack it."""
-    return {
-        "format": FORMAT,
-        "settings": _plain(settings),
-        "place": _plain(place),
-        "shard_bytes": shard_bytes,
-    }
+    """`place` tells where the source's cells are. Records of the first release lack it, and `trims`."""
+    record = {"format": FORMAT, "settings": _plain(settings), "place": _plain(place)}
+    return record | {"shard_bytes": shard_bytes, "trims": True}
 
 
 def notice(record: Mapping[str, Any]) -> bytes:

@@ -4,12 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tilewise.coords.fingerprint import differences
+from tilewise.geometry.boxes import Shape
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.journal import Found
+from tilewise.storage.formats.zarr.layout import choose_layout, require_writable, trimmed
 from tilewise.storage.outputs.scratch import Scratch
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.locks import locked
@@ -41,7 +46,6 @@ class Output(ABC):
     Attributes:
         resuming: Whether there is an earlier run to go on from.
         finished: Whether that run left nothing to do.
-        shard_bytes: The default size of a shard. Resuming keeps the first run's, whatever the budget is now.
     """
 
     def __init__(self, location: Location, request: Request) -> None:
@@ -61,7 +65,6 @@ class Output(ABC):
                 self._record = _resumed(record, self._record, where)
         self.resuming = self._if_exists == "resume" and bool(earlier)
         self.finished = self.resuming and all(found.state == "finished" for found in earlier.values())
-        self.shard_bytes: int = self._record["shard_bytes"]
 
     @abstractmethod
     def _look(self) -> dict[Location, Found]:
@@ -74,6 +77,19 @@ class Output(ABC):
     @abstractmethod
     def _commit(self) -> None:
         """Show readers what the tasks have written."""
+
+    def layout(
+        self, shape: Shape, dtype: np.dtype, *asked: Any, share: Fraction | int = 1
+    ) -> tuple[Shape, Shape | None]:
+        """The chunks and shards of one of its arrays, given what `choose_layout` takes of the user's wishes.
+
+        An unfinished output has no metadata, so this must give a resumed run what it gave the first.
+        """
+        chunk, shard = choose_layout(shape, dtype.itemsize, int(self._record["shard_bytes"] * share), *asked)
+        if self._record["trims"]:
+            chunk, shard = trimmed(shape, dtype.itemsize, chunk, shard)
+        require_writable(dtype.itemsize, chunk, shard)
+        return chunk, shard
 
     @property
     def scratch(self) -> Scratch:
@@ -133,7 +149,7 @@ def _resumed(earlier: Mapping[str, Any] | None, wanted: dict[str, Any], where: o
     if changed:
         fix = 'Use the same source and arguments, another out, or if_exists="replace".'
         raise ValueError(f"Cannot resume {where}: {'; '.join(changed)}. {fix}")
-    return wanted | {"shard_bytes": earlier["shard_bytes"]}
+    return wanted | {"shard_bytes": earlier["shard_bytes"], "trims": earlier.get("trims", False)}
 
 
 def _refuse_overlap(out: Path, sources: Iterable[Location]) -> None:

@@ -8,11 +8,15 @@ import numcodecs
 from zarr import codecs
 
 from tilewise.geometry.boxes import Shape, ceil_div, grow
+from tilewise.runtime.budget import require_fits
 
 COMPRESSIONS = ("zstd", "gzip", "blosc", None)
 
 _CHUNK_BYTES = 2**20
 _FEWEST_SHARDS = 8
+#: Up to these bytes in a chunk and chunks in a shard, they may reach past the array.
+_LARGEST_LOOSE_CHUNK, _MOST_LOOSE_CHUNKS = 2**24, 2**18
+_INDEX_ENTRY = 16
 
 
 def compressors(compression: str | None, zarr_format: int) -> Any:
@@ -72,6 +76,27 @@ def choose_layout(
         fix = tuple(ceil_div(s, c) * c for s, c in zip(shard, chunk, strict=True))
         raise ValueError(f"shards {shard} must be whole multiples of chunks {chunk}, such as {fix}.")
     return chunk, shard
+
+
+def trimmed(shape: Shape, itemsize: int, chunk: Shape, shard: Shape | None) -> tuple[Shape, Shape | None]:
+    """Cut a huge chunk or shard down to the array, as for `chunks=10**6`.
+
+    A chunk is decoded whole, and a shard's index lists all its chunks, also those past the array's end.
+    """
+    fitted = chunk
+    if math.prod(chunk) * itemsize > _LARGEST_LOOSE_CHUNK:
+        fitted = tuple(min(c, max(n, 1)) for c, n in zip(chunk, shape, strict=True))
+    if shard is None or (fitted == chunk and math.prod(shard) // math.prod(chunk) <= _MOST_LOOSE_CHUNKS):
+        return fitted, shard
+    covering = [ceil_div(max(n, 1), c) * c for n, c in zip(shape, fitted, strict=True)]
+    return fitted, tuple(map(min, shard, covering))
+
+
+def require_writable(itemsize: int, chunk: Shape, shard: Shape | None) -> None:
+    """tensorstore aborts the process when it cannot allocate."""
+    index = _INDEX_ENTRY * math.prod(shard or chunk) // math.prod(chunk)
+    what = f"Writing chunks of {chunk}" + (f" in shards of {shard}" if shard else "")
+    require_fits(2 * (math.prod(chunk) * itemsize + index), what, "Use smaller chunks, and fewer in a shard.")
 
 
 def _divisor(n: int, near: int) -> int:
