@@ -60,8 +60,8 @@ def cpu_count() -> int:
     return _share or int(loky.cpu_count())
 
 
-def share_cores(cores: int) -> None:
-    """In a worker, keep our own threads to the cores that are this process's."""
+def share_cores(cores: int | None) -> None:
+    """In a worker, keep our own threads to the cores that are this process's. None lifts that."""
     global _share
     _share = cores
 

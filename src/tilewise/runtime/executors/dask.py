@@ -1,7 +1,10 @@
 """Tasks on the user's Dask cluster."""
 
 import asyncio
+import os
+import socket
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -16,9 +19,16 @@ from tilewise.runtime.shipping import forget, work
 distributed = require("distributed", "dask")
 
 
-def tilewise_task(token: str, payload: bytes, task: bytes, reads_cluster: bool) -> bytes | None:
+def _this_process() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()
+
+
+def tilewise_task(token: str, payload: bytes, task: bytes, reads_cluster: bool, driver: Any) -> bytes | None:
     worker = distributed.get_worker()
-    share_cores(worker.state.nthreads)
+    if (
+        _this_process() != driver
+    ):  # The share is the whole process's, and would outlast the job in the user's own.
+        share_cores(worker.state.nthreads)
     # Dask cannot interrupt a task. It marks one that was cancelled, or whose client has gone.
     own = worker.state.tasks.get(worker.get_current_task())
     if reads_cluster:  # A lost chunk is computed again, and must find a free thread while we wait for it.
@@ -60,14 +70,15 @@ class Dask(Remote):
     def _connect(self, packed: Packed) -> Iterator[Callable[[bytes], Future[Any]]]:
         client, running = self._client, set()
         list(distributed.as_completed(packed.futures, loop=client.loop))  # `wait` needs a default client.
-        if len(packed.payload) > 2**20:
-            payload = client.scatter([packed.payload], broadcast=True, hash=False)[0]
-        else:  # The scheduler keeps this one, so it outlives any worker.
+        # The scheduler keeps a task's arguments, so this needs no worker yet and outlives any. Scattered
+        # data would do neither. It is sent once, which is all that Dask's warning asks for.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
             payload = client.submit(bytes, packed.payload, pure=False)
 
         def submit(task: bytes) -> Future[Any]:
             future: Future[Any] = Future()
-            arguments = packed.token, payload, task, bool(packed.futures)
+            arguments = packed.token, payload, task, bool(packed.futures), _this_process()
             theirs = client.submit(tilewise_task, *arguments, pure=False)
             running.add(theirs)
 

@@ -28,8 +28,11 @@ def _libraries(token: str) -> Any:
 def _work_nearby(marker: str, cores: int, token: str, fetch: Any, task: bytes) -> bytes | None:
     """On the driver's machine, a task knows its share of the cores, and stops when `marker` is removed."""
     share_cores(cores)
-    with _libraries(token).limit(limits=cores):
-        return work(token, fetch, task, lambda: not os.path.exists(marker))
+    try:
+        with _libraries(token).limit(limits=cores):
+            return work(token, fetch, task, lambda: not os.path.exists(marker))
+    finally:
+        share_cores(None)  # The pool is the user's, and goes on to other work.
 
 
 class Futures(Remote):
