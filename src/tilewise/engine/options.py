@@ -17,7 +17,7 @@ from tilewise.storage.stores.location import Location
 
 T = TypeVar("T")
 
-_LEAST_SHARD, _LARGEST_SHARD = 2**16, 2**24
+LEAST_SHARD, _LARGEST_SHARD = 2**16, 2**24
 #: The shared keywords that resuming compares.
 _COMPARED = ("tag", "zarr_format", "compression", "chunks", "shards")
 
@@ -79,7 +79,7 @@ class Options:
         executor = choose_executor(given.pop("executor", "threads"), given.pop("workers", None))
         # A power of two near a 32nd of the budget leaves room for several tasks and their writes.
         shard_bytes = 2 ** ((given["memory"] or DEFAULT_MEMORY) // 48).bit_length()
-        return cls(executor, min(max(shard_bytes, _LEAST_SHARD), _LARGEST_SHARD), **given)
+        return cls(executor, min(max(shard_bytes, LEAST_SHARD), _LARGEST_SHARD), **given)
 
     def __post_init__(self) -> None:
         one_of("zarr_format", self.zarr_format, (2, 3))
@@ -111,6 +111,6 @@ class Options:
         try:
             return plan(self)
         except BudgetTooSmall:
-            if self.out is None or self.shard_bytes <= _LEAST_SHARD:
+            if self.out is None or self.shard_bytes <= LEAST_SHARD:
                 raise
         return replace(self, shard_bytes=self.shard_bytes // 2).fitting(plan)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -36,6 +36,14 @@ class Reader(Protocol):
         """Start reading the items with these valid, non-negative numbers."""
 
 
+class Reading(NamedTuple):
+    """Bytes of one item, of reading one, and of all the blocks that are worth keeping."""
+
+    item: int = 0
+    least: int = 0
+    most: int = 0
+
+
 class Batched(ABC):
     """What `Windows` and `Table` share: numbered items that are read in batches."""
 
@@ -49,6 +57,13 @@ class Batched(ABC):
     @abstractmethod
     def _reader(self, n: int, memory: int | None) -> Reader:
         """For batches of up to `n` items. It refuses a budget that is too small."""
+
+    @abstractmethod
+    def _reading(self) -> Reading: ...
+
+    @abstractmethod
+    def _keeping(self, memory: int) -> Self:
+        """The same items, whose indexing keeps at most `memory` bytes of blocks, in a cache of their own."""
 
     def batches(
         self,

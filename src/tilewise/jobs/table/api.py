@@ -1,15 +1,16 @@
 """A stored table, and its columns."""
 
+import copy
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import zarr
 
 from tilewise.engine.display import Summarised
-from tilewise.geometry.boxes import whole
-from tilewise.jobs.batches.passes import Batched, item_number
+from tilewise.geometry.boxes import ceil_div, whole
+from tilewise.jobs.batches.passes import Batched, Reading, item_number
 from tilewise.jobs.table.layout import ATTRIBUTE, ERROR_SPECS, VERSION
 from tilewise.jobs.table.reader import ColumnArray, Picker, TableReader, array_names
 from tilewise.jobs.table.schema import Field, TypedSamples, from_json, nest, ragged_axes, stored_dtype
@@ -61,8 +62,7 @@ class Table(TypedSamples, Batched, Summarised):
             raise OSError(
                 f"{location} is damaged: its description does not fit its arrays ({error!r})."
             ) from None
-        kept = _KEPT_BYTES + 2 * sum(array.chunk_bytes for array in self._arrays.values())
-        self._picker = Picker(self._fields, self._arrays, kept)
+        self._picker = Picker(self._fields, self._arrays, self._reading().most)
 
     def __len__(self) -> int:
         return self._length
@@ -128,6 +128,16 @@ class Table(TypedSamples, Batched, Summarised):
 
     def _sources(self) -> list[Source]:
         return [array.source for array in self._arrays.values()]
+
+    def _reading(self) -> Reading:
+        total = sum(array.nbytes for array in self._arrays.values())
+        chunks = sum(array.chunk_bytes for array in self._arrays.values())
+        return Reading(ceil_div(total, max(self._length, 1)), 3 * chunks, _KEPT_BYTES + 2 * chunks)
+
+    def _keeping(self, memory: int) -> Self:
+        other = copy.copy(self)
+        other._picker = Picker(self._fields, self._arrays, memory)
+        return other
 
     def _reader(self, n: int, memory: int | None) -> TableReader:
         return TableReader(self._fields, self._arrays, self._length, n, memory)

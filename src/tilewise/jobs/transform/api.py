@@ -3,8 +3,8 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from typing import Any, Unpack
 
@@ -13,29 +13,24 @@ from tilewise.engine.options import Options, SharedButOut
 from tilewise.engine.plans import Job, Plan, job
 from tilewise.engine.stages import Stage, peak_memory, run_stages
 from tilewise.geometry.boxes import ceil_div
+from tilewise.jobs.batches.passes import Batched, Reading
 from tilewise.jobs.table.api import Table
 from tilewise.jobs.table.layout import (
-    TableLayout,
     row_bytes,
     rows_by_column,
-    written_by_workers,
 )
-from tilewise.jobs.table.schema import Fields, TypedSamples, from_json, parse_schema, ragged_axes, to_json
+from tilewise.jobs.table.schema import TypedSamples, from_json, parse_schema, ragged_axes, to_json
+from tilewise.jobs.transform.budget import Demand, Sizing
 from tilewise.jobs.transform.feed import Feed
 from tilewise.jobs.transform.samples import check_samples, field_hints, frame_of, sample_locations
 from tilewise.jobs.transform.tasks import Mapper, Outcome, SampleRun
 from tilewise.jobs.transform.writer import Encoding, TableWriter
 from tilewise.jobs.windows.api import Windows
-from tilewise.runtime.budget import format_size, require_fits, settle_budget, whole_number
-from tilewise.storage.columns.write import CHECKPOINT, WRITES_IN_FLIGHT, ArraySpec, Checkpoint
+from tilewise.runtime.budget import format_size, whole_number
+from tilewise.storage.columns.write import CHECKPOINT, Checkpoint
 from tilewise.storage.formats.known import file_format
 from tilewise.storage.outputs.zarr import ZarrOutput
-from tilewise.storage.stores.bulk import write_overhead
 from tilewise.storage.stores.location import Location
-
-_SHARD_BYTES = 2**23
-_TASK_BYTES = 2**21
-_TEXT_BYTES = 256
 
 
 @job
@@ -112,24 +107,6 @@ def _named(window: Any) -> Any:
     return window if isinstance(window, Mapping) else {"data": window}
 
 
-@dataclass(frozen=True)
-class _Sizing:
-    """How a run fits its budget. `by_workers` has the arrays that workers write, and `each` a task's bytes."""
-
-    layout: TableLayout
-    by_workers: dict[str, ArraySpec]
-    task_bytes: int
-    each: int
-    driver: int
-
-    @property
-    def task_rows(self) -> int | None:
-        return max((spec.shard for spec in self.by_workers.values()), default=None)
-
-
-_NO_FIELDS = _Sizing(TableLayout({}, None, None, 1, None), {}, task_bytes=1, each=1, driver=0)
-
-
 class _Run:
     def __init__(self, mapper: Mapper, samples: Any, options: Options) -> None:
         self._options = options
@@ -149,6 +126,8 @@ class _Run:
         self._output = ZarrOutput(options.out, request)
         unfinished = self._output.resuming and not self._output.finished
         self._earlier = Checkpoint.load(self._output.building) if unfinished else None
+        if isinstance(samples, Batched):  # Their own cache knows nothing of this job's budget.
+            samples = samples._keeping(0)
         self._mapper = replace(mapper, samples=samples if self.feed.indexable else None)
         if self._earlier is not None:
             self._mapper = replace(self._mapper, fields=from_json(self._earlier.state["fields"]))
@@ -169,14 +148,13 @@ class _Run:
         fields = self._mapper.fields
         if fields is None:
             return Plan(title, None, None, None, None, details)
-        sizing, written = self._fit(fields), None
-        stage = self._stage(fields, sizing)
+        stage, written = self._stage(), None
         details["columns"] = ", ".join(fields)
         if not any(ragged_axes(f) or f.dtype is str for f in fields.values()):
             each = sum(map(row_bytes, fields.values()))
             details["each row"] = format_size(each)
             written = each * (count - self._start) if self._mapper.one_to_one and count is not None else None
-        by_workers = ", ".join(sizing.by_workers)
+        by_workers = ", ".join(self._sizing.by_workers)
         details["written by workers"] = by_workers or "nothing: rows pass through the driver"
         return Plan(title, stage.count, None, written, peak_memory([stage], self._options), details)
 
@@ -194,41 +172,22 @@ class _Run:
             self._first.append(outcome)
         self._mapper = replace(self._mapper, fields=outcome.fields)
 
-    def _fit(self, fields: Fields) -> _Sizing:
-        """With the largest shards that let one task fit the budget."""
-        return replace(self._options, shard_bytes=_SHARD_BYTES).fitting(partial(self._sizing, fields))
-
-    def _sizing(self, fields: Fields, options: Options) -> _Sizing:
-        known = self._mapper.one_to_one and self.feed.indexable
-        row = sum(map(row_bytes, fields.values()))
-        rows = self.feed.count if known else None
-        layout = TableLayout(fields, options.chunks, options.shards, options.shard_bytes, rows)
-        specs = self._earlier.specs if self._earlier else layout.specs({})
-        by_workers = written_by_workers(fields, specs) if known and self._aligned(fields, specs) else {}
-        own = [_shard_bytes(spec) for name, spec in specs.items() if name not in by_workers]
-        driver = (1 + WRITES_IN_FLIGHT) * sum(own) + WRITES_IN_FLIGHT * write_overhead(max(own, default=0))
-        task_bytes = min(_TASK_BYTES, options.shard_bytes)
-        # A worker's task, the one waiting behind it, and a copy of each in transit.
-        each = 4 * max(task_bytes, row * (self._mapper.batch_size or 1))
-        if by_workers:
-            longest = max(spec.shard for spec in by_workers.values())
-            each += longest * row + write_overhead(max(map(_shard_bytes, by_workers.values())))
-        settle_budget(options.memory, driver + each)
-        require_fits(driver + each, "Buffering one shard of each column", "Use shorter chunks and shards.")
-        return _Sizing(layout, by_workers, task_bytes, each, driver)
-
-    def _aligned(self, fields: Fields, specs: Mapping[str, ArraySpec]) -> bool:
-        """Whether workers can go on from the earlier run, which may have had other keywords."""
-        if self._earlier is None:
-            return True
-        whole = all(self._start % spec.shard == 0 for spec in written_by_workers(fields, specs).values())
-        return whole and self._earlier.state["rows"] == self._start
+    @cached_property
+    def _sizing(self) -> Sizing:
+        """Once the fields are known."""
+        mapper = self._mapper
+        rows = self.feed.count if mapper.one_to_one and self.feed.indexable else None
+        reading = mapper.samples._reading() if isinstance(mapper.samples, Batched) else Reading()
+        demand = Demand(mapper.fields or {}, rows, mapper.batch_size or 1, reading, self._earlier)
+        # With no row there is no column for `chunks` and `shards` to name.
+        return demand.fit(
+            self._options if mapper.fields else replace(self._options, chunks=None, shards=None)
+        )
 
     def __call__(self) -> Table:
         if not self._output.finished:
-            fields = self._find_fields()
-            sizing = self._fit(fields) if fields else _NO_FIELDS
-            run_stages([self._stage(fields, sizing)], self._options, self._output)
+            self._find_fields()
+            run_stages([self._stage()], self._options, self._output)
             self._output.location.delete(CHECKPOINT)
         table = Table(self._output.location)
         if table._error_count > len(table):
@@ -240,21 +199,23 @@ class _Run:
             )
         return table
 
-    def _find_fields(self) -> Fields:
+    def _find_fields(self) -> None:
         """Run samples here until one gives a row."""
         if not self.feed.indexable:  # Refuse a function that does not pickle before the stream has moved.
             self._options.executor.prepare(self._mapper)
         tasks = self.feed.tasks(self._next, self._mapper.batch_size or 1)
         while self._mapper.fields is None and (task := next(tasks, None)) is not None:
             self._keep(self._mapper(task))
-        return self._mapper.fields or {}
 
-    def _stage(self, fields: Fields, sizing: _Sizing) -> Stage:
+    def _stage(self) -> Stage:
+        fields, sizing = self._mapper.fields or {}, self._sizing
         options, feed, length = self._options, self.feed, sizing.task_rows
         sharded = options.shards is not None
         encoding = Encoding(self._output.building, options.zarr_format, options.compression, sharded)
         sinks = {name: encoding.sink(name, spec, feed.count or 0) for name, spec in sizing.by_workers.items()}
-        mapper = replace(self._mapper, sinks=sinks, row_bytes=sum(map(row_bytes, fields.values())))
+        mapper = replace(self._mapper, sinks=sinks, fetched=sizing.fetched)
+        if isinstance(mapper.samples, Batched):
+            mapper = replace(mapper, samples=mapper.samples._keeping(sizing.cache))
         # A task that writes must cover its shards whole, so the first does the driver's samples again.
         start, first = (self._start, []) if sinks else (self._next, self._first)
 
@@ -269,7 +230,3 @@ class _Run:
         count = ceil_div(feed.count - start, length) if length and feed.count is not None else None
         stage = Stage("transform", tasks, mapper, count, feed.count, "samples", sizing.each)
         return replace(stage, done=start, reserved=sizing.driver, collect=store, ordered=True)
-
-
-def _shard_bytes(spec: ArraySpec) -> int:
-    return spec.shard * (max(spec.entry_bytes, _TEXT_BYTES) if spec.dtype == "T" else spec.entry_bytes)

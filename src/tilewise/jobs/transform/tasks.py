@@ -19,8 +19,6 @@ from tilewise.storage.columns.write import write_entries
 from tilewise.storage.sources.base import Sink
 
 _LONGEST_MESSAGE = 1000
-_FETCHED_BYTES = 2**22
-_MOST_FETCHED = 1024
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,7 @@ class Mapper:
     Args:
         samples: None for a stream.
         batch_size: None unless `fn` takes batches.
+        fetched: How many samples to hold at a time, unless `fn` takes batches.
         sinks: The arrays that workers write, whose shards the tasks then cover whole.
     """
 
@@ -72,14 +71,14 @@ class Mapper:
     batch_size: int | None
     skip: bool
     one_to_one: bool
-    row_bytes: int = 0
+    fetched: int = 1
     sinks: Mapping[str, Sink] = field(default_factory=dict)
 
     def __call__(self, task: SampleRun) -> Outcome:
         began = time.perf_counter()
         rows = Rows(self.fields, self.declared, task.stop - task.start, self.hints)
 
-        step = self.batch_size or min(_MOST_FETCHED, max(1, _FETCHED_BYTES // max(1, self.row_bytes)))
+        step = self.batch_size or self.fetched
         for start in range(task.start, task.stop, step):
             numbers, samples = self._fetch(rows, task, start, min(start + step, task.stop))
             if self.batch_size is None:

@@ -1,12 +1,13 @@
 """`tw.windows`: equal windows over an array."""
 
+import copy
 import math
 import numbers
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xarray as xr
@@ -15,13 +16,14 @@ from tilewise.engine.arguments import extents, fitting_value, one_of, per_window
 from tilewise.engine.display import Summarised
 from tilewise.engine.inputs import Input, take_input
 from tilewise.geometry.grid import Grid, WindowAxis
-from tilewise.jobs.batches.passes import Batched, item_number
+from tilewise.jobs.batches.passes import Batched, Reading, item_number
 from tilewise.jobs.windows.cutter import PAD_MODES
 from tilewise.jobs.windows.masks import points_in, take_mask, windows_in
 from tilewise.jobs.windows.members import join_members
 from tilewise.jobs.windows.placement import Placement
 from tilewise.jobs.windows.reader import Footprint, WindowReader
 from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.cache import BlockCache
 
 _NUMBER = numbers.Number | np.generic
 
@@ -41,17 +43,24 @@ class Windows(Batched, Summarised):
     def __len__(self) -> int:
         return len(self._placement)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_single"}
-
     def _sources(self) -> list[Source]:
         return self._input.sources
 
     def _reader(self, n: int, memory: int | None) -> WindowReader:
         return WindowReader.within(Footprint(self._input, self._placement), n, memory)
 
+    def _reading(self) -> Reading:
+        footprint = Footprint(self._input, self._placement)
+        return Reading(footprint.window, footprint.least, footprint.everything)
+
+    def _keeping(self, memory: int) -> Self:
+        other = copy.copy(self)
+        other._single = WindowReader(Footprint(self._input, self._placement), BlockCache(memory), 0)
+        return other
+
     @cached_property
     def _single(self) -> WindowReader:
+        """It reads the windows that are asked for by number."""
         return self._reader(1, None)
 
     def __getitem__(self, index: int) -> Any:
