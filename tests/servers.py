@@ -39,6 +39,22 @@ def dask_cluster(workers=2, threads=1):
 
 
 @contextmanager
+def worker_in_this_process(client):
+    """As with `processes=False`, which would look up an outside address."""
+    from distributed import Worker
+
+    async def start():
+        address = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+        return await Worker(client.scheduler.address, nthreads=1, **address)
+
+    worker = client.sync(start)
+    try:
+        yield worker
+    finally:
+        client.sync(worker.close)
+
+
+@contextmanager
 def ray_cluster():
     # Ray asks for cloud metadata unless it finds this file at home. Its sockets need a short path.
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as home:

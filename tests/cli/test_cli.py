@@ -158,6 +158,7 @@ def test_a_tiff_stack_to_a_label_pyramid(cli):
     assert len(np.unique(np.asarray(Image.open("o.PNG")).reshape(20 * 26, 4), axis=0)) == 4
 
 
+@pytest.mark.filterwarnings("default:Skipped")
 def test_a_folder_of_images(cli, tmp_path):
     (folder := tmp_path / "scans [2024]").mkdir()
     (folder / ".DS_Store").write_bytes(b"\0")
@@ -171,7 +172,8 @@ def test_a_folder_of_images(cli, tmp_path):
     assert (facts["rows"], facts["schema"]["image"]["shape"]) == (3, [40, 52])
     assert "column image" in cli("info", "images")
     cli("preview", "images", "sheet.png")
-    assert Image.open("sheet.png").size == (104, 80)
+    with Image.open("sheet.png") as sheet:
+        assert sheet.size == (104, 80)
     (folder / "notes.txt").write_text("not a picture")
     assert "Skipped" in cli("transform", folder, "some", "--on-error", "skip")
 
@@ -219,7 +221,8 @@ def test_a_mistake_gives_one_message(cli, tmp_path, command, message):
 
 def test_demo(cli):
     assert float(cli("demo").split("whole image: ")[1].split()[0]) < 1e-3
-    assert Image.open("tilewise-demo.png").size == (1024, 512)
+    with Image.open("tilewise-demo.png") as picture:
+        assert picture.size == (1024, 512)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["predict", "--help"]])

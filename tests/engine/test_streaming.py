@@ -68,8 +68,105 @@ def test_the_least_budget_works_with_default_shards(tmp_path, job):
     ]
     least = least_memory(job, *args, out=tmp_path / "o")
     assert tw.plan(job, *args, out=tmp_path / "o", memory=least).memory <= least
-    with pytest.raises(ValueError, match=f"works is {least} "):
+    # The first release left a transform's reading out of its budget, so a budget that only lacks that still runs.
+    objection = pytest.warns(UserWarning) if job is tw.transform else pytest.raises(ValueError)
+    with objection as objected:
         tw.plan(job, *args, out=tmp_path / "o", memory=least - 1)
+    assert f"works is {least} " in str(objected[0].message if job is tw.transform else objected.value)
+
+
+def test_the_least_budget_of_a_transform_is_refused_if_reading_is_not_the_cause(tmp_path):
+    job = tw.transform, lambda i: {"x": CELLS}, range(9)
+    least = least_memory(*job, out=tmp_path / "o")
+    with pytest.raises(ValueError, match=f"works is {least} "):
+        tw.plan(*job, out=tmp_path / "o", memory=least - 1)
+
+
+MEASURED = """
+import sys, numpy as np, tilewise as tw
+def resident(key):
+    return next(int(s.split()[1]) * 1024 for s in open("/proc/self/status") if s.startswith(key))
+def call(scene):
+    w = tw.windows(scene, 512)
+    return {
+        "predict": (tw.predict, abs, w), "downsample": (tw.downsample, scene, 2), "pyramid": (tw.pyramid, scene),
+        "transform": (tw.transform, None, w), "sums": (tw.transform, lambda x: {"sum": x.values.sum()}, w),
+    }[sys.argv[1]]
+scene, memory = tw.open("in"), sys.argv[2]
+job, *args = call(scene[:512, :600].load())
+job(*args, out="warm")
+job, *args = call(scene)
+if memory == "least":
+    try:
+        tw.plan(job, *args, out="o", memory=1)
+    except ValueError as refusal:
+        memory = str(refusal).split("works is ")[1].split()[0]
+planned = tw.plan(job, *args, out="o", memory=int(memory)).memory
+open("/proc/self/clear_refs", "w").write("5")
+idle = resident("VmRSS")
+job(*args, out="o", memory=int(memory))
+print(resident("VmHWM") - idle, planned, memory)
+"""
+
+
+def measured(folder, job, memory, shape, chunks):
+    """The cells of a scene, and the peak, the plan's bound and the budget of a job on it in a new process."""
+    cells = np.resize(CELLS.round(2), shape)
+    zarr.create_array(folder / "in", data=cells, chunks=chunks)
+    return cells, *map(
+        int, subprocess.check_output([sys.executable, "-c", MEASURED, job, memory], cwd=folder).split()
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("job", ["predict", "downsample", "pyramid", "transform"])
+def test_a_job_runs_within_its_least_budget(tmp_path, monkeypatch, job):
+    # What glibc would keep of freed chunks is as much as these budgets. This has it give them back at once.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**20))
+    cells, peak, planned, least = measured(tmp_path, job, "least", (1024, 3072), (1024, 2048))
+    assert peak <= planned <= least
+    if job == "transform":
+        np.testing.assert_array_equal(tw.Table(tmp_path / "o")[-1]["data"], cells[-512:, -512:])
+    else:
+        expected = cells.reshape(512, 2, -1, 2).mean((1, 3)) if job == "downsample" else cells
+        np.testing.assert_allclose(tw.open(tmp_path / "o"), expected, rtol=1e-6)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("job", "memory"), [("sums", 20), ("transform", 60), ("downsample", 60), ("pyramid", 60)]
+)
+def test_a_source_larger_than_the_budget_stays_within_the_plan(tmp_path, job, memory):
+    _, peak, planned, budget = measured(tmp_path, job, f"{memory}000000", (8192, 4096), (512, 512))
+    assert peak <= planned <= budget
+
+
+def test_a_transform_decodes_each_chunk_once_within_its_budget(tmp_path, traffic):
+    w = tw.windows(zarr.create_array(tmp_path / "in", data=np.tile(CELLS, (16, 12)), chunks=(256, 256)), 64)
+    tw.transform(None, w, tmp_path / "o", memory="20MB", schema={"data": tw.Field("f4", (64, 64))}, workers=1)
+    assert list(traffic.of(traffic.decoded, tmp_path / "in").values()) == [1] * 80
+
+
+@pytest.mark.parametrize(
+    "layout", [{"chunks": 10**6}, {"chunks": 16, "shards": 16 * 10**6}, {"chunks": (7, 10**9)}]
+)
+@pytest.mark.parametrize("out", ["o", "o.tif", "o.nc"])
+def test_chunks_far_longer_than_the_result(tmp_path, out, layout):
+    predicted = tw.predict(abs, tw.windows(SCENE, 32), blend="nearest", out=tmp_path / f"p{out}", **layout)
+    np.testing.assert_array_equal(predicted.squeeze(), CELLS)
+    np.testing.assert_array_equal(
+        tw.downsample(SCENE, 1, out=tmp_path / f"d{out}", **layout).squeeze(), CELLS
+    )
+    if out == "o":
+        np.testing.assert_array_equal(tw.pyramid(SCENE, tmp_path / out, levels=2, **layout)[0], CELLS)
+        np.testing.assert_array_equal(zarr.open_array(tmp_path / "po/prediction")[:], CELLS)
+
+
+def test_a_chunk_larger_than_the_machine_is_refused(tmp_path):
+    huge = zarr.create_array(tmp_path / "in", shape=(10**6, 10**6), dtype="f4", chunks=(512, 512))
+    with pytest.raises(MemoryError, match="Use smaller chunks"):
+        tw.downsample(huge, 1, out=tmp_path / "o", chunks=10**6)
+    assert not (tmp_path / "o").exists()
 
 
 def test_each_chunk_is_decoded_once_and_each_shard_written_once(tmp_path, traffic):

@@ -323,6 +323,7 @@ def test_a_dimension_in_both_warns_without_concat(cube):
 @pytest.mark.parametrize(
     ("rename", "concat"), [({"time": "sample"}, False), ({"time": "sample"}, True), ({"y": "x_input"}, True)]
 )
+@pytest.mark.filterwarnings("ignore:Duplicate dimension names")
 def test_names_that_batches_need_are_refused(cube, rename, concat):
     for module in (ours, theirs):
         with pytest.raises(ValueError):
@@ -361,6 +362,7 @@ def test_unusual_indexes(cube, concat):
     compare(cube.assign_coords(steps), input_dims={"x": 5, "y": 6}, **arguments)
 
 
+@pytest.mark.filterwarnings("ignore:DatetimeIndex.values returning")
 def test_pandas_types(cube):
     zoned = cube.assign_coords(time=pd.date_range("2000", periods=4, tz="Asia/Tokyo"))
     kinds = zoned.assign(kind=("x", pd.Categorical(list("ab") * 10)))

@@ -121,6 +121,37 @@ def test_webknossos_properties(tmp_path, traffic, stop):
     )
 
 
+def test_a_label_layers_largest_id_is_not_looked_for_again(tmp_path, traffic):
+    tw.pyramid(
+        noise(32, 32, 32, dtype="u1"), tmp_path / "o", method="max", axes="zyx", layout="webknossos", levels=1
+    )
+    ids = zarr.create_array(tmp_path / "in", data=noise(32, 32, 32, dtype="u4") + 5, chunks=(8, 8, 8))
+    ids[0, 0, 0] = 10**9
+    how = {"label": "cells", "axes": "zyx", "chunks": 8, "shards": 8, "workers": 1, "if_exists": "resume"}
+    traffic.clear()
+    traffic.fail_after = 48
+    with pytest.raises(OSError, match="No space"):
+        tw.pyramid(ids, tmp_path / "o", **how)
+    for most in (16, 0):  # The second run finds it finished.
+        traffic.clear()
+        tw.pyramid(ids, tmp_path / "o", **how)
+        assert traffic.decoded.total() <= most
+        properties = json.loads((tmp_path / "o/datasource-properties.json").read_text())
+        assert properties["dataLayers"][1]["largestSegmentId"] == 10**9
+
+
+def test_added_levels_lose_a_killed_writers_files(tmp_path, traffic):
+    tw.pyramid(noise(40, 40), tmp_path / "o", method="max", levels=1, chunks=4)
+    traffic.fail_after = traffic.written.total() + 2
+    with pytest.raises(OSError, match="No space"):
+        tw.pyramid(tmp_path / "o", levels=2, shards=None)
+    traffic.clear()
+    for name in ("a.partial", "c/0/1.__lock"):
+        (tmp_path / "o/1" / name).touch()
+    tw.pyramid(tmp_path / "o", levels=2, shards=None, if_exists="resume")
+    assert not [*tmp_path.rglob("*.partial"), *tmp_path.rglob("*.__lock")]
+
+
 def test_a_second_webknossos_layer(tmp_path):
     tw.pyramid(noise(10, 40, 50, dtype="u1"), tmp_path / "o", method="mean", axes="zyx", layout="webknossos")
     levels = tw.pyramid(ids := noise(10, 40, 50), tmp_path / "o", label="cells", axes="zyx")

@@ -442,6 +442,24 @@ def test_a_hugging_face_dataset_keeps_class_names_and_ragged_lists(out):
     assert [tokens.tolist() for tokens in table["tokens"]] == columns["tokens"]
 
 
+@pytest.mark.parametrize("together", [lambda numbers: 1 / 0, lambda numbers: {"i": numbers}])
+def test_a_faulty_getitems_is_reported(out, together):
+    samples = type("Samples", (list,), {"__getitems__": staticmethod(together)})(range(9))
+    with pytest.warns(UserWarning, match="__getitems__ failed.*(ZeroDivisionError|gave a dict)"):
+        assert tw.transform(lambda i: {"i": i}, samples, out)["i"][:].tolist() == list(range(9))
+
+
+def test_replacing_refuses_the_folder_of_its_own_files(out):
+    tw.transform(None, [{"x": 1}], out)
+    for samples in (
+        [out / "zarr.json"],
+        [{"path": out / "zarr.json"}],
+        tw.windows(zarr.open_array(out / "x"), 1),
+    ):
+        with pytest.raises(ValueError, match="overlaps the source"):
+            tw.transform(lambda sample: {"x": 2}, samples, out, if_exists="replace")
+
+
 def test_a_series_is_taken_by_position(out):
     with ThreadPoolExecutor(2) as pool:
         table = tw.transform(lambda s: {"s": s}, pd.Series(["a", "b"], index=[1, 0]), out, executor=pool)

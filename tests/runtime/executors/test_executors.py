@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 import traceback
 import uuid
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -218,6 +219,49 @@ def test_a_source_held_on_the_cluster(tmp_path):
             np.testing.assert_array_equal(levels[1], tw.downsample(CELLS + 1, 2))
         with pytest.raises(ValueError, match="held on a Dask cluster"):
             tw.downsample(held, 2, executor="processes")
+
+
+def heavy(on_batch=lambda: None):
+    """A model whose pickle is far above 1 MB, and above the size at which Dask warns."""
+    weights = np.random.default_rng(0).random(2 * 10**6)
+    return lambda batch: on_batch() or batch * weights[0].astype("f4")
+
+
+def test_a_large_model_on_a_cluster_that_has_no_worker_yet():
+    w = tw.windows(CELLS, 32)
+    with servers.dask_cluster(workers=0) as client:
+        client.cluster.adapt(minimum=0, maximum=1, interval="200ms", wait_count=50)
+        np.testing.assert_array_equal(tw.predict(heavy(), w, executor=client), tw.predict(heavy(), w))
+
+
+def test_a_large_model_outlives_the_only_worker(tmp_path):
+    driver, w = os.getpid(), tw.windows(CELLS, 32)
+
+    def die_once():
+        if os.getpid() != driver and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with servers.dask_cluster(workers=1) as client:
+        result = tw.predict(heavy(die_once), w, batch_size=2, executor=client)
+    assert (tmp_path / "died").exists()
+    np.testing.assert_array_equal(result, tw.predict(heavy(), w))
+
+
+def test_a_worker_in_this_process_leaves_its_thread_count_alone(monkeypatch):
+    monkeypatch.setattr("loky.cpu_count", lambda: 7)
+    with servers.dask_cluster(workers=0) as client, servers.worker_in_this_process(client):
+        np.testing.assert_array_equal(tw.downsample(CELLS, 2, executor=client), tw.downsample(CELLS, 2))
+    assert choose_executor("threads", None).workers == 7
+
+
+def test_a_large_task_does_not_restart_a_process():
+    def hoard(i):
+        globals().setdefault("hoarded", []).append(np.ones(4 * 10**8 if i == 1 else 0, "u1"))
+        time.sleep(0.6)
+        return os.getpid()
+
+    assert len(set(choose_executor("processes", 1).map(hoard, range(5)))) == 1
 
 
 def test_the_command_line_connects_to_dask(tmp_path):

@@ -88,6 +88,7 @@ def test_npy(tmp_path, monkeypatch, array):
     assert_reads_as(tw.open("~/a.npy"), CELLS)
 
 
+@pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 def test_odd_zarr_stores(real_data):
     for path in (real_data / "zarr").iterdir():
         if path.is_dir():
@@ -96,6 +97,8 @@ def test_odd_zarr_stores(real_data):
                 np.testing.assert_array_equal(tw.open(path, name), array[...], err_msg=path.name)
 
 
+@pytest.mark.filterwarnings("ignore:(Scales|Offsets) differ across bands")
+@pytest.mark.filterwarnings("ignore:.*referenced in bounds not in")
 def test_real_files(real_data):
     for path in real_data.glob("geotiff/*.tif"):
         xr.testing.assert_identical(tw.open(path), rioxarray.open_rasterio(path))

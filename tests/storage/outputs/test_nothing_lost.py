@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import dask.array
 import numpy as np
 import pytest
 import xarray as xr
@@ -185,7 +186,7 @@ def test_other_files_are_never_touched(tmp_path, name, if_exists):
 
 
 @pytest.mark.parametrize(
-    "kind", ["zarr", "tensorstore", "open_zarr", "zarr path", "h5py", "memmap", "netcdf path"]
+    "kind", [kind for kind in SOURCES if kind not in ("numpy", "strided", "dask", "xarray")]
 )
 def test_replace_refuses_to_overlap_a_source(tmp_path, kind):
     zarr.create_group(tmp_path / "group")
@@ -208,6 +209,23 @@ def test_a_damaged_shard_is_named(tmp_path, zarr_format, damage):
         shard.unlink()
     with pytest.raises(OSError, match=key):
         tw.open(tmp_path / "o").load()
+
+
+@pytest.mark.parametrize(
+    "lazily",
+    [
+        lambda path: tw.open(path)[::2],
+        lambda path: tw.open(path).chunk(16) * 2,
+        lambda path: xr.open_zarr(path)["prediction"].T + 1,
+        lambda path: xr.open_zarr(path, chunks=None)["prediction"][1:],
+        lambda path: dask.array.from_zarr(path / "prediction", inline_array=True) + 1,
+        lambda path: dask.array.from_delayed(dask.delayed(tw.open)(path).values, CELLS.shape, "f4"),
+    ],
+)
+def test_replace_finds_the_store_behind_a_lazy_array(tmp_path, lazily):
+    run(tmp_path / "o")
+    with pytest.raises(ValueError, match="overlaps the source"):
+        tw.downsample(lazily(tmp_path / "o"), 2, out=tmp_path / "o", if_exists="replace")
 
 
 def test_a_later_format_is_refused(tmp_path):

@@ -10,10 +10,9 @@ from tilewise.jobs.windows.reader import Footprint
 from tilewise.runtime.budget import settle_budget
 from tilewise.runtime.prefetch import read_ahead
 
-# The allocator keeps freed blocks, in an arena for each thread: about this much on top of what is in use.
-_SLACK = 1.25
-# Over a long job that has come to nearly a third, so the plan promises less than tasks are sized for.
-_MOST_SLACK = 1.5
+# The allocator keeps freed memory, in an arena for each thread. The buffers that every task needs have one size
+# each, and are mostly used again. Cached blocks and wider strips come and go, and leave more behind.
+_SLACK, _SLACK_OF_THE_REST = 1.25, 1.5
 
 #: Source bytes in a task for other processes, so that a lost worker loses little.
 _LARGEST_REMOTE_TASK = 2**32
@@ -56,9 +55,9 @@ def schedule(
     budget = settle_budget(options.memory, max(least, result.at_end))
     # On threads the model takes one batch at a time, so one task gets the whole budget.
     together, slots = options.slots(least) if remote else (1, 1)
-    room = int(budget / _SLACK) // together - fixed - footprint.least
-    ahead, decoding = read_ahead(room - least_buffers if footprint.blocks else 0)
-    room -= decoding
+    spare = int((budget // together - least) / _SLACK_OF_THE_REST)
+    ahead, decoding = read_ahead(spare if footprint.blocks else 0)
+    room = least_buffers + spare - decoding
 
     def needed(grid: TaskGrid) -> int:
         return grid.buffers(remote) + footprint.all_held(grid.band(batch_size))
@@ -78,9 +77,9 @@ def schedule(
         groups[i] = grid
     buffers = sum(grid.buffers(remote) for grid in groups)
     cache = max(min(footprint.all_held(groups[0].band(batch_size)), room - buffers), 0)
-    used = fixed + footprint.least + buffers + cache + decoding
+    memory = least + int(_SLACK_OF_THE_REST * (buffers - least_buffers + cache + decoding))
     one_each = sum(map(footprint.block, footprint.blocks))
-    memory = min(int(_MOST_SLACK * used), budget // together)
+
     return Schedule(groups, max(cache + ahead, one_each), ahead, memory)
 
 

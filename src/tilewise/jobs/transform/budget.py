@@ -63,8 +63,11 @@ class Demand:
 
     def fit(self, options: Options) -> Sizing:
         """With the largest shards that let one task fit. What the tasks leave goes to the cache."""
-        # The engine's default shard is smaller under a small budget, which leaves room for the cache.
-        shard_bytes = min(_SHARD_BYTES, options.shard_bytes) if self.reading.most else _SHARD_BYTES
+        budget, shard_bytes = options.memory or DEFAULT_MEMORY, _SHARD_BYTES
+        while self.reading.most and shard_bytes > max(
+            budget // 128, LEAST_SHARD
+        ):  # Leave room for the cache.
+            shard_bytes //= 2
         try:
             sizing = replace(options, shard_bytes=shard_bytes).fitting(self._sizing)
         except BudgetTooSmall as refusal:
@@ -75,8 +78,10 @@ class Demand:
             warnings.warn(
                 f"{refusal} The job goes on, and passes its budget to read its samples.", stacklevel=6
             )
-        tasks, _ = options.slots(sizing.each, sizing.driver)
-        spare = max((options.memory or DEFAULT_MEMORY) - sizing.driver - tasks * sizing.each, 0)
+        # More tasks are of no use if they leave no cache, and decode the same chunks again and again.
+        set_aside = min(self.reading.most, max(budget - sizing.driver - sizing.each, 0) // 2)
+        tasks, _ = options.slots(sizing.each, sizing.driver + set_aside)
+        spare = max(budget - sizing.driver - tasks * sizing.each, 0)
         if options.executor.shares_memory:
             cache = min(spare, self.reading.most)
             return replace(sizing, cache=cache, driver=sizing.driver + cache)

@@ -1,6 +1,7 @@
 """GeoTIFF, as rioxarray reads it. A TIFF that is not georeferenced is left to `tiff`."""
 
 import math
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ NAME = "GeoTIFF"
 #: Bytes that GDAL itself holds while writing.
 MEMORY = 2**25
 _TILE = 256
+_FILTERS = threading.RLock()
 
 
 def recognises(location: Location) -> bool:
@@ -34,11 +36,16 @@ def recognises(location: Location) -> bool:
 
 
 @contextmanager
-def _quietly() -> Iterator[Any]:
-    rasterio = require("rasterio", "geo")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        yield rasterio
+def _quietly() -> Iterator[None]:
+    """rasterio warns whenever it opens a raster that has no place. Threads take turns, as they share the filters."""
+    with delaying_fork(), _FILTERS, warnings.catch_warnings():
+        warnings.simplefilter("ignore", require("rasterio.errors", "geo").NotGeoreferencedWarning)
+        yield
+
+
+def _open(path: Path, *how: str, **options: Any) -> Any:
+    with _quietly():
+        return require("rasterio", "geo").open(path, *how, **options)
 
 
 class _Raster(Source):
@@ -48,7 +55,8 @@ class _Raster(Source):
 
     def __init__(self, path: Path, like: xr.DataArray, options: Mapping[str, Any]) -> None:
         self.path, self.shape, self.dtype, self._options = path, like.shape, like.dtype, options
-        with _quietly() as rasterio, rasterio.open(path, **options) as file:
+        with _open(path, **options) as file:
+            self._placed = not file.transform.is_identity
             bands = file.count if file.profile.get("interleave") == "pixel" else 1
             self.chunks = (bands, *file.block_shapes[0])
 
@@ -58,8 +66,9 @@ class _Raster(Source):
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         rasterio = require("rasterio", "geo")
         window = rasterio.windows.Window.from_slices
+        open_file = rasterio.open if self._placed else _open
         try:
-            with delaying_fork(), rasterio.open(self.path, **self._options) as file:
+            with delaying_fork(), open_file(self.path, **self._options) as file:
                 return [file.read(range(b.start + 1, b.stop + 1), window=window(y, x)) for b, y, x in boxes]
         except rasterio.errors.RasterioIOError as error:
             raise OSError(f"{self.path} cannot be read: {error.__cause__ or error}") from error
@@ -71,8 +80,8 @@ def open(location: Location, level: int) -> xr.DataArray:
         return tiff.read(path, level)
     rioxarray = require("rioxarray", "geo")
     options = {"overview_level": level - 1} if level else {}
-    with _quietly() as rasterio:
-        with rasterio.open(path) as file:
+    with _quietly():
+        with _open(path) as file:
             require_level(path, level, 1 + len(file.overviews(1)))
         # Without a lock, rioxarray stays out of xarray's cache of open files. There it could push out a
         # NetCDF file, which would then be closed while another thread is in that library.
@@ -85,7 +94,7 @@ def open(location: Location, level: int) -> xr.DataArray:
 
 
 def read_record(location: Location) -> str | None:
-    with _quietly() as rasterio, rasterio.open(location.path) as file:
+    with _open(location.path) as file:
         return file.tags().get(journal.ATTRIBUTE)
 
 
@@ -120,7 +129,8 @@ def write(out: Location, group: ResultGroup, cells: Mapping[Any, ZarrArray], rec
     others, rows, columns = _axes(frame)
     dtype = {"bool": "uint8", "float16": "float32"}.get(array.dtype.name, array.dtype.name)
     bands = math.prod(frame.shape[axis] for axis in others)
-    with _quietly() as rasterio, rasterio.Env(GDAL_CACHEMAX=2**23):
+    rasterio = require("rasterio", "geo")
+    with rasterio.Env(GDAL_CACHEMAX=2**23):
         profile = {"height": frame.shape[rows], "width": frame.shape[columns], "count": bands, "dtype": dtype}
         if (transform := transform_of(frame)) is not None:
             profile["transform"] = rasterio.Affine.from_gdal(*transform.flat)
@@ -128,7 +138,7 @@ def write(out: Location, group: ResultGroup, cells: Mapping[Any, ZarrArray], rec
             profile["crs"] = frame.only(()).dress(0).rio.crs
         profile |= {"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "interleave": "band"}
         profile |= {"nodata": array.nodata, "compress": "deflate", "zlevel": 1, "bigtiff": "IF_SAFER"}
-        with rasterio.open(path, "w", "GTiff", **profile) as file:
+        with _open(path, "w", "GTiff", **profile) as file:
             file.update_tags(**{journal.ATTRIBUTE: record})
             if "scale_factor" in array.attrs or "add_offset" in array.attrs:
                 file.scales = [array.attrs.get("scale_factor", 1)] * bands

@@ -95,7 +95,7 @@ def _create_variable(file: Any, name: str, array: ResultArray, chunks: Shape) ->
         stored["dtype"] = "bool"
     variable = file.createVariable(
         name,
-        np.int8 if array.dtype == bool else array.dtype,
+        np.dtype("int8" if array.dtype == bool else array.dtype.name),  # By name, for the native byte order.
         array.frame.dims,
         compression="zlib",
         complevel=1,

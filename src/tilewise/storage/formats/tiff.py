@@ -1,6 +1,7 @@
 """Plain TIFF, as tifffile reads it."""
 
 import struct
+import weakref
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,9 @@ def _require_whole(file: Any) -> None:
 
 def _open_pages(path: Path, level: int) -> zarr.Array:
     store = require("tifffile", "tiff").imread(path, aszarr=True, series=0, level=level)
-    return zarr.open_array(store, mode="r")
+    pages = zarr.open_array(store, mode="r")
+    weakref.finalize(pages, store.close)
+    return pages
 
 
 def read(path: Path, level: int) -> xr.DataArray:

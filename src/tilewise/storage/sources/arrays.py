@@ -5,7 +5,7 @@ import os
 import pickle
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -132,9 +132,10 @@ def _open_h5py(path: str, name: str) -> Any:
     import h5py
 
     # Through a file object, HDF5 neither waits for a writer's lock nor shares an inherited handle.
-    file = h5py.File(open(path, "rb"), "r")  # noqa: SIM115
+    opened = ExitStack()
+    file = opened.enter_context(h5py.File(opened.enter_context(open(path, "rb")), "r"))  # noqa: SIM115
     # Left to itself, HDF5 would close that object after Python has ended, and crash.
-    weakref.finalize(dataset := file[name], file.close)
+    weakref.finalize(dataset := file[name], opened.close)
     return dataset
 
 
@@ -154,6 +155,8 @@ class TensorStoreSource(Source):
         keys = ("zarr.json", ".zarray", "attributes.json", "info") if store.kvstore is not None else ()
         in_folder = keys and store.kvstore.path[-1:] in ("", "/")
         self._metadata = next((key for key in keys if in_folder and bulk.holds(store, key)), None)
+        if gone := [where for where in self._locations if not where.path.exists()]:
+            raise bulk.vanished(gone[0])
 
     def locations(self) -> Iterable[Location]:
         return self._locations

@@ -47,7 +47,7 @@ def _path_of(part: Any) -> Any:
     if isinstance(part, np.ndarray):
         return getattr(part, "filename", None) or _path_of(part.base)
     if isinstance(part, zarr.Array):
-        return os.path.join(part.store.root, part.path) if hasattr(part.store, "root") else None
+        return (root := _local_root(part.store)) and os.path.join(root, part.path)
     if isinstance(part, ts.TensorStore):
         return part.kvstore and part.kvstore.url.startswith("file://") and part.kvstore.path
     if is_instance(part, "h5py", "Dataset"):
@@ -55,11 +55,18 @@ def _path_of(part: Any) -> Any:
     return part if isinstance(part, str | os.PathLike) else None
 
 
+def _local_root(store: Any) -> Any:
+    """dask opens a path through fsspec, even a local one."""
+    if isinstance(store, FsspecStore) and "file" in store.fs.protocol:
+        return store.path
+    return getattr(store, "root", None)
+
+
 def require_still_stored(parts: Iterable[Any]) -> None:
     """After a read through zarr-python, refuse the arrays among `parts` whose store has gone."""
     for array in parts:
         if isinstance(array, zarr.Array) and isinstance(array.store, LocalStore | FsspecStore | ObjectStore):
             key = array.store_path / ("zarr.json" if array.metadata.zarr_format == 3 else ".zarray")
-            root = getattr(array.store, "root", None)
-            if not ((root / key.path).is_file() if root else sync(key.exists())):
+            root = _local_root(array.store)
+            if not (os.path.isfile(os.path.join(root, key.path)) if root else sync(key.exists())):
                 raise vanished(array.store_path)

@@ -1,0 +1,62 @@
+"""Reading Zarr in a forked child, through its helper process."""
+
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import os, signal, sys, time, traceback
+import numpy as np, psutil, zarr, tilewise as tw
+from tilewise.runtime.sidecar import call_unforked
+
+zarr.create_array("in", data=np.arange(40).reshape(8, 5), chunks=(1, 5))
+rows = tw.open("in")
+assert rows[0, 0] == 0
+
+def interrupted():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+    signal.signal(signal.SIGALRM, interrupt)
+    psutil.Process().children()[0].suspend()  # So that the read is still waiting when the alarm comes.
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    try:
+        rows[1].values
+    except KeyboardInterrupt:
+        for helper in psutil.Process().children():
+            helper.resume()
+    else:
+        raise AssertionError("not interrupted")
+
+def killed():
+    psutil.Process().children()[0].kill()
+
+def dying_again():
+    try:
+        call_unforked(os._exit, 1)
+    except OSError as error:
+        assert "died twice" in str(error)
+    else:
+        raise AssertionError("no error")
+
+if child := os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+try:
+    assert rows[0, 0] == 0
+    globals()[sys.argv[1]]()
+    assert [rows[i].values[0] for i in range(2, 8)] == [10, 15, 20, 25, 30, 35]
+    assert len(psutil.Process().children()) == 1
+except BaseException:
+    traceback.print_exc()
+    os._exit(1)
+os._exit(0)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there is no fork")
+@pytest.mark.parametrize("mishap", ["interrupted", "killed", "dying_again"])
+def test_later_reads_are_right(tmp_path, mishap):
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT, mishap], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
