@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any
 
@@ -199,14 +199,19 @@ def _checked(groups: Iterator[Any]) -> Iterator[tuple[Columns, Build]]:
 
 def _is_branch(node: Any) -> bool:
     """A list is a column, not a container of columns."""
-    return isinstance(node, Mapping | tuple)
+    return type(node) is not np.ndarray and isinstance(node, (tuple, dict, Mapping))
+
+
+@lru_cache(256)
+def _path(keys: tuple[Any, ...]) -> str:
+    return "".join(f"[{key!r}]" for key in keys)
 
 
 def _take_column(found: dict[str, np.ndarray], number: int, node: Any, keys: tuple[Any, ...]) -> int:
     """Add one leaf of group `number` to `found`, and return its position there."""
     if len(keys) > MAX_DEPTH:
         raise ValueError(f"Group {number} is nested more than {MAX_DEPTH} deep. Does it hold itself?")
-    path = "".join(f"[{key!r}]" for key in keys)
+    path = _path(keys)
     if not keys and isinstance(node, list) and node and getattr(node[0], "ndim", 0) > 0:
         raise TypeError(
             f"Group {number} is a list of arrays, which could be columns or rows. "
@@ -226,7 +231,7 @@ def _take_column(found: dict[str, np.ndarray], number: int, node: Any, keys: tup
 
 
 def _build(outline: Any, columns: Columns) -> Any:
-    return map_leaves(lambda position, _: columns[position], outline)
+    return map_leaves(lambda position, _: columns[position], outline, lambda node: type(node) is not int)
 
 
 def _require_alike(

@@ -79,21 +79,3 @@ def stream_bytes(target: np.ndarray, source: np.ndarray) -> None:
         target[i] = source[i]
     for i in range(head + _LANES * lane, len(source)):
         target[i] = source[i]
-
-
-@kernel(inline="always")
-def next_point(position: np.ndarray, axes: np.ndarray, source: int, target: int) -> tuple[bool, int, int]:
-    """Step `position` on in C order. Returns whether there was another point, and its two offsets.
-
-    `axes` has a row for each axis: its length, then its stride in the source and in the target.
-    """
-    axis = len(axes) - 1
-    while axis >= 0:
-        position[axis] += 1
-        source, target = source + axes[axis, 1], target + axes[axis, 2]
-        if position[axis] < axes[axis, 0]:
-            break
-        source, target = source - position[axis] * axes[axis, 1], target - position[axis] * axes[axis, 2]
-        position[axis] = 0
-        axis -= 1
-    return axis >= 0, source, target

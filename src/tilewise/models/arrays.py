@@ -1,7 +1,7 @@
 """Users' values as NumPy arrays, and the nested dicts, tuples and lists that hold them."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,7 @@ def map_leaves(
     """
     if len(path) > MAX_DEPTH or not is_branch(value):
         return fn(value, path)
-    if isinstance(value, Mapping):
+    if not isinstance(value, (tuple, list)):
         mapped = value.copy() if isinstance(value, dict) else {}
         for key, item in value.items():
             mapped[key] = map_leaves(fn, item, is_branch, (*path, key))

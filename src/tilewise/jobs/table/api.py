@@ -24,7 +24,7 @@ from tilewise.storage.stores.zarr import LocationStore
 # The chunks that one step of a large read may hold, besides its result.
 _STEP_BYTES = 2**25
 _ITERATED_BYTES = 2**22
-# Decoded chunks kept for indexing, besides two of each array. Narrow columns' long chunks then mostly stay.
+# Decoded chunks kept for indexing, besides two of each array.
 _KEPT_BYTES = 2**23
 _SHOWN_COLUMNS = 20
 

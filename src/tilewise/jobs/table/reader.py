@@ -66,7 +66,11 @@ class Picker:
 
     def __init__(self, fields: Fields, arrays: dict[str, ColumnArray], memory: int) -> None:
         self._fields, cache = fields, BlockCache(memory)
-        self._readers = {name: ColumnReader(a.source, a.chunk_bytes, cache) for name, a in arrays.items()}
+        # A narrow column that fits whole stays, so that a row costs only a chunk of the wide ones.
+        share = memory // max(2 * len(arrays), 1)
+        self._readers = {
+            n: ColumnReader(a.source, a.chunk_bytes, cache, a.nbytes <= share) for n, a in arrays.items()
+        }
 
     def start(self, index: np.ndarray, paths: Iterable[str] | None = None) -> Pending[Any]:
         """Its result has a column for each path: an array, or a list for a ragged or bytes field."""
@@ -112,7 +116,7 @@ class TableReader:
         budget = settle_budget(memory, n * row + min(total, self._held(1) * 3 // 2 + 1))
         self._mixed: int | None = None
         self.ahead, decoding = read_ahead(budget - n * row)
-        cache = total
+        cache = total + sum(array.chunk_bytes for array in arrays.values())
         if total > budget:
             room = (budget - n * row) * 2 // 3
             while 2 * self._run * row <= min(_CELL_BYTES, room // _LEAST_CELLS):

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from tilewise.kernels.jit import kernel
-from tilewise.kernels.memory import next_point
 
 _ONE, _HALF, _LOW = np.uint64(1), np.uint64(32), np.uint64(2**32 - 1)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -110,8 +109,8 @@ def general_kernel(method: str, floating: bool) -> Any:
         if mode:
             bits, table = values.view(np.uint64), np.zeros((2 * len(values), 2), np.intp)
         position = np.zeros(len(axes), np.intp)
-        more, origin, place = True, 0, 0
-        while more:
+        axis = origin = place = 0
+        while axis >= 0:
             count, result, high = 0, wide(0), wide(0)
             for offset in offsets:
                 for i in range(run):
@@ -147,6 +146,17 @@ def general_kernel(method: str, floating: bool) -> Any:
                 target[place] = result if floating else result ^ flip
                 if floating:
                     target[place] += 0.0  # A tiny negative result may have been rounded to -0.0.
-            more, origin, place = next_point(position, axes, origin, place)
+            # `tuned.py` has this loop too. As a shared function, even an inlined one, it costs a third more time.
+            axis = len(axes) - 1
+            while axis >= 0:
+                position[axis] += 1
+                origin += axes[axis, 1]
+                place += axes[axis, 2]
+                if position[axis] < axes[axis, 0]:
+                    break
+                origin -= position[axis] * axes[axis, 1]
+                place -= position[axis] * axes[axis, 2]
+                position[axis] = 0
+                axis -= 1
 
     return kernel(reduce_blocks)

@@ -17,7 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tilewise.kernels.jit import kernel
-from tilewise.kernels.memory import copy_bytes, next_point, prefetch
+from tilewise.kernels.memory import copy_bytes, prefetch
 from tilewise.kernels.reduce.lanes import Lanes
 
 VECTOR_BYTES = 64
@@ -69,8 +69,9 @@ def _comparators(n: int) -> Iterator[tuple[int, int]]:
 
 
 def _limits(dtype: np.dtype) -> tuple[float, float]:
-    limits = None if dtype.kind == "f" else np.iinfo(dtype)
-    return (int(limits.min), int(limits.max)) if limits else (-math.inf, math.inf)
+    return (
+        (-math.inf, math.inf) if dtype.kind == "f" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    )
 
 
 class _Blocks:
@@ -228,8 +229,8 @@ def tuned_kernel(pattern: Pattern) -> Any:
         position = np.zeros(len(outer), np.intp)
         # The hardware's prefetcher loses track of several short rows read side by side.
         ahead = outer[-1, 1] if len(outer) and width * source_size <= 2 * _AHEAD else _AHEAD
-        more = True
-        while more:
+        axis = 0
+        while axis >= 0:
             if width >= blocks:
                 for start in range(0, width, blocks):
                     at = min(start, width - blocks)  # The last vector overlaps the one before.
@@ -242,7 +243,17 @@ def tuned_kernel(pattern: Pattern) -> Any:
                     copy_bytes(spare_source + padded[row], source + offsets[row], width * source_size)
                 _step(name, spare_source, padded, spare_target, ignore)
                 copy_bytes(target, spare_target, width * target_size)
-            more, source, target = next_point(position, outer, source, target)
+            axis = len(outer) - 1
+            while axis >= 0:
+                position[axis] += 1
+                source += outer[axis, 1]
+                target += outer[axis, 2]
+                if position[axis] < outer[axis, 0]:
+                    break
+                source -= position[axis] * outer[axis, 1]
+                target -= position[axis] * outer[axis, 2]
+                position[axis] = 0
+                axis -= 1
         return spare[0]  # Numba would free `spare` after its last mention.
 
     return kernel(reduce_rows)

@@ -32,11 +32,18 @@ def block_shape(source: Source, whole_axes: Sequence[int] = ()) -> Shape:
 
 
 class Blocks:
-    """`source` cut into blocks of `shape`, numbered in C order. Text needs `nbytes`, which its dtype does not tell."""
+    """`source` cut into blocks of `shape`, numbered in C order.
 
-    def __init__(self, source: Source, shape: Shape, nbytes: int | None = None) -> None:
+    Args:
+        nbytes: Of a block of text, which its dtype does not tell.
+        favoured: Whether the cache drops these last. They must all fit in a small part of it.
+    """
+
+    def __init__(
+        self, source: Source, shape: Shape, nbytes: int | None = None, favoured: bool = False
+    ) -> None:
         self.source, self.shape, self._boxes = source, shape, Tiling(whole(source.shape), shape)
-        self.nbytes = max(nbytes or math.prod(shape) * source.dtype.itemsize, 1)
+        self.nbytes, self.favoured = max(nbytes or math.prod(shape) * source.dtype.itemsize, 1), favoured
 
     def read(self, numbers: list[int]) -> list[Any]:
         boxes = [self._boxes[number] for number in numbers]
@@ -79,6 +86,7 @@ class _Contents:
     def __init__(self) -> None:
         #: By source, block shape and number, the least recently used first.
         self.blocks: OrderedDict[tuple[Source, Shape, int], Block] = OrderedDict()
+        self.favoured: OrderedDict[tuple[Source, Shape, int], Block] = OrderedDict()
         self.nbytes, self.lock = 0, threading.Lock()
 
 
@@ -95,21 +103,23 @@ class BlockCache:
         """The blocks with these numbers, and the bytes of those whose reads this call started."""
         held, missing = self._contents.get(), []
         keys = [(of.source, of.shape, number) for number in numbers]
+        blocks = held.favoured if of.favoured else held.blocks
         with held.lock:
             for key in keys:
-                if key in held.blocks and held.blocks[key].failed:
-                    held.nbytes -= held.blocks.pop(key).nbytes
-                if key in held.blocks:
-                    held.blocks.move_to_end(key)
+                if key in blocks and blocks[key].failed:
+                    held.nbytes -= blocks.pop(key).nbytes
+                if key in blocks:
+                    blocks.move_to_end(key)
                 else:
                     missing.append(key)
             cost = len(missing) * of.nbytes
             # Those asked for all stay, even if they are more than fit.
-            while held.nbytes + cost > self.memory and len(held.blocks) > len(keys) - len(missing):
+            staying = 0 if of.favoured else len(keys) - len(missing)
+            while held.nbytes + cost > self.memory and len(held.blocks) > staying:
                 held.nbytes -= held.blocks.popitem(last=False)[1].nbytes
             reads = [missing] if of.source.batched and missing else [[key] for key in missing]
             for some in reads:
                 read = READERS.get().submit(of.read, [number for _, _, number in some])
-                held.blocks.update((key, Block(read, i, of.nbytes)) for i, key in enumerate(some))
+                blocks.update((key, Block(read, i, of.nbytes)) for i, key in enumerate(some))
             held.nbytes += cost
-            return [held.blocks[key] for key in keys], cost
+            return [blocks[key] for key in keys], cost
