@@ -23,6 +23,7 @@ from tilewise.runtime.executors.threads import Threads
 from tilewise.runtime.receipts import advance
 from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup
 from tilewise.storage.outputs.scratch import Scratch
+from tilewise.storage.outputs.values import KeptValues
 from tilewise.storage.sources.base import locations_of
 from tilewise.storage.stores.location import Location
 
@@ -37,10 +38,8 @@ def centred(fn, data, side=10, **shared):
     group = ResultGroup({"centred": ResultArray(given.frame, np.dtype("f8"))}, {})
     request = options.request("centred", given.geometry(), given.frame, locations_of(given.sources))
     result = Result(group, options, request, labelled=False, several=False)
-    sink, between = (
-        result.sinks["centred"],
-        result.output.scratch.array("fn", source.shape, np.dtype("f8"), (10, 10)),
-    )
+    sink, scratch = result.sinks["centred"], Scratch.of(None, options.out)
+    between = scratch.array("fn", source.shape, np.dtype("f8"), (10, 10), (10, 10), (10, 10))
     boxes = Tiling(whole(source.shape), (side, side))
 
     def first(box):
@@ -55,9 +54,20 @@ def centred(fn, data, side=10, **shared):
         mean = sum(value["sum"] for value in values) / np.prod(source.shape)
         return [Stage("subtract", boxes, partial(second, mean), len(boxes), None, "box", 2400)]
 
-    stage = Stage("sum", boxes, first, len(boxes), len(boxes), "box", 2400, collect=after_first, keep=True)
+    stage = Stage(
+        "sum",
+        boxes,
+        first,
+        len(boxes),
+        len(boxes),
+        "box",
+        2400,
+        collect=after_first,
+        keep=True,
+        fills=(between,),
+    )
     plan = Plan("centred", 2 * len(boxes), None, result.nbytes, peak_memory([stage], options))
-    return Job(plan, partial(result.run, [stage]))
+    return Job(lambda: plan, partial(result.run, [stage], scratch))
 
 
 @pytest.mark.parametrize("executor", ["threads", "processes"])
@@ -104,7 +114,7 @@ def test_a_replacement_uses_nothing_of_a_stopped_run(tmp_path):
 
 
 def test_stored_values_of_version_1(stored_fixture):
-    value = Scratch(Location.of(stored_fixture("scratch_v1")), resuming=True).kept("task")
+    value = KeptValues(Location.of(stored_fixture("values_v1")), resuming=True).get("task")
     np.testing.assert_equal(value, {"ids": [3, 2**63], "_units": 5})
 
 

@@ -89,6 +89,7 @@ class IterableDataset(torch.utils.data.IterableDataset):  # type: ignore[name-de
         rank: Default: this process's in `torch.distributed`, or 0.
         world_size: Default: that of `torch.distributed`, or 1.
         memory: The budget for decoded chunks in each worker. Default: 1 GiB.
+        scratch: As in `Windows.batches`. All workers and epochs share one copy.
     """
 
     def __init__(
@@ -103,10 +104,16 @@ class IterableDataset(torch.utils.data.IterableDataset):  # type: ignore[name-de
         rank: int | None = None,
         world_size: int | None = None,
         memory: int | str | None = None,
+        scratch: Any = None,
     ) -> None:
         self._source, self._transform, self._seed, self._passes = _require_source(source), transform, seed, 0
         self._ranks = rank, world_size
-        self._how: dict[str, Any] = {"shuffle": shuffle, "drop_last": drop_last, "memory": memory}
+        self._how: dict[str, Any] = {
+            "shuffle": shuffle,
+            "drop_last": drop_last,
+            "memory": memory,
+            "scratch": scratch,
+        }
         # In shared memory, so that persistent workers see `set_epoch`.
         self._epoch = torch.tensor(whole_number("epoch", epoch, 0)).share_memory_()
         self._batches(seed)

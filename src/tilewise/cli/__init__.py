@@ -13,7 +13,7 @@ from cyclopts import CycloptsError
 from tilewise.cli.commands import app
 
 # The library's messages suggest keywords, which here are flags.
-_FLAGS = "axes|device|edge|executor|if_exists|layout|memory|method|variable"
+_FLAGS = "axes|device|edge|executor|if_exists|layout|memory|method|scratch|variable"
 _KEYWORD = re.compile(rf"""\b({_FLAGS})=(["'])(.+?)\2""")
 
 
@@ -45,6 +45,7 @@ def _explained(error: Exception) -> str:
 
 def _say(kind: str, text: str) -> None:
     flags = _KEYWORD.sub(lambda found: f"--{found[1].replace('_', '-')} {found[3]}", text)
+    flags = flags.replace("scratch=False", "--scratch none")
     print(f"tilewise: {kind}: {flags}", file=sys.stderr)
 
 

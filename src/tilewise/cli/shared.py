@@ -29,6 +29,8 @@ class Shared:
         address: Of the Dask or Ray cluster.
         workers: Tasks at once. Default: one for each core.
         memory: The budget for buffers and caches, such as 2GB. Default: 1GiB.
+        scratch: A folder or URL for a temporary copy of a source whose chunks do not suit the job, or none.
+            Default: beside the output.
         storage: KEY=VALUE for S3: endpoint, region, anonymous, profile or timeout. Repeat it for several.
         progress: Show rate and time left on stderr. Default: on a terminal.
         dry_run: Print the plan, and write nothing.
@@ -44,6 +46,7 @@ class Shared:
     address: str | None = None
     workers: int | None = None
     memory: str | None = None
+    scratch: str | None = None
     storage: StorageOptions = None
     progress: Annotated[bool | None, Parameter(negative="--no-progress")] = None
     dry_run: bool = False
@@ -57,6 +60,7 @@ class Shared:
         words = {"auto": "auto", "none": None}
         keywords = own | {"storage_options": values.storage_options(self.storage)}
         keywords["chunks"] = values.per_dimension("--chunks", self.chunks)
+        keywords["scratch"] = False if self.scratch == "none" else self.scratch
         named = self.shards in words
         keywords["shards"] = words[self.shards] if named else values.per_dimension("--shards", self.shards)
         plain = [name for name in vars(self) if name not in (*keywords, "address", "storage", "dry_run")]

@@ -1,9 +1,10 @@
 """The keywords that every job shares."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from typing import Any, TypedDict, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar
 
 from tilewise.coords.fingerprint import fingerprint
 from tilewise.coords.frame import Frame
@@ -35,6 +36,7 @@ class SharedButOut(TypedDict, total=False):
     executor: Any
     workers: int | None
     memory: int | str | None
+    scratch: Any
     progress: bool | None
 
 
@@ -59,6 +61,9 @@ class Options:
     if_exists: str = "error"
     tag: str | None = None
     memory: int | None = None
+    #: The folder that the user named; None for the default, and False for no copies.
+    scratch: Location | Literal[False] | None = None
+
     progress: bool | None = None
 
     @classmethod
@@ -70,6 +75,8 @@ class Options:
         given = {"shards": "auto", **keywords, "memory": parse_memory(keywords.get("memory"))}
         if given.get("out") is not None:
             given["out"] = Location.of(given["out"], given.get("storage_options"))
+        if given.get("scratch") is not None and given["scratch"] is not False:
+            given["scratch"] = _scratch_folder(given["scratch"], given.get("storage_options"))
         if given["shards"] is False or (given.get("zarr_format") == 2 and isinstance(given["shards"], str)):
             given["shards"] = None
         if given.get("zarr_format") == 2 and (shards := given["shards"]) is not None:
@@ -92,6 +99,10 @@ class Options:
         if not isinstance(self.tag, str | None):
             raise TypeError(f"tag must be a string, not {self.tag!r}.")
 
+    @property
+    def budget(self) -> int:
+        return self.memory or DEFAULT_MEMORY
+
     def request(
         self, job: str, own: Mapping[str, Any], frame: Frame, sources: Iterable[Location] = ()
     ) -> Request:
@@ -102,7 +113,7 @@ class Options:
 
     def slots(self, each: int, reserved: int = 0) -> tuple[int, int]:
         """How many tasks of `each` bytes fit the budget beside `reserved`: on one machine, and on all together."""
-        fit = ((self.memory or DEFAULT_MEMORY) - reserved) // max(each, 1)
+        fit = (self.budget - reserved) // max(each, 1)
         here = min(max(fit, 1), self.executor.per_machine)
         return here, self.executor.workers * here // self.executor.per_machine
 
@@ -114,3 +125,14 @@ class Options:
             if self.out is None or self.shard_bytes <= LEAST_SHARD:
                 raise
         return replace(self, shard_bytes=self.shard_bytes // 2).fitting(plan)
+
+
+def _scratch_folder(path: Any, storage_options: Mapping[str, Any] | None) -> Location:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"scratch must be a folder, an s3:// URL or False, not {path!r}.")
+    folder = Location.of(path, storage_options)
+    if folder.url.startswith(("http://", "https://")) or (folder.local and folder.local.is_file()):
+        raise ValueError(
+            f"scratch={folder} is not a folder that can be written to. Give a local one, or s3://."
+        )
+    return folder

@@ -40,7 +40,7 @@ class Plan(Summarised):
 class Job:
     """A job that has been checked and planned, and has changed nothing yet."""
 
-    plan: Plan
+    plan: Callable[[], Plan]
     run: Callable[[], Any]
 
 
@@ -69,4 +69,4 @@ def plan(job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
         raise TypeError(
             f"plan takes tw.predict, tw.downsample, tw.pyramid or tw.transform, then its arguments; not {job!r}."
         )
-    return job._prepare(*args, **kwargs).plan
+    return job._prepare(*args, **kwargs).plan()

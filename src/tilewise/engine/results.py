@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+import zarr
 
 from tilewise.engine.arguments import piece_lengths
 from tilewise.engine.options import Options
 from tilewise.engine.stages import Stage, run_stages
-from tilewise.geometry.boxes import Shape
+from tilewise.geometry.boxes import Box, Shape, tiles_touching
 from tilewise.runtime.budget import require_fits
 from tilewise.storage import opening
 from tilewise.storage.formats.known import file_format
@@ -20,6 +21,7 @@ from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup, descr
 from tilewise.storage.outputs.base import Request, refuse_existing
 from tilewise.storage.outputs.file import FileOutput, inspect_output
 from tilewise.storage.outputs.memory import MemoryOutput, MemorySink
+from tilewise.storage.outputs.scratch import Scratch
 from tilewise.storage.outputs.zarr import ZarrOutput
 from tilewise.storage.sources.base import Sink
 from tilewise.storage.stores.bulk import write_overhead
@@ -58,8 +60,8 @@ class Result:
         request, form = replace(request, settings={**request.settings, "result": shapes}), file_format(out)
         output = FileOutput(out, request, form, self._group) if form else ZarrOutput(out, request)
         self.output = output
-        layouts = {name: self._layout(array, output) for name, array in group.arrays.items()}
-        describe_group(output.template, self._group, layouts, options.compression)
+        self._layouts = {name: self._layout(array, output) for name, array in group.arrays.items()}
+        describe_group(output.template, self._group, self._layouts, options.compression)
         self.sinks = {name: output.sink(str(name)) for name in group.arrays}
         largest = max(math.prod(sink.shard) * sink.dtype.itemsize for sink in self.sinks.values())
         self.overhead = write_overhead(largest)
@@ -74,6 +76,29 @@ class Result:
         share = Fraction(array.nbytes, max(self.nbytes, 1))
         return output.layout(frame.shape, array.dtype, chunks, shards, array.order, share=share)
 
+    def write_only(self, boxes: Mapping[Hashable, Sequence[Box]], fills: Mapping[Hashable, Any]) -> bool:
+        """Promise that each stored array has its fill outside its `boxes`, which are whole shards.
+
+        Returns whether the other shards can be left out. In Zarr v2, xarray takes a fill value for nodata, so there
+        the fill must be the one that the array has anyway.
+        """
+        output = self.output
+        assert isinstance(output, ZarrOutput)
+        for name, fill in fills.items():
+            usual = zarr.open_array(output.template.store, path=str(name)).fill_value or 0
+            if self.options.zarr_format == 2 and not np.array_equal(fill, usual, equal_nan=True):
+                return False
+        shards = {
+            str(n): [at for box in some for at in tiles_touching(box, self.sinks[n].shard)]
+            for n, some in boxes.items()
+        }
+        if not output.leave_out_all_but(shards):
+            return False
+        if self.options.zarr_format == 3:
+            describe_group(output.template, self._group, self._layouts, self.options.compression, fills)
+        self.sinks = {name: output.sink(str(name)) for name in self.sinks}
+        return True
+
     def describe(self) -> dict[str, object]:
         """Rows for a plan."""
         rows: dict[str, object] = {"out": self.options.out or "in memory"}
@@ -83,9 +108,9 @@ class Result:
             rows[f"result {name!r}" if self._several else "result"] = f"({sizes}) {array.dtype}{shards}"
         return rows
 
-    def run(self, stages: Sequence[Stage]) -> Any:
+    def run(self, stages: Sequence[Stage], scratch: Scratch | None = None) -> Any:
         """Run the stages that fill the sinks, and return what the user gets."""
-        run_stages(stages, self.options, self.output)
+        run_stages(stages, self.options, self.output, scratch)
         return self.for_user()
 
     def for_user(self) -> Any:

@@ -3,7 +3,7 @@
 import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 
 from tilewise.engine.options import Options
+from tilewise.runtime.budget import return_freed_memory
 from tilewise.runtime.progress import progress_bar
 from tilewise.runtime.receipts import advance, units_done
 from tilewise.storage.outputs.base import Output
 from tilewise.storage.outputs.memory import MemoryOutput
 from tilewise.storage.outputs.scratch import Scratch
+from tilewise.storage.outputs.values import KeptValues
+from tilewise.storage.sources.raw import RawArray
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Stage:
         keep: Whether values survive a kill. Each is then a small dict of arrays, and a resumed job gets it back
             without running its task. A task is known by its `repr`, so one that a new budget cuts differently
             runs again, and must give its value although its shards may exist.
+        fills: The arrays in scratch that it writes, for which there must be room before the job starts.
     """
 
     name: str
@@ -49,6 +53,7 @@ class Stage:
     collect: Callable[[Iterator[Any]], Sequence["Stage"] | None] | None = None
     ordered: bool = False
     keep: bool = False
+    fills: tuple[RawArray, ...] = ()
 
     def at_once(self, options: Options) -> tuple[int, int]:
         """How many of the tasks run at a time: on one machine, and on all together."""
@@ -68,39 +73,60 @@ class _Keeping:
 
     stage: str
     run: Callable[[Any], Any]
-    scratch: Scratch
+    kept: KeptValues
 
     def __call__(self, task: Any) -> dict[str, np.ndarray]:
         key = hashlib.blake2b(repr((self.stage, task)).encode(), digest_size=16).hexdigest()
-        value: dict[str, Any] | None = self.scratch.kept(key)
+        value: dict[str, Any] | None = self.kept.get(key)
         if value is None:
             value = {**self.run(task), "_units": units_done()}
-            self.scratch.keep(key, value)
+            self.kept.put(key, value)
         else:
             advance(int(value["_units"]))
         return {name: np.asarray(array) for name, array in value.items() if name != "_units"}
 
 
-def run_stages(stages: Sequence[Stage], options: Options, output: Output | MemoryOutput) -> None:
-    """Run the stages in turn, and commit `output`. It is not touched until they are known to pickle."""
+def run_stages(
+    stages: Sequence[Stage], options: Options, output: Output | MemoryOutput, scratch: Scratch | None = None
+) -> None:
+    """Run the stages in turn, and commit `output`. It is not touched until they are known to pickle and to fit."""
+    arrays = [array for stage in stages for array in stage.fills]
     if output.finished:
-        return
-    executor = options.executor
-    receive = output.receive if isinstance(output, MemoryOutput) else None
-
-    def prepared(stage: Stage) -> tuple[Stage, Callable[[Any], Any]]:
-        keeps = stage.keep and output.scratch.durable
-        run = _Keeping(stage.name, stage.run, output.scratch) if keeps else stage.run
-        return stage, executor.prepare(run)
-
-    waiting = list(map(prepared, stages))
-    with output.writing():
+        stages, arrays = [], []
+    waiting = [_prepared(stage, options, output) for stage in stages]
+    with ExitStack() as stack:
+        # An earlier run may have needed scratch even if this one does not.
+        if scratch is not None and (arrays or output.resuming):
+            stack.enter_context(scratch.holding(arrays, output.resuming))
+        if not output.finished:
+            stack.enter_context(output.writing())
         while waiting:
-            stage, fn = waiting.pop(0)
-            _, slots = stage.at_once(options)
-            values = partial(executor.map, fn, stage.tasks, slots=slots, ordered=stage.ordered)
-            bar = progress_bar(options.progress, stage.name, stage.units, stage.unit, stage.done)
-            with bar, closing(values(report=bar.update, receive=receive)) as done:
-                later = stage.collect(done) if stage.collect else None
-                deque(done, maxlen=0)  # The tasks run only as their values are taken.
-            waiting[:0] = map(prepared, later or ())
+            later = _run(*waiting.pop(0), options, output)
+            waiting[:0] = [_prepared(stage, options, output) for stage in later]
+
+
+@contextmanager
+def filled(stages: Sequence[Stage], options: Options, scratch: Scratch) -> Iterator[None]:
+    """Run stages that only fill arrays in scratch, before there is an output. The arrays last as long as this."""
+    with scratch.holding([array for stage in stages for array in stage.fills], options.if_exists == "resume"):
+        run_stages(stages, options, MemoryOutput({}))
+        yield
+
+
+def _prepared(stage: Stage, options: Options, output: Output | MemoryOutput) -> tuple[Stage, Any]:
+    run = _Keeping(stage.name, stage.run, output.values) if stage.keep and output.values else stage.run
+    return stage, options.executor.prepare(run)
+
+
+def _run(stage: Stage, fn: Any, options: Options, output: Output | MemoryOutput) -> Sequence[Stage]:
+    receive = output.receive if isinstance(output, MemoryOutput) else None
+    values = partial(
+        options.executor.map, fn, stage.tasks, slots=stage.at_once(options)[1], ordered=stage.ordered
+    )
+    bar = progress_bar(options.progress, stage.name, stage.units, stage.unit, stage.done)
+    with bar, closing(values(report=bar.update, receive=receive)) as done:
+        later = stage.collect(done) if stage.collect else None
+        deque(done, maxlen=0)  # The tasks run only as their values are taken.
+    if stage.fills:
+        return_freed_memory()
+    return later or ()

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, product
 
-from tilewise.geometry.boxes import Box, Shape, Tiling, box_size, ceil_div, grow, shrink
+from tilewise.geometry.boxes import Box, Shape, Tiling, ceil_div, grow, shrink
+from tilewise.geometry.rechunk import times_cut
 
 
 def next_step(voxel: Sequence[float]) -> Shape:
@@ -32,6 +33,7 @@ class Nesting:
         chunk: What reading level 0 decodes at a time.
         shards: Of each level. Level 0 has None if it is only read.
         seed: The tiles of the first written level are multiples of this.
+        origin: Where the chunks are counted from, if not from 0.
     """
 
     cells: Box
@@ -39,6 +41,7 @@ class Nesting:
     steps: tuple[Shape, ...]
     shards: tuple[Shape | None, ...]
     seed: Shape
+    origin: Shape = ()
 
     @property
     def first(self) -> int:
@@ -86,13 +89,10 @@ class Nesting:
         return tuple(map(operator.mul, self.tiles[1], self.steps[0])) if self.first else self.tiles[0]
 
     @cached_property
-    def cells_decoded(self) -> int:
-        """A chunk is decoded once more for each border that cuts it."""
-        total = 1
-        for s, span, chunk in zip(self.cells, self.span, self.chunk, strict=True):
-            borders, clean = ((s.stop - 1) // n - s.start // n for n in (span, math.lcm(span, chunk)))
-            total *= s.stop - s.start + (borders - clean) * min(chunk, s.stop)
-        return total if box_size(self.cells) else 0
+    def times_decoded(self) -> float:
+        """How often a chunk is decoded, on average: once more for each border that cuts it."""
+        axes = zip(self.cells, self.span, self.chunk, self.origin or [0] * len(self.cells), strict=True)
+        return math.prod(times_cut(s.start, s.stop, span, chunk, origin) for s, span, chunk, origin in axes)
 
     def grown(self, cells: int, order: Sequence[Sequence[int]]) -> "Nesting":
         """With the first written tiles covering up to `cells` of level 0, grown along each group of axes in turn."""
@@ -110,7 +110,7 @@ class Nesting:
             exact = math.lcm(span, chunk) // span
             for multiple in {min(2, exact), exact} - {1}:
                 longer = replace(self, seed=(*tile[:axis], tile[axis] * multiple, *tile[axis + 1 :]))
-                if longer.cells_decoded < self.cells_decoded:
+                if longer.times_decoded < self.times_decoded:
                     found.append(longer)
         return found
 

@@ -1,6 +1,8 @@
 """Memory budgets, and the machine's size."""
 
+import ctypes
 import operator
+import sys
 from typing import Any
 
 import humanfriendly
@@ -74,3 +76,9 @@ def whole_number(name: str, value: Any, least: int | None = 1) -> int:
     if least is not None and number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}.")
     return number
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, where the next stage's threads could not use it."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

@@ -1,5 +1,6 @@
 """Overlapping one step of a job with the next."""
 
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
+from tilewise.runtime.budget import cpu_count
 from tilewise.runtime.forks import PerProcess
 
 T = TypeVar("T")
@@ -15,6 +17,9 @@ T = TypeVar("T")
 
 #: For reads, which mostly wait. A read never waits for other work in this pool.
 READERS = PerProcess(partial(ThreadPoolExecutor, 32, "tilewise-read"))
+
+#: For reads that keep a core busy. glibc keeps freed memory for each thread, so more would only cost memory.
+DECODERS = PerProcess(lambda: ThreadPoolExecutor(cpu_count(), "tilewise-decode"))
 
 # Threads are used again, each in one role: glibc would give every new one an arena, and keep its freed batches there.
 _IDLE: PerProcess[dict[str | None, list[ThreadPoolExecutor]]] = PerProcess(partial(defaultdict, list))
@@ -49,6 +54,24 @@ def look_ahead(started: Iterable[Pending[T]], budget: int) -> Iterator[T]:
             ahead -= queue[0].cost if queue else 0
     while queue:
         yield queue.popleft().finish()
+
+
+class Gate:
+    """Lets work start while the bytes of what is running come to at most `most`. One may always run."""
+
+    def __init__(self) -> None:
+        self._running, self._changed = 0, threading.Condition()
+
+    def run(self, cost: int, most: int, fn: Callable[..., T], *args: Any) -> T:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._running or self._running + cost <= most)
+            self._running += cost
+        try:
+            return fn(*args)
+        finally:
+            with self._changed:
+                self._running -= cost
+                self._changed.notify_all()
 
 
 class Background:

@@ -28,6 +28,8 @@ class Reader(Protocol):
 
     #: Bytes of reads to keep under way beyond the batch in use; 0 for data in memory.
     ahead: int
+    #: What sets its shuffle apart from the usual one for these arguments, if anything.
+    order: str | None
 
     def shuffle(self, key: int) -> Order:
         """A permutation of all items that is cheap to read in that order."""
@@ -58,6 +60,10 @@ class Batched(ABC):
     def _reader(self, n: int, memory: int | None) -> Reader:
         """For batches of up to `n` items. It refuses a budget that is too small."""
 
+    def _epoch_reader(self, n: int, shuffle: bool, memory: int | None, scratch: Any) -> Reader:
+        """For passes over all items, which may be worth a copy in `scratch`."""
+        return self._reader(n, memory)
+
     @abstractmethod
     def _reading(self) -> Reading: ...
 
@@ -76,6 +82,7 @@ class Batched(ABC):
         rank: int = 0,
         world_size: int = 1,
         memory: int | str | None = None,
+        scratch: Any = None,
     ) -> "Batches":
         """Every window or row once, `n` at a time.
 
@@ -91,6 +98,9 @@ class Batched(ABC):
             rank: This process's number among `world_size`.
             world_size: How many processes share the epoch.
             memory: The budget for decoded chunks and one batch: bytes, or text such as "2GB". Default: 1 GiB.
+            scratch: A folder for a temporary copy, made now and kept for later epochs, if windows would otherwise
+                decode their chunks several times. Default: the system's temporary folder. False makes none.
+
 
         Returns:
             A sequence of `Batch`. Its iterators have `state_dict()` and `load_state_dict()`.
@@ -112,7 +122,9 @@ class Batched(ABC):
             raise ValueError(
                 "Shuffling over several ranks needs the same seed on each, or they would overlap. Pass seed=0."
             )
-        reader = self._reader(min(settings.n, max(len(settings.positions), 1)), budget)
+        reader = self._epoch_reader(
+            min(settings.n, max(len(settings.positions), 1)), bool(shuffle), budget, scratch
+        )
         return Batches(reader, settings, None if seed is None else whole_number("seed", seed, None))
 
 
@@ -153,6 +165,10 @@ class Batches:
 
     def _pass(self, seed: int) -> "_Pass":
         return _Pass(self._reader, self._settings, seed, self._settings.positions, self._settings.n)
+
+    def _saved(self) -> dict[str, Any]:
+        """What a saved state must agree with."""
+        return {"format": 1, **asdict(self._settings), "order": self._reader.order}
 
     def _new_seed(self) -> int:
         return fresh_seed() if self._seed is None else self._seed
@@ -242,17 +258,16 @@ class BatchIterator:
 
     def state_dict(self) -> dict[str, Any]:
         """Where this pass stands, as a few plain values."""
-        settings = asdict(self._batches._settings)
-        return {"format": 1, **settings, "seed": self._seed, "position": self._position}
+        return {**self._batches._saved(), "seed": self._seed, "position": self._position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Carry on from `state`, without reading the batches before it."""
         batches = self._batches
         seeded = {"seed": batches._seed} if batches._settings.shuffle and batches._seed is not None else {}
-        for name, value in {"format": 1, **asdict(batches._settings), **seeded}.items():
+        for name, value in {**batches._saved(), **seeded}.items():
             if state.get(name) != value:
                 raise ValueError(
                     f"The state was saved with {name}={state.get(name)!r}, but these batches have {name}={value!r}. "
-                    "Make them with the same source and arguments."
+                    "Make them with the same source, arguments and release."
                 )
         self._go(state["seed"], whole_number("position", state["position"], 0))

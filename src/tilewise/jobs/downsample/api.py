@@ -80,8 +80,8 @@ def downsample(
         filling = [replace(cascade, sinks=(None, result.sinks[key])) for key, cascade in cascades.items()]
         work = plan_work(filling, options, "downsample", result.at_end)
         details = {"factor": factors, "method": method or "mean", **result.describe()}
-        plan = work.plan("downsample", options, result.nbytes, details, result.at_end)
-        return Job(plan, partial(result.run, work.stages))
+        plan = partial(work.plan, "downsample", result.nbytes, details, result.at_end)
+        return Job(plan, partial(result.run, work.all_stages, work.copies.scratch))
 
     return options.fitting(arrange)
 

@@ -61,7 +61,9 @@ class Cascade:
     def nesting(self, seed: Shape | None = None) -> Nesting:
         ones = (1,) * len(self.cells)
         shards = tuple(sink and sink.shard for sink in self.sinks)
-        return Nesting(self.cells, self._grain() or ones, self.steps, shards, seed or ones)
+        return Nesting(
+            self.cells, self._grain() or ones, self.steps, shards, seed or ones, self.source.origin
+        )
 
     def _grain(self) -> Shape | None:
         """The source's chunks. In memory, the channels of one pixel are best read together."""

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from tilewise.engine.arguments import held_by, one_of
 from tilewise.engine.inputs import Variable
 from tilewise.kernels.reduce import MAX_BLOCK, METHODS
+from tilewise.runtime.warning import warn_user
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,8 @@ class Reduction:
                 )
             return cls(method)
         if method in ("mean", "median") and variable.is_labels:
-            warnings.warn(
-                f'{what} is marked as labels, and their {method} can be a label that is not there. Use method="mode".',
-                stacklevel=4,
+            warn_user(
+                f'{what} is marked as labels, and their {method} can be a label that is not there. Use method="mode".'
             )
         if by_nodata:
             return cls(method, variable.held_nodata)

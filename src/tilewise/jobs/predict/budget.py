@@ -1,19 +1,21 @@
-"""Sharing a prediction's memory among its tasks' buffers and caches."""
+"""Sharing a prediction's memory among its tasks' buffers and caches, and shaping the tasks by the source's chunks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tilewise.engine.copying import BEARABLE_DECODES, MOST_DECODES
 from tilewise.engine.results import Result
 from tilewise.jobs.predict.assembly import StitchedOutput
 from tilewise.jobs.predict.tasks import OwnedBoxes, TaskGrid
-from tilewise.jobs.windows.reader import Footprint
+from tilewise.jobs.windows.decodes import Decodes, worst
+from tilewise.jobs.windows.footprint import Footprint
+from tilewise.jobs.windows.routes import copyable
 from tilewise.runtime.budget import settle_budget
 from tilewise.runtime.prefetch import read_ahead
 
 # The allocator keeps freed memory, in an arena for each thread. The buffers that every task needs have one size
 # each, and are mostly used again. Cached blocks and wider strips come and go, and leave more behind.
 _SLACK, _SLACK_OF_THE_REST = 1.25, 1.5
-
 #: Source bytes in a task for other processes, so that a lost worker loses little.
 _LARGEST_REMOTE_TASK = 2**32
 
@@ -26,11 +28,12 @@ class Schedule:
     cache: int
     ahead: int
     memory: int
+    decodes: Decodes
 
     @property
     def merged(self) -> bool:
         """Whether one task does everything."""
-        return all(len(grid) == 1 for grid in self.groups)
+        return all(len(grid) == 1 and grid.only is None for grid in self.groups)
 
     @property
     def count(self) -> int:
@@ -41,51 +44,115 @@ class Schedule:
         return iter([{name: box for task in tasks for name, box in task.items()}]) if self.merged else tasks
 
 
-def schedule(
-    stitched: Sequence[StitchedOutput], result: Result, footprint: Footprint, batch_size: int, batches: int
-) -> Schedule:
-    """`batches` is the bytes of the inputs and outputs that a task holds."""
-    options, sinks, fixed = result.options, result.sinks, batches + result.overhead
-    remote = not options.executor.shares_memory
-    kinds = [[p for p in stitched if p.geometry.per_point == kind] for kind in (False, True)]
-    groups = [TaskGrid(kind, sinks) for kind in kinds if kind]
-    smallest = [TaskGrid(grid.stitched, sinks, (1,) * len(grid.most)) for grid in groups]
-    least_buffers = min(sum(t.buffers(remote) for t in some) for some in (smallest, groups))
-    least = int(_SLACK * (fixed + footprint.least + least_buffers)) + 1
-    budget = settle_budget(options.memory, max(least, result.at_end))
-    # On threads the model takes one batch at a time, so one task gets the whole budget.
-    together, slots = options.slots(least) if remote else (1, 1)
-    spare = int((budget // together - least) / _SLACK_OF_THE_REST)
-    ahead, decoding = read_ahead(spare if footprint.blocks else 0)
-    room = least_buffers + spare - decoding
+class Scheduler:
+    """Cuts one prediction into tasks. `batches` is the bytes of the inputs and outputs that a task holds.
 
-    def needed(grid: TaskGrid) -> int:
-        return grid.buffers(remote) + footprint.all_held(grid.band(batch_size))
+    Args:
+        only: For a sparse result, the positions of the shards that windows touch. Each is then a task.
+    """
 
-    for i, grid in enumerate(groups):
-        whole, everywhere = grid, range(len(grid.most))
-        share = room - sum(other.buffers(remote) for other in (*groups[:i], *smallest[i + 1 :]))
-        across = [axis for axis in everywhere if axis != grid.slide]
-        while needed(grid) > share and (axis := _next_axis(grid, across, remote, share)) is not None:
-            grid = grid.split(axis)
-        if grid.buffers(remote) > share:
-            grid = min(whole, smallest[i], key=lambda t: t.buffers(remote))
-        ground = footprint.window * len(grid.lead.geometry.placement)
-        wanted = max(2 * slots if slots > 1 else 1, ground // _LARGEST_REMOTE_TASK) if remote else 1
-        while len(grid) < wanted and (axis := grid.longest(everywhere)) is not None:
-            grid = grid.split(axis)
-        groups[i] = grid
-    buffers = sum(grid.buffers(remote) for grid in groups)
-    cache = max(min(footprint.all_held(groups[0].band(batch_size)), room - buffers), 0)
-    memory = least + int(_SLACK_OF_THE_REST * (buffers - least_buffers + cache + decoding))
-    one_each = sum(map(footprint.block, footprint.blocks))
+    def __init__(
+        self,
+        stitched: Sequence[StitchedOutput],
+        result: Result,
+        batch_size: int,
+        batches: int,
+        only: list[list[int]] | None = None,
+    ) -> None:
+        self._result, self._batch_size, self._fixed = result, batch_size, batches + result.overhead
+        self._remote = remote = not result.options.executor.shares_memory
+        kinds = [[p for p in stitched if p.geometry.per_point == kind] for kind in (False, True)]
+        self._whole = [TaskGrid(kind, result.sinks) for kind in kinds if kind]
+        self._smallest = [
+            TaskGrid(grid.stitched, result.sinks, (1,) * len(grid.most)) for grid in self._whole
+        ]
+        if only is not None:
+            self._whole = self._smallest = [TaskGrid(stitched, result.sinks, self._smallest[0].counts, only)]
+        self._buffers = min(sum(t.buffers(remote) for t in some) for some in (self._smallest, self._whole))
 
-    return Schedule(groups, max(cache + ahead, one_each), ahead, memory)
+    def least(self, footprint: Footprint) -> int:
+        return int(_SLACK * (self._fixed + footprint.least + self._buffers)) + 1
+
+    def budget(self, footprint: Footprint) -> int:
+        """It refuses one that is too small for reading so."""
+        return settle_budget(self._result.options.memory, max(self.least(footprint), self._result.at_end))
+
+    def schedule(self, footprint: Footprint, budget: int) -> Schedule:
+        """Tasks with a cache that holds their band. Failing that, any that decode a chunk about once."""
+        usual = self._schedule(footprint, budget, by_chunks=False, for_cache=True)
+        # Reading a copy again costs little, and much less than running the model again at more borders.
+        if footprint.blocks and not copyable(footprint):
+            widest = self._schedule(footprint, budget, by_chunks=False, for_cache=False)
+            return widest if worst(widest.decodes) <= BEARABLE_DECODES else usual
+        best = usual
+        for by_chunks, for_cache in ((True, True), (True, False)):
+            if worst(best.decodes) > MOST_DECODES:
+                other = self._schedule(footprint, budget, by_chunks, for_cache)
+                best = min(best, other, key=lambda schedule: worst(schedule.decodes))
+        return best
+
+    def _schedule(self, footprint: Footprint, budget: int, by_chunks: bool, for_cache: bool) -> Schedule:
+        """Split the tasks until their buffers fit, and with `for_cache` their band of the source too.
+
+        With `by_chunks`, they are split first along the axes where that spares them some of the source's chunks.
+        """
+        remote, least, groups = self._remote, self.least(footprint), list(self._whole)
+        # On threads the model takes one batch at a time, so one task gets the whole budget.
+        together, slots = self._result.options.slots(least) if remote else (1, 1)
+        spare = max(int((budget // together - least) / _SLACK_OF_THE_REST), 0)
+        ahead, decoding = read_ahead(spare if footprint.blocks else 0)
+        room = self._buffers + spare - decoding
+        gathered = footprint.placement is not groups[0].lead.geometry.placement
+
+        def cache_for(grid: TaskGrid) -> int:
+            if gathered:
+                return min(footprint.everything, spare // 2)
+            return footprint.all_held(grid.band(self._batch_size))
+
+        def needed(grid: TaskGrid) -> int:
+            return grid.buffers(remote) + (cache_for(grid) if for_cache else min(cache_for(grid), spare // 3))
+
+        def preferred(grid: TaskGrid, axes: Sequence[int]) -> Sequence[int]:
+            return grid.narrowing(axes, footprint) if by_chunks and not grid.lead.geometry.per_point else axes
+
+        for i, grid in enumerate(groups):
+            whole, everywhere = grid, range(len(grid.most))
+            share = room - sum(other.buffers(remote) for other in (*groups[:i], *self._smallest[i + 1 :]))
+            while needed(grid) > share and (axes := _worth_splitting(grid, remote, share)):
+                axis = grid.longest(preferred(grid, axes))
+                if axis is None and (grid.buffers(remote) <= share or (axis := grid.longest(axes)) is None):
+                    break
+                grid = grid.split(axis)
+            if grid.buffers(remote) > share:
+                grid = min(whole, self._smallest[i], key=lambda t: t.buffers(remote))
+            ground = footprint.window * len(footprint.placement)
+            wanted = max(2 * slots if slots > 1 else 1, ground // _LARGEST_REMOTE_TASK) if remote else 1
+            while len(grid) < wanted:
+                if (axis := grid.longest(preferred(grid, everywhere))) is None:
+                    break
+                grid = grid.split(axis)
+            groups[i] = grid
+        buffers = sum(grid.buffers(remote) for grid in groups)
+        cache = max(min(cache_for(groups[0]), room - buffers), 0)
+        memory = least + int(_SLACK_OF_THE_REST * (buffers - self._buffers + cache + decoding))
+        # `least` has room for one block of each variable.
+        cache = max(cache + ahead, sum(map(footprint.block, footprint.blocks)))
+        plan = Schedule(groups, cache, ahead, memory, dict.fromkeys(footprint.blocks, 1.0))
+        if gathered:
+            return plan
+        passes = [
+            grid.decodes(footprint, cache, self._batch_size, remote)
+            for grid in groups[: 1 if plan.merged else 2]
+        ]
+        return replace(
+            plan, decodes={name: sum(found[name] for found in passes) for name in footprint.blocks}
+        )
 
 
-def _next_axis(grid: TaskGrid, across: Sequence[int], remote: bool, share: int) -> int | None:
-    """The axis to split to save memory. Length along the slide axis is free, unless all of it is held."""
+def _worth_splitting(grid: TaskGrid, remote: bool, share: int) -> list[int]:
+    """The axes along which shorter tasks need less. The slide axis is free, unless all of it is held."""
     if grid.lead.geometry.per_point and grid.buffers(remote) <= share:
-        return None  # Scattered points are no closer together in a shorter task.
+        return []  # Scattered points are no closer together in a shorter task.
     holds_all = not grid.lead.blend.ordered or (remote and not grid.stored)
-    return grid.longest([*across, grid.slide] if holds_all else across)
+    across = [axis for axis in range(len(grid.most)) if axis != grid.slide]
+    return [*across, grid.slide] if holds_all else across

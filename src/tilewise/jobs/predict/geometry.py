@@ -1,7 +1,6 @@
 """One output of a model: where each window's values go, and the labels of the whole."""
 
 import math
-import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass
 from fractions import Fraction
@@ -17,6 +16,7 @@ from tilewise.geometry.grid import WindowAxis
 from tilewise.jobs.predict.axes import find_windowed, insert_lacking, name_new_axes
 from tilewise.jobs.predict.settings import Choices, Settings, is_supported, require_whole
 from tilewise.jobs.windows.placement import Placement
+from tilewise.runtime.warning import warn_user
 from tilewise.storage.sources.base import native
 
 
@@ -189,7 +189,7 @@ class OutputGeometry:
         moves = {dim: along.move for dim, along in self.stitched_axes.items()}
         return regrid(source, list(sizes), moves | new)
 
-    def check_spacing(self, geotiff: bool, stacklevel: int) -> None:
+    def check_spacing(self, geotiff: bool) -> None:
         """Refuse, or warn of, a raster whose last row or column is out of step."""
         source = self.placement.frame
         plane = source.plane or self.dims[-2:]
@@ -202,7 +202,7 @@ class OutputGeometry:
             if geotiff:
                 raise ValueError(f"A GeoTIFF needs an affine transform. {message}")
             if source.grid_mapping is not None:
-                warnings.warn(message, stacklevel=stacklevel + 1)
+                warn_user(message)
 
     def _point_frame(self, sizes: dict[Hashable, int], new: dict[Hashable, int]) -> Frame:
         placement = self.placement

@@ -70,7 +70,7 @@ class Stitcher:
         self._signature = signature_of(outputs, n)
         stitched = stitched_outputs(self._settings, self._signature, outputs)
         for output in stitched:
-            output.geometry.check_spacing(False, stacklevel=3)
+            output.geometry.check_spacing(False)
         size = sum(np.prod(p.geometry.shape, dtype=object) * p.blend.canvas_dtype.itemsize for p in stitched)
         require_fits(size, "The result", 'Use tw.predict with out="result.zarr" to stream it to storage.')
         group, options = ResultGroup({output.name: output.array() for output in stitched}, {}), Options.of({})

@@ -10,22 +10,51 @@ import numpy as np
 from tilewise.geometry.boxes import Box, Shape, box_size, ceil_div, whole
 from tilewise.jobs.predict.assembly import StitchedOutput
 from tilewise.jobs.predict.canvas import PIECE
+from tilewise.jobs.windows.decodes import Decodes, in_order, simulated
+from tilewise.jobs.windows.footprint import Footprint
 from tilewise.jobs.windows.placement import Placement
-from tilewise.jobs.windows.reader import Footprint
 from tilewise.storage.sources.base import Sink
 
-#: The box of each output's output that a task owns, by the output's name.
+#: The box of each output that a task owns, by the output's name.
 OwnedBoxes = dict[Hashable, Box]
 
 
+_SLAB = 2**14
+
+
+def windows_around(stitched: Sequence[StitchedOutput], task: OwnedBoxes) -> Iterator[np.ndarray]:
+    """In order, the windows that may touch the task's boxes of these outputs."""
+    if not stitched:
+        return
+    placement = stitched[0].geometry.placement
+    if len({output.geometry.per_point for output in stitched}) > 1:
+        yield np.arange(len(placement))
+        return
+    needs = np.array([output.geometry.needs(task[output.name]) for output in stitched])
+    start, stop = needs[..., 0].min(axis=0), needs[..., 1].max(axis=0)
+    if stitched[0].geometry.per_point:
+        yield from (np.arange(at, min(at + _SLAB, stop[0])) for at in range(start[0], stop[0], _SLAB))
+    elif placement.scattered is not None:
+        yield np.flatnonzero(((placement.scattered >= start) & (placement.scattered < stop)).all(axis=1))
+    else:
+        spans = zip(placement.grid.axes, start, stop, strict=True)
+        block = tuple(slice(int(axis.before(a)), int(axis.before(b))) for axis, a, b in spans)
+        for first in range(0, box_size(block), _SLAB):
+            yield placement.numbers(block, first, min(first + _SLAB, box_size(block)))
+
+
 class TaskGrid:
-    """Tasks over stitched that are laid out alike. A task is `counts[column]` of the largest output's shards.
+    """Tasks over outputs that are laid out alike. A task is `counts[column]` of the largest output's shards.
 
     Every output's shard belongs to the task in whose ground it starts.
     """
 
     def __init__(
-        self, stitched: Sequence[StitchedOutput], sinks: Mapping[Hashable, Sink], counts: Shape | None = None
+        self,
+        stitched: Sequence[StitchedOutput],
+        sinks: Mapping[Hashable, Sink],
+        counts: Shape | None = None,
+        only: list[list[int]] | None = None,
     ) -> None:
         self.stitched, self._sinks = stitched, sinks
         self.lead = max(stitched, key=lambda p: math.prod(p.geometry.shape))
@@ -37,6 +66,8 @@ class TaskGrid:
         lengths = [max(along.move.count, 1) for along in self.stitched_axes]
         self.most = tuple(map(ceil_div, lengths, self.units))
         self.counts = counts or self.most
+        #: The positions of the tasks to run, if not all.
+        self.only = only
         self.shape = tuple(ceil_div(most, count) for most, count in zip(self.most, self.counts, strict=True))
         self.slide = list(lead.stitched_axes).index(lead.dims[self.lead.blend.slide])
 
@@ -63,10 +94,10 @@ class TaskGrid:
         return np.where(numbers >= self.shape[axis], along.move.count, edges)
 
     def __len__(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.shape) if self.only is None else len(self.only)
 
     def __iter__(self) -> Iterator[OwnedBoxes]:
-        for position in itertools.product(*map(range, self.shape)):
+        for position in itertools.product(*map(range, self.shape)) if self.only is None else self.only:
             task = {}
             for output in self.stitched:
                 box = dict(zip(output.geometry.dims, whole(output.geometry.shape), strict=True))
@@ -76,7 +107,19 @@ class TaskGrid:
                     task[output.name] = tuple(box.values())
             yield task
 
+    def touching(self, axis: int, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each window's origin along `axis`, the first step that needs it and the one after the last."""
+        start, stop = self._needs_of_each(axis)
+        # A step that owns nothing takes after its neighbours, so that both ends keep rising.
+        start, stop = np.minimum.accumulate(start[::-1])[::-1], np.maximum.accumulate(stop)
+        return np.searchsorted(stop, origins, "right"), np.searchsorted(start, origins, "right")
+
     def _needs(self, axis: int) -> tuple[np.ndarray, np.ndarray]:
+        """`_needs_of_each`, without the steps that own no cell."""
+        start, stop = self._needs_of_each(axis)
+        return start[start < stop], stop[start < stop]
+
+    def _needs_of_each(self, axis: int) -> tuple[np.ndarray, np.ndarray]:
         """For each step along `axis`, the range of the origins of the windows that its tasks need."""
         starts, stops = [], []
         for output in self.stitched:
@@ -85,13 +128,12 @@ class TaskGrid:
             start, stop = along.needs(self._placement, edges[:-1], edges[1:])
             starts.append(np.where(edges[1:] > edges[:-1], start, 2**62))
             stops.append(np.where(edges[1:] > edges[:-1], stop, -(2**62)))
-        start, stop = np.min(starts, axis=0), np.max(stops, axis=0)
-        return start[start < stop], stop[start < stop]
+        return np.min(starts, axis=0), np.max(stops, axis=0)
 
     def computed(self) -> int:
         """Windows that go through the model, counted once for each task that needs them."""
         placement = self._placement
-        if self.lead.geometry.per_point or len(self) == 1:
+        if self.lead.geometry.per_point or math.prod(self.shape) == 1:
             return len(placement)
         needs = [self._needs(axis) for axis in range(len(self.stitched_axes))]
         if placement.full:
@@ -103,30 +145,21 @@ class TaskGrid:
             times *= started - stopped
         return int(times.sum())
 
-    def bytes_read(self, footprint: Footprint) -> int | None:
-        """For a full grid, with a cache that holds the band."""
+    def decodes(self, footprint: Footprint, cache: int, n: int, remote: bool) -> Decodes:
+        """How often the tasks would decode each chunk, with `cache` bytes and `n` windows in a batch."""
         placement = self._placement
+        if not footprint.blocks or not len(placement) or (footprint.everything <= cache and not remote):
+            return dict.fromkeys(footprint.blocks, 1.0)
         if not placement.full:
-            return None
-        total = 0
-        for name, variable in footprint.variables.items():
-            cells, shape = 1, variable.source.shape
-            columns, block = footprint.columns[name], footprint.blocks.get(name, [1] * len(shape))
-            for column, side, n in zip(columns, block, shape, strict=True):
-                cells *= n if column < 0 else self._cells_read(column, side)
-            repeats = math.prod(steps for column, steps in enumerate(self.shape) if column not in columns)
-            total += cells * repeats * variable.source.dtype.itemsize
-        return total
-
-    def _cells_read(self, column: int, side: int) -> int:
-        axis, halo = self._placement.grid.axes[column], self._placement.halo[column]
-        first, last = (axis.before(origin) for origin in self._needs(column))
-        first, last = first[first < last], last[first < last]
-        start = np.maximum(axis.origins(first) - halo, 0) // side * side
-        stop = np.minimum(-(-(axis.origins(last - 1) + axis.size + halo) // side) * side, axis.length)
-        # Windows that lie far apart read only the blocks under each of them.
-        apart = (last - first) * ceil_div(axis.size + 2 * halo + side - 1, side) * side
-        return int(np.minimum(stop - start, apart).sum())
+            tasks = (list(windows_around([p for p in self.stitched if p.name in t], t)) for t in self)
+            return simulated(
+                footprint, cache, n, (np.concatenate(some) for some in tasks if some), not remote
+            )
+        groups = []
+        for column, axis in enumerate(placement.grid.axes):
+            first, after = (axis.before(origin) for origin in self._needs(column))
+            groups.append((first[first < after], after[first < after]))
+        return in_order(footprint, cache, n, groups)
 
     def _extent(self, output: StitchedOutput) -> Shape:
         """The largest box of `output` that a task owns."""
@@ -168,6 +201,11 @@ class TaskGrid:
             under_batch = placement.spans[self.slide] + steps * axes[self.slide].stride
             extents[self.slide] = min(extents[self.slide], under_batch)
         return extents
+
+    def narrowing(self, axes: Sequence[int], footprint: Footprint) -> list[int]:
+        """Those of `axes` along which a task spans several blocks, so that a shorter one reads fewer."""
+        sides = footprint.sides()
+        return [axis for axis in axes if self.ground(axis) >= 2 * sides[axis]]
 
     def longest(self, axes: Sequence[int]) -> int | None:
         """Of these axes, the one to split with the fewest windows cut; None if none can be split."""

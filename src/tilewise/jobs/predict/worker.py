@@ -13,7 +13,7 @@ import numpy as np
 from tilewise.geometry.boxes import Box, box_size
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.predict.assembly import Signature, StitchedOutput, require_signature
-from tilewise.jobs.predict.tasks import OwnedBoxes
+from tilewise.jobs.predict.tasks import OwnedBoxes, windows_around
 from tilewise.jobs.windows.placement import Placement
 from tilewise.jobs.windows.reader import WindowReader
 from tilewise.models.runner import Outputs, Runner
@@ -22,8 +22,6 @@ from tilewise.runtime.prefetch import Background, look_ahead, one_ahead
 from tilewise.runtime.receipts import advance
 from tilewise.storage.sources.base import Sink
 from tilewise.storage.sources.cache import BlockCache
-
-_SLAB = 2**14
 
 
 @contextmanager
@@ -112,7 +110,7 @@ class Worker:
 
     @property
     def placement(self) -> Placement:
-        return self.reader.footprint.placement
+        return self.reader.placement
 
     def __call__(self, task: OwnedBoxes) -> None:
         own = [output for output in self.stitched if output.name in task]
@@ -128,30 +126,11 @@ class Worker:
             for canvas in canvases:
                 canvas.close()
 
-    def _candidates(self, stitched: Sequence[StitchedOutput], task: OwnedBoxes) -> Iterator[np.ndarray]:
-        """In order, the windows around the task's boxes."""
-        placement = self.placement
-        needs = np.array([p.geometry.needs(task[p.name]) for p in stitched])
-        start, stop = needs[..., 0].min(axis=0), needs[..., 1].max(axis=0)
-        if stitched[0].geometry.per_point:
-            yield from (np.arange(at, min(at + _SLAB, stop[0])) for at in range(start[0], stop[0], _SLAB))
-        elif placement.scattered is not None:
-            yield np.flatnonzero(((placement.scattered >= start) & (placement.scattered < stop)).all(axis=1))
-        else:
-            spans = zip(placement.grid.axes, start, stop, strict=True)
-            block = tuple(slice(int(axis.before(a)), int(axis.before(b))) for axis, a, b in spans)
-            for first in range(0, box_size(block), _SLAB):
-                yield placement.numbers(block, first, min(first + _SLAB, box_size(block)))
-
     def _windows(
         self, stitched: Sequence[StitchedOutput], task: OwnedBoxes, todo: Mapping[Hashable, _Unfinished]
     ) -> Iterator[np.ndarray]:
         """In order, the windows that touch an unfinished shard."""
-        if len({p.geometry.per_point for p in stitched}) > 1:
-            candidates: Iterator[np.ndarray] = iter([np.arange(len(self.placement))])
-        else:
-            candidates = self._candidates(stitched, task) if stitched else iter(())
-        for index in candidates:
+        for index in windows_around(stitched, task):
             origins = self.placement.origins(index)
             wanted = np.any([todo[p.name].touched_by(index, origins) for p in stitched], axis=0)
             advance(len(index) - int(wanted.sum()))
@@ -171,7 +150,9 @@ class Worker:
         reader = self.reader
         # Several tasks may run on this one copy, and each was planned with a cache of its own.
         if self.remote:
-            reader = WindowReader(reader.footprint, BlockCache(reader.cache.memory), reader.ahead)
+            reader = WindowReader(
+                reader.footprint, BlockCache(reader.cache.memory), reader.ahead, reader.placement
+            )
         started = map(reader.start, _in_batches(fresh, windows, self.batch_size))
         yield from self._through_model(one_ahead(look_ahead(started, reader.ahead), cutter))
 

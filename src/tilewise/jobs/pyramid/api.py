@@ -201,7 +201,7 @@ def _writing(
         work.stages[0] = replace(work.stages[0], collect=describe_layer, keep=finds_largest)
 
     def run() -> list[Any]:
-        run_stages(work.stages, options, output)
+        run_stages(work.all_stages, options, output, work.copies.scratch)
         if image is not None and dataset is not None:
             webknossos.list_label(stored, cascade.cells, dtype)
         elif image is not None:
@@ -211,4 +211,4 @@ def _writing(
     details = {"out": stored.location, "layout": stored.layout, "axes": "".join(stored.names)}
     rows = {**details, "method": stored.method, **level_rows(0, target.cells, sinks)}
     written = sum(map(box_size, target.cells)) * dtype.itemsize
-    return Job(work.plan("pyramid", options, written, rows), run)
+    return Job(partial(work.plan, "pyramid", written, rows), run)

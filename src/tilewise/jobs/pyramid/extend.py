@@ -47,18 +47,21 @@ def extend(data: Any, method: Any, ignore: Any, levels: int | None, factors: Any
     new, boxes = target.pyramid.levels[len(pyramid.levels) :], target.cells[1:]
     details = {"out": pyramid.location, "method": reduction.method}
     if not new:
-        return Job(Plan("pyramid", 0, 0, 0, 0, details), partial(multiscale.all_levels, pyramid.location))
+        return Job(
+            partial(Plan, "pyramid", 0, 0, 0, 0, details), partial(multiscale.all_levels, pyramid.location)
+        )
     settings = {**reduction.settings, "steps": steps, "source shape": shape}
-    request = replace(options, out=pyramid.location).request("pyramid", settings, coarsest.frame)
+    options = replace(options, out=pyramid.location)
+    request = options.request("pyramid", settings, coarsest.frame)
     output = AddedLevels(pyramid, new, request)
     sinks = [output.sink(v, layouts.describe(b, output)) for v, b in zip(new, boxes, strict=True)]
     source = Rearranged.of(array, range(len(shape)), whole(shape))
     work = plan_work([Cascade(source, cells, tuple(steps), (None, *sinks), reduction)], options, "pyramid")
 
     def run() -> list[Any]:
-        run_stages(work.stages, options, output)
+        run_stages(work.all_stages, options, output, work.copies.scratch)
         return multiscale.all_levels(pyramid.location)
 
     rows = level_rows(len(pyramid.levels), boxes, sinks)
     written = sum(map(box_size, boxes)) * array.dtype.itemsize
-    return Job(work.plan("pyramid", options, written, details | rows), run)
+    return Job(partial(work.plan, "pyramid", written, details | rows), run)

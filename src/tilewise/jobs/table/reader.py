@@ -104,6 +104,8 @@ class Picker:
 class TableReader:
     """Batches of up to `n` rows. Shuffles mix all rows if they fit the budget, else as many runs as do."""
 
+    order: str | None = None
+
     def __init__(
         self, fields: Fields, arrays: dict[str, ColumnArray], rows: int, n: int, memory: int | None
     ) -> None:

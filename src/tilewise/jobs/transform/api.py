@@ -22,7 +22,13 @@ from tilewise.jobs.table.layout import (
 from tilewise.jobs.table.schema import TypedSamples, from_json, parse_schema, ragged_axes, to_json
 from tilewise.jobs.transform.budget import Demand, Sizing
 from tilewise.jobs.transform.feed import Feed
-from tilewise.jobs.transform.samples import check_samples, field_hints, frame_of, sample_locations
+from tilewise.jobs.transform.samples import (
+    check_samples,
+    fetch_length,
+    field_hints,
+    frame_of,
+    sample_locations,
+)
 from tilewise.jobs.transform.tasks import Mapper, Outcome, SampleRun
 from tilewise.jobs.transform.writer import Encoding, TableWriter
 from tilewise.jobs.windows.api import Windows
@@ -100,7 +106,8 @@ def transform(
             "one_to_one=True needs each row's place to be known beforehand, which it is not "
             + ('with on_error="skip".' if skip else "for samples without len() and indexing.")
         )
-    return Job(run.plan(), run)
+    plan = run.plan()  # It refuses what does not fit, before the run starts.
+    return Job(lambda: plan, run)
 
 
 def _named(window: Any) -> Any:
@@ -213,7 +220,11 @@ class _Run:
         sharded = options.shards is not None
         encoding = Encoding(self._output.building, options.zarr_format, options.compression, sharded)
         sinks = {name: encoding.sink(name, spec, feed.count or 0) for name, spec in sizing.by_workers.items()}
-        mapper = replace(self._mapper, sinks=sinks, fetched=sizing.fetched)
+        mapper = replace(
+            self._mapper, sinks=sinks, fetched=fetch_length(self._mapper.samples, sizing.fetched)
+        )
+        if not sinks:
+            mapper = replace(mapper, most_bytes=2 * sizing.task_bytes)
         if isinstance(mapper.samples, Batched):
             mapper = replace(mapper, samples=mapper.samples._keeping(sizing.cache))
         # A task that writes must cover its shards whole, so the first does the driver's samples again.
@@ -221,8 +232,7 @@ class _Run:
 
         def store(outcomes: Iterator[Outcome]) -> None:
             with closing(TableWriter(encoding, fields, sizing.layout, self._earlier)) as writer:
-                for outcome in chain(first, outcomes):
-                    feed.learn(outcome)
+                for outcome in chain(first, feed.in_order(outcomes, start)):
                     writer.add(outcome)
                 writer.finish(self._output.template)
 

@@ -1,6 +1,5 @@
 """Sharing a transform's memory among the shards being filled, the tasks, and the cache of its samples."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -9,6 +8,7 @@ from tilewise.jobs.batches.passes import Reading
 from tilewise.jobs.table.layout import TableLayout, row_bytes, written_by_workers
 from tilewise.jobs.table.schema import Fields
 from tilewise.runtime.budget import DEFAULT_MEMORY, BudgetTooSmall, require_fits, settle_budget
+from tilewise.runtime.warning import warn_user
 from tilewise.storage.columns.write import WRITES_IN_FLIGHT, ArraySpec, Checkpoint
 from tilewise.storage.stores.bulk import write_overhead
 
@@ -75,9 +75,7 @@ class Demand:
             if sizing.driver + sizing.each - sizing.reading > (options.memory or 0):
                 raise
             # The first release left reading out of the budget, so such calls must go on working.
-            warnings.warn(
-                f"{refusal} The job goes on, and passes its budget to read its samples.", stacklevel=6
-            )
+            warn_user(f"{refusal} The job goes on, and passes its budget to read its samples.")
         # More tasks are of no use if they leave no cache, and decode the same chunks again and again.
         set_aside = min(self.reading.most, max(budget - sizing.driver - sizing.each, 0) // 2)
         tasks, _ = options.slots(sizing.each, sizing.driver + set_aside)

@@ -1,8 +1,9 @@
 """Cutting samples into tasks, as they are needed."""
 
-from collections.abc import Iterator, Sized
+import math
+from collections.abc import Iterable, Iterator, Sized
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 from tilewise.jobs.transform.samples import indexable, snapshot
 from tilewise.jobs.transform.tasks import Outcome, SampleRun
@@ -18,8 +19,6 @@ class Feed:
 
     Args:
         step: Every task but the last has a multiple of this many samples.
-
-
     """
 
     def __init__(self, samples: Any, step: int) -> None:
@@ -29,6 +28,12 @@ class Feed:
         self._samples, self._step = samples, step
         self._stream: Iterator[Any] | None = None
         self._length, self._row_bytes = step, 1.0
+        self._fixed_length: int | None = None
+        #: By their first samples: the tasks that are out, and the rests of those that stopped short.
+        self._sent: dict[int, SampleRun] = {}
+        self._rests: dict[int, SampleRun] = {}
+        #: Outcomes that wait for the rest of an earlier task.
+        self._early: dict[int, Outcome] = {}
 
     def learn(self, outcome: Outcome) -> None:
         samples, size = outcome.stop - outcome.start, outcome.nbytes
@@ -39,12 +44,40 @@ class Feed:
         length = min(quick, self._task_bytes / max(self._row_bytes, 1), _GROWTH * samples, _MOST_SAMPLES)
         self._length = max(1, int(length) // self._step) * self._step
 
-    def tasks(self, start: int, length: int | None, task_bytes: int | None = None) -> Iterator[SampleRun]:
+    def tasks(self, start: int, length: int | None, task_bytes: int | None = None) -> Self:
         """From sample `start`. Without a `length`, a task's samples, or its rows, take about `task_bytes` at most."""
-        self._position, self._task_bytes = start, task_bytes or self._task_bytes
-        while (task := self._next(length or self._length)) is not None:
+        self._position, self._fixed_length, self._task_bytes = start, length, task_bytes or self._task_bytes
+        return self
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> SampleRun:
+        """It may have more after saying that it has none: an executor asks again whenever a task has ended."""
+        length, first_early = self._fixed_length or self._length, min(self._early, default=math.inf)
+        task = None
+        if self._rests and (start := min(self._rests)) < first_early:
+            task = self._rests.pop(start)
+            if task.stop - start > length:
+                self._rests[start + length] = task.part(start + length, task.stop)
+                task = task.part(start, start + length)
+        elif not self._early and (task := self._next(length)):  # Later tasks would only pile up behind a gap.
             self._position = task.stop
-            yield task
+        if task is None:
+            raise StopIteration
+        self._sent[task.start] = task
+        return task
+
+    def in_order(self, outcomes: Iterable[Outcome], start: int) -> Iterator[Outcome]:
+        """The outcomes by their samples, from `start`. The rest of a task that stopped short is sent again."""
+        for outcome in outcomes:
+            self.learn(outcome)
+            if outcome.stop < (task := self._sent.pop(outcome.start)).stop:
+                self._rests[outcome.stop] = task.part(outcome.stop, task.stop)
+            self._early[outcome.start] = outcome
+            while start in self._early:
+                yield (ready := self._early.pop(start))
+                start = ready.stop
 
     def _next(self, length: int) -> SampleRun | None:
         start = self._position

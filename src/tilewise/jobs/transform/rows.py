@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.jobs.table.layout import row_bytes
 from tilewise.jobs.table.schema import Field, Fields, flatten, nest, ragged_axes, stored_dtype
 from tilewise.jobs.table.values import ShapeError, as_text, cast, convert, infer
 from tilewise.models.arrays import to_numpy
@@ -29,9 +30,12 @@ class _Values:
     def __init__(self, field: Field, expected: int) -> None:
         self.field, self.dtype = field, stored_dtype(field)
         self.items: list[Any] = []
+        #: Of the values so far, if their size varies.
+        self.nbytes = 0
 
     def add(self, value: Any) -> None:
-        self.items.append(convert(value, self.field).copy())
+        self.items.append(array := convert(value, self.field).copy())
+        self.nbytes += array.nbytes
 
     def add_many(self, values: np.ndarray) -> None:
         self.items.extend(values.copy())
@@ -68,6 +72,7 @@ class _Texts(_Values):
         if type(value) is not str or not value.isascii():
             value = as_text(value) if isinstance(value, str) else convert(value, self.field).item()
         self.items.append(value)
+        self.nbytes += len(value)
 
 
 class _Arrays(_Values):
@@ -154,7 +159,16 @@ class Rows:
     def _start(self, fields: Fields | None) -> None:
         self.fields = fields
         self._columns = {path: _collector(f, self._expected) for path, f in (fields or {}).items()}
+        self._varying = [c for c in self._columns.values() if ragged_axes(c.field) or c.field.dtype is str]
+        self._row_bytes = sum(row_bytes(field) for field in (fields or {}).values() if not ragged_axes(field))
         self._tree = nest({path: column.add for path, column in self._columns.items()})
+
+    @property
+    def nbytes(self) -> int:
+        total = self.count * self._row_bytes
+        for column in self._varying:
+            total += column.nbytes
+        return total
 
     def add(self, row: Any) -> None:
         """Add a nested dict. After an error, `truncate` must come next."""

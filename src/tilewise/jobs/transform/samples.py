@@ -18,6 +18,7 @@ from tilewise.storage.sources.base import locations_of
 from tilewise.storage.sources.origins import locations_behind
 from tilewise.storage.stores.location import Location
 
+_MOST_FETCHED_BLIND = 16
 _NUMBERS = ("int", "uint", "float", "bool")
 
 
@@ -51,6 +52,14 @@ def indexable(samples: Any) -> bool:
     if isinstance(samples, deque) or is_instance(samples, "torch.utils.data", "IterableDataset"):
         return False
     return isinstance(samples, Sized) and hasattr(samples, "__getitem__")
+
+
+def fetch_length(samples: Any, fitting: int) -> int:
+    """How many samples to fetch at a time, if `fitting` of them fit at the size that is known or expected."""
+    if samples is None or isinstance(samples, list | tuple | range | np.ndarray | Batched):
+        return fitting
+    # Others may decode a file for each sample, of any size.
+    return min(fitting, _MOST_FETCHED_BLIND) if hasattr(samples, "__getitems__") else 1
 
 
 def fetch(samples: Any, start: int, stop: int) -> Sequence[Any] | None:

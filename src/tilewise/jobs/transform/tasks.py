@@ -1,5 +1,6 @@
 """What a worker does for `transform`: a run of samples in, checked rows out."""
 
+import math
 import os
 import time
 import warnings
@@ -28,6 +29,9 @@ class SampleRun:
     start: int
     stop: int
     samples: list[Any] | None = None
+
+    def part(self, start: int, stop: int) -> "SampleRun":
+        return SampleRun(start, stop, self.samples and self.samples[start - self.start : stop - self.start])
 
 
 @dataclass
@@ -60,6 +64,7 @@ class Mapper:
         samples: None for a stream.
         batch_size: None unless `fn` takes batches.
         fetched: How many samples to hold at a time, unless `fn` takes batches.
+        most_bytes: A task stops short once its rows pass this, since its length was guessed from earlier ones.
         sinks: The arrays that workers write, whose shards the tasks then cover whole.
     """
 
@@ -72,17 +77,19 @@ class Mapper:
     skip: bool
     one_to_one: bool
     fetched: int = 1
+    most_bytes: float = math.inf
     sinks: Mapping[str, Sink] = field(default_factory=dict)
 
     def __call__(self, task: SampleRun) -> Outcome:
         began = time.perf_counter()
         rows = Rows(self.fields, self.declared, task.stop - task.start, self.hints)
 
-        step = self.batch_size or self.fetched
-        for start in range(task.start, task.stop, step):
-            numbers, samples = self._fetch(rows, task, start, min(start + step, task.stop))
+        step, stop = self.batch_size or self.fetched, task.start
+        while stop < task.stop and rows.nbytes <= self.most_bytes:
+            start, stop = stop, min(stop + step, task.stop)
+            numbers, samples = self._fetch(rows, task, start, stop)
             if self.batch_size is None:
-                self._add_each(rows, numbers, samples)
+                stop = self._add_each(rows, numbers, samples) or stop
             elif samples:
                 self._add_batch(rows, numbers, samples)
                 advance(len(samples))
@@ -94,7 +101,7 @@ class Mapper:
             arrays[ERROR_MESSAGES] = np.array([errors[number] for number in sorted(errors)], "T")
         stored = dict.fromkeys(self.sinks, rows.count)
         fields = rows.fields if self.fields is None else None
-        return Outcome(task.start, task.stop, rows.count, fields, arrays, time.perf_counter() - began, stored)
+        return Outcome(task.start, stop, rows.count, fields, arrays, time.perf_counter() - began, stored)
 
     def _fetch(self, rows: Rows, task: SampleRun, start: int, stop: int) -> tuple[Sequence[int], Any]:
         if task.samples is not None:
@@ -118,9 +125,13 @@ class Mapper:
             warnings.warn(text, stacklevel=1)
         return numbers, samples
 
-    def _add_each(self, rows: Rows, numbers: Sequence[int], samples: Sequence[Any]) -> None:
+    def _add_each(self, rows: Rows, numbers: Sequence[int], samples: Sequence[Any]) -> int | None:
+        """Returns the first sample that it left, if the rows grew too large."""
         fn = self.fn
         for number, sample in zip(numbers, samples, strict=True):
+            if rows.nbytes > self.most_bytes:
+                rows.errors = {failed: text for failed, text in rows.errors.items() if failed < number}
+                return number
             advance(1)
             before = rows.count
             try:
@@ -136,6 +147,7 @@ class Mapper:
             except Exception as error:
                 rows.truncate(before)
                 self._failed(rows, error, number, _describe(number, sample))
+        return None
 
     def _add_batch(self, rows: Rows, numbers: Sequence[int], samples: Sequence[Any]) -> None:
         assert self.fn is not None

@@ -15,13 +15,16 @@ import xarray as xr
 from tilewise.engine.arguments import extents, fitting_value, one_of, per_windowed, whole_numbers
 from tilewise.engine.display import Summarised
 from tilewise.engine.inputs import Input, take_input
+from tilewise.engine.options import Options
 from tilewise.geometry.grid import Grid, WindowAxis
 from tilewise.jobs.batches.passes import Batched, Reading, item_number
 from tilewise.jobs.windows.cutter import PAD_MODES
+from tilewise.jobs.windows.footprint import Footprint
 from tilewise.jobs.windows.masks import points_in, take_mask, windows_in
 from tilewise.jobs.windows.members import join_members
 from tilewise.jobs.windows.placement import Placement
-from tilewise.jobs.windows.reader import Footprint, WindowReader
+from tilewise.jobs.windows.reader import WindowReader
+from tilewise.jobs.windows.routes import Route, direct_reader
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import BlockCache
 
@@ -36,6 +39,7 @@ class Windows(Batched, Summarised):
 
     def __init__(self, data: Input, placement: Placement, as_dataset: bool = False) -> None:
         self._input, self._placement, self._as_dataset = data, placement, as_dataset
+        self._routes: dict[Any, Route] = {}
         for value, source in product(placement.used_pad or (), data.sources):
             if not isinstance(value, str):
                 fitting_value("pad", value, source.dtype)
@@ -47,7 +51,15 @@ class Windows(Batched, Summarised):
         return self._input.sources
 
     def _reader(self, n: int, memory: int | None) -> WindowReader:
-        return WindowReader.within(Footprint(self._input, self._placement), n, memory)
+        return direct_reader(Footprint(self._input, self._placement), n, memory)
+
+    def _epoch_reader(self, n: int, shuffle: bool, memory: int | None, scratch: Any) -> WindowReader:
+        # The route is kept, so that later epochs and a DataLoader's workers find its scratch.
+        key = n, shuffle, memory, str(scratch)
+        if key not in self._routes:
+            options = Options.of({"memory": memory, "scratch": scratch})
+            self._routes[key] = Route(Footprint(self._input, self._placement), n, shuffle, options)
+        return self._routes[key].reader()
 
     def _reading(self) -> Reading:
         footprint = Footprint(self._input, self._placement)

@@ -76,6 +76,12 @@ class Cutter:
     def __reduce__(self) -> tuple[Any, ...]:
         return Cutter, self._arguments
 
+    def blocks_under(self, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each piece of the windows at `starts`, the window's place among them and the block's number."""
+        pieces = gather.split(starts, self._layout)
+        pieces = pieces[pieces[:, 1] >= 0]
+        return pieces[:, 0], pieces[:, 1]
+
     def cut(self, starts: np.ndarray) -> np.ndarray:
         """The windows whose first cells are the `(n, k)` int64 `starts`: a new C-contiguous array."""
         return self.start(starts).finish()

@@ -53,12 +53,14 @@ class _Raster(Source):
 
     batched = True
 
-    def __init__(self, path: Path, like: xr.DataArray, options: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, like: xr.DataArray, options: Mapping[str, Any], strip: int) -> None:
         self.path, self.shape, self.dtype, self._options = path, like.shape, like.dtype, options
         with _open(path, **options) as file:
             self._placed = not file.transform.is_identity
             bands = file.count if file.profile.get("interleave") == "pixel" else 1
-            self.chunks = (bands, *file.block_shapes[0])
+            rows, columns = file.block_shapes[0]
+        # GDAL shows one long strip as single rows, but decodes it from its start for each of them.
+        self.chunks = (bands, max(rows, strip), columns)
 
     def locations(self) -> list[Location]:
         return [Location.of(self.path)]
@@ -86,7 +88,10 @@ def open(location: Location, level: int) -> xr.DataArray:
         # Without a lock, rioxarray stays out of xarray's cache of open files. There it could push out a
         # NetCDF file, which would then be closed while another thread is in that library.
         with rioxarray.open_rasterio(path, cache=False, lock=False, **options) as like:
-            variable = lazy_variable(_Raster(path, like, options), like.dims, like.attrs)
+            mapped, strip = (None, 0) if level else tiff.first_image(path)
+            plain = mapped is not None and (mapped.shape, mapped.dtype) == (like.shape, like.dtype)
+            source = mapped if mapped is not None and plain else _Raster(path, like, options, strip)
+            variable = lazy_variable(source, like.dims, like.attrs)
     variable.attrs.pop(journal.ATTRIBUTE, None)
     array = xr.DataArray(variable, like.coords, name=like.name)
     array.encoding = like.encoding | variable.encoding

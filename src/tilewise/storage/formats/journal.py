@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from tilewise.geometry.boxes import Shape
 from tilewise.storage.stores.location import Location
 
 FORMAT = 1
@@ -42,6 +43,12 @@ def new_record(settings: Mapping[str, Any], place: Mapping[str, Any], shard_byte
     """`place` tells where the source's cells are. Records of the first release lack it, and `trims`."""
     record = {"format": FORMAT, "settings": _plain(settings), "place": _plain(place)}
     return record | {"shard_bytes": shard_bytes, "trims": True}
+
+
+def stored_shards(record: Mapping[str, Any], path: str) -> set[Shape] | None:
+    """The positions of the shards that a sparse array of the output has. None if it has them all."""
+    listed = record.get("sparse", {}).get(path)
+    return None if listed is None else set(map(tuple, listed))
 
 
 def notice(record: Mapping[str, Any]) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from xarray.backends import NetCDF4DataStore
+from xarray.backends import CachingFileManager, NetCDF4DataStore
 
 from tilewise.geometry.boxes import Shape, Tiling, whole
 from tilewise.runtime.extras import require
@@ -21,6 +21,7 @@ from tilewise.storage.stores.location import Location
 NAME = "NetCDF"
 #: Bytes that the library itself holds while writing.
 MEMORY = 2**24
+_CHUNK_CACHE = 2**21
 
 
 def recognises(location: Location) -> bool:
@@ -35,7 +36,21 @@ def open(location: Location, level: int) -> xr.Dataset:
         if file.data_model.startswith("NETCDF3") and path.stat().st_size < (least := _classic_size(file)):
             raise OSError(f"it is truncated: {path.stat().st_size} bytes of at least {least}")
     with alone_in_hdf5():
-        return xr.open_dataset(path, engine="netcdf4", decode_coords="all", cache=False, lock=LOCK)
+        store = NetCDF4DataStore(
+            CachingFileManager(_open_file, str(path), mode="r", lock=LOCK), mode="r", lock=LOCK
+        )
+        dataset = xr.open_dataset(store, engine="store", decode_coords="all", cache=False)
+    dataset.encoding["source"] = str(path)
+    return dataset
+
+
+def _open_file(path: str, mode: str) -> Any:
+    """The library would keep up to 64 MB of each variable's chunks, beside our own cache and outside its budget."""
+    file = require("netCDF4", "netcdf").Dataset(path, mode)
+    if file.data_model.startswith("NETCDF4"):
+        for variable in file.variables.values():
+            variable.set_var_chunk_cache(size=_CHUNK_CACHE)
+    return file
 
 
 def _classic_size(file: Any) -> int:

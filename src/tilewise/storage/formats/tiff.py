@@ -45,6 +45,24 @@ def _require_whole(file: Any) -> None:
         raise OSError(f"it is truncated: its images go on past its {size} bytes")
 
 
+def first_image(path: Path) -> tuple[Source | None, int]:
+    """Its bands, rows and columns, if they lie uncompressed in one run; and the rows of a compressed strip."""
+    with require("tifffile", "tiff").TiffFile(path) as file:
+        page = file.pages.first
+        # GDAL converts the other colour models.
+        if not page.is_final or page.photometric > 3 or page.imagedepth > 1 or page.dtype is None:
+            return None, 0 if page.is_tiled or page.compression == 1 else min(
+                page.rowsperstrip, page.imagelength
+            )
+        size, (planes, _, rows, columns, samples) = page.dtype.itemsize, page.shaped
+        band = size if planes == 1 else rows * columns * size
+        strides = band, columns * samples * size, samples * size
+        dtype = np.dtype(file.byteorder + page.dtype.char)
+        return MappedSource(
+            str(path), page.dataoffsets[0], (planes * samples, rows, columns), dtype, strides
+        ), 0
+
+
 def _open_pages(path: Path, level: int) -> zarr.Array:
     store = require("tifffile", "tiff").imread(path, aszarr=True, series=0, level=level)
     pages = zarr.open_array(store, mode="r")

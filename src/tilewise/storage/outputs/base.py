@@ -15,7 +15,7 @@ from tilewise.geometry.boxes import Shape
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.journal import Found
 from tilewise.storage.formats.zarr.layout import choose_layout, require_writable, trimmed
-from tilewise.storage.outputs.scratch import Scratch
+from tilewise.storage.outputs.values import KeptValues
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.locks import locked
 
@@ -92,8 +92,8 @@ class Output(ABC):
         return chunk, shard
 
     @property
-    def scratch(self) -> Scratch:
-        return Scratch(self._folders()[0] / ".tilewise-scratch", durable=True, resuming=self.resuming)
+    def values(self) -> KeptValues:
+        return KeptValues(self._folders()[0] / ".tilewise-values", self.resuming)
 
     def _begin(self) -> None:
         for folder in self._folders():
@@ -111,7 +111,7 @@ class Output(ABC):
             self._begin()
             try:
                 yield
-                self.scratch.location.remove()
+                self.values.location.remove()
                 for folder in self._folders():
                     if self.resuming and folder.local:
                         _remove_half_written(folder.local)
@@ -149,7 +149,8 @@ def _resumed(earlier: Mapping[str, Any] | None, wanted: dict[str, Any], where: o
     if changed:
         fix = 'Use the same source and arguments, another out, or if_exists="replace".'
         raise ValueError(f"Cannot resume {where}: {'; '.join(changed)}. {fix}")
-    return wanted | {"shard_bytes": earlier["shard_bytes"], "trims": earlier.get("trims", False)}
+    layout = {key: earlier[key] for key in ("shard_bytes", "sparse") if key in earlier}
+    return wanted | layout | {"trims": earlier.get("trims", False)}
 
 
 def _refuse_overlap(out: Path, sources: Iterable[Location]) -> None:

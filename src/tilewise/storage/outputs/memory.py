@@ -1,17 +1,12 @@
 """A result in the driver's memory."""
 
-import tempfile
-import uuid
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
 from tilewise.geometry.boxes import Box
 from tilewise.runtime.receipts import post
-from tilewise.storage.outputs.scratch import Scratch
-from tilewise.storage.stores.location import Location
 
 
 class MemorySink:
@@ -34,22 +29,15 @@ class MemorySink:
 
 
 class MemoryOutput:
-    finished = False
+    finished = resuming = False
+    values = None
 
     def __init__(self, arrays: dict[Hashable, np.ndarray]) -> None:
         self.arrays = arrays
-
-    @cached_property
-    def scratch(self) -> Scratch:
-        return Scratch(Location.of(tempfile.gettempdir()) / f"tilewise-scratch-{uuid.uuid4().hex}")
 
     def receive(self, parcel: tuple[Hashable, Box, np.ndarray]) -> None:
         name, box, values = parcel
         self.arrays[name][box] = values
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            self.scratch.location.remove()
+    def writing(self) -> AbstractContextManager[None]:
+        return nullcontext()

@@ -1,20 +1,24 @@
-"""A job's temporary folder: arrays that pass from one stage to the next, and the values of finished tasks."""
+"""A job's folder for temporary arrays."""
 
-import io
-from collections.abc import Mapping
+import hashlib
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import zarr
 
 from tilewise.geometry.boxes import Shape
-from tilewise.storage.formats.zarr.layout import compressors
-from tilewise.storage.sources.zarr import ZarrArray
+from tilewise.runtime.budget import format_size
+from tilewise.storage.sources.raw import RawArray
 from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.locks import locked
 
-# The number is the format's version. Values of another version are not found, so their tasks run again.
-_VALUES = "values-1"
+# It is part of each array's name. An array of another version is not found, so it is made again.
+_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -22,22 +26,56 @@ class Scratch:
     """It is removed when its job has succeeded. A `durable` one stays after a failure, for a resume."""
 
     location: Location
-    durable: bool = False
-    resuming: bool = False
+    durable: bool
+
+    @classmethod
+    def of(cls, folder: Location | None, out: Location | None) -> "Scratch":
+        """The job's own folder: inside the user's `folder`, else beside `out`, else among temporary files."""
+        if out is None:
+            parent = folder or Location.of(tempfile.gettempdir())
+            return cls(parent / f"tilewise-scratch-{uuid.uuid4().hex}", durable=False)
+        if folder is not None:
+            return cls(folder / f"tilewise-scratch-{_digest(out.url)}", durable=True)
+        return cls(out.beside("scratch") if out.local else out.parent / f".{out.name}.tilewise-scratch", True)
 
     def array(
-        self, name: str, shape: Shape, dtype: np.dtype, chunks: Shape, shards: Shape | None = None
-    ) -> ZarrArray:
-        """An array for one stage to write and later ones to read."""
-        layout: dict[str, Any] = {"chunks": chunks, "shards": shards, "compressors": compressors("zstd", 3)}
-        template = zarr.create_array({}, shape=shape, dtype=dtype, **layout)
-        return ZarrArray(self.location / name, template, resuming=self.resuming, complete=True)
+        self, holds: Any, shape: Shape, dtype: np.dtype, shard: Shape, piece: Shape, block: Shape
+    ) -> RawArray:
+        """An array for one stage to write and later ones to read. A resume finds it again if `holds` is the same."""
+        name = f"{_VERSION}-{_digest((holds, shape, dtype.str, shard, piece))}"
+        return RawArray(self.location / name, shape, dtype, shard, piece, block)
 
-    def keep(self, key: str, value: Mapping[str, Any]) -> None:
-        file = io.BytesIO()
-        np.savez(file, **value)
-        self.location.put(f"{_VALUES}/{key}.npz", file.getvalue())
+    def room(self) -> float:
+        """The bytes that it may take, with those that an earlier run has left in it."""
+        if (path := self.location.local) is None:
+            return float("inf")
+        free = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+        return free + sum(file.stat().st_size for file in path.glob("*/*"))
 
-    def kept(self, key: str) -> dict[str, np.ndarray] | None:
-        stored = self.location.get(f"{_VALUES}/{key}.npz") if self.resuming else None
-        return None if stored is None else dict(np.load(io.BytesIO(stored), allow_pickle=False))
+    def require_room(self, arrays: Sequence[RawArray]) -> None:
+        if arrays and (needed := sum(array.nbytes for array in arrays)) > (room := self.room()):
+            raise OSError(
+                f"The job needs {format_size(needed)} of scratch in {self.location.parent}, to read each chunk of "
+                f"its source once, but {format_size(room)} are free. Name a larger folder in scratch=, raise "
+                "memory=, or pass scratch=False to decode chunks several times."
+            )
+
+    @contextmanager
+    def holding(self, arrays: Sequence[RawArray], resuming: bool) -> Iterator[None]:
+        """Be ready for `arrays`. Whatever else an earlier run left is removed, and those too unless `resuming`."""
+        self.require_room(arrays)
+        with locked(self.location) if self.durable else nullcontext():
+            kept = {array.location.name for array in arrays} if resuming else set()
+            for name in set(self.location.children()) - kept:
+                (self.location / name).remove()
+            try:
+                yield
+            except BaseException:
+                if not self.durable:
+                    self.location.remove()
+                raise
+            self.location.remove()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()

@@ -2,12 +2,14 @@
 
 import json
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import zarr
 from zarr.buffer import cpu
 from zarr.storage import MemoryStore
 
+from tilewise.geometry.boxes import Shape
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.journal import Found
 from tilewise.storage.outputs.base import Output, Request, holds_files
@@ -57,7 +59,15 @@ class ZarrOutput(Output):
     def sink(self, path: str) -> ZarrArray:
         """The template's array at `path`, to write to, and to read back in a later stage."""
         array = zarr.open_array(self.template.store, path=path, zarr_format=self._zarr_format)
-        return ZarrArray(self.building / path, array, resuming=self.resuming, complete=True)
+        only = journal.stored_shards(self._record, path)
+        return ZarrArray(self.building / path, array, resuming=self.resuming, complete=True, only=only)
+
+    def leave_out_all_but(self, shards: Mapping[str, Sequence[Shape]]) -> bool:
+        """Record that only these shards of each array will be stored, unless an earlier run is storing them all."""
+        if self.resuming and "sparse" not in self._record:
+            return False
+        self._record["sparse"] = {path: list(map(list, listed)) for path, listed in shards.items()}
+        return True
 
     def add_file(self, key: str, content: bytes) -> None:
         """A small file that is not Zarr's, to store at the commit."""

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from xarray.backends.file_manager import FILE_CACHE
 
-from tilewise.geometry.boxes import Box, Shape, as_view
+from tilewise.geometry.boxes import Box, Shape, Tiling, as_view, whole
 from tilewise.runtime.extras import is_instance
 from tilewise.runtime.forks import PerProcess, delaying_fork, forked, on_fork
 from tilewise.runtime.sidecar import call_unforked
@@ -27,6 +27,9 @@ from tilewise.storage.stores.location import Location
 # An inherited GDAL handle shares its file offset with the parent and gives wrong pixels, with no error.
 # Once xarray has forgotten its open files, it opens them again.
 on_fork(after_in_child=FILE_CACHE.clear)
+
+
+_MOST_MAPPED = 2**23
 
 
 class ArraySource(Source):
@@ -78,9 +81,23 @@ class MappedSource(Source):
                 raise OSError(
                     f"{self.path} is truncated: {len(mapped)} bytes cannot hold {self.shape} cells."
                 ) from None
-            values = cells[as_view(box)].astype(self.dtype)
+            values = _copied(cells[as_view(box)], self.dtype, mapped)
             del cells
         return values
+
+
+def _copied(cells: np.ndarray, dtype: np.dtype, mapped: mmap.mmap) -> np.ndarray:
+    """A copy, made in slabs. The system maps the pages around each that is touched, so they are let go in between."""
+    values = np.empty_like(cells, dtype)
+    if not cells.ndim or not cells.size or not hasattr(mapped, "madvise"):
+        values[...] = cells
+        return values
+    outermost = max(range(cells.ndim), key=lambda axis: abs(cells.strides[axis]) * (cells.shape[axis] > 1))
+    step = max(1, _MOST_MAPPED // max(min(abs(cells.strides[outermost]), _MOST_MAPPED // 4), 1))
+    for slab in Tiling(whole(cells.shape), (*cells.shape[:outermost], step, *cells.shape[outermost + 1 :])):
+        values[slab] = cells[slab]
+        mapped.madvise(mmap.MADV_DONTNEED)
+    return values
 
 
 class IndexedSource(Source):
@@ -92,6 +109,7 @@ class IndexedSource(Source):
         self._path = path
         self.shape, self.dtype, self.chunks = tuple(handle.shape), native(np.dtype(handle.dtype)), chunks
         self._handle, self._pid, self._reopen = handle, os.getpid(), reopen
+        self.waits = not any(where.local for where in self.locations())
         self._own = PerProcess(reopen or partial(_fresh_copy, handle))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -152,6 +170,7 @@ class TensorStoreSource(Source):
         # Made now, since a forked child may not call into tensorstore even for this.
         self._pickled = cloudpickle.dumps(self._store)
         self._locations = list(locations_behind(store))
+        self.waits = not self._locations
         keys = ("zarr.json", ".zarray", "attributes.json", "info") if store.kvstore is not None else ()
         in_folder = keys and store.kvstore.path[-1:] in ("", "/")
         self._metadata = next((key for key in keys if in_folder and bulk.holds(store, key)), None)

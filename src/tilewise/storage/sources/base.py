@@ -1,5 +1,6 @@
 """What jobs know of storage. Sources and sinks pickle, and work from any thread and after a fork."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -22,8 +23,21 @@ class Source:
     array: np.ndarray | None = None
     #: Whether one `read_many` is cheaper than as many reads side by side.
     batched = False
+    #: Where the chunks are counted from, if not from 0.
+    origin: Shape = ()
+    #: Whether a read mostly waits for a server or a scheduler, so that many should be under way at once.
+    waits = False
     #: Bytes held while reading, as a multiple of the bytes returned.
     overhead = 3
+
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(map(min, self.chunks, self.shape)) * self.dtype.itemsize if self.chunks else 0
+
+    def version(self) -> str:
+        """Text that changes with the cells, as far as that shows without reading them."""
+        files = [where.local for where in self.locations() if where.local and where.local.is_file()]
+        return repr([(path, path.stat().st_mtime_ns) for path in files] or sorted(map(str, self.locations())))
 
     def locations(self) -> Iterable[Location]:
         """The files and stores that the cells are read from, which a job must never replace."""

@@ -12,16 +12,20 @@ import numpy as np
 
 from tilewise.geometry.boxes import Shape, Tiling, box_shape, grow, whole
 from tilewise.runtime.forks import PerProcess
-from tilewise.runtime.prefetch import READERS
+from tilewise.runtime.prefetch import DECODERS, READERS, Gate
 from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.raw import RawArray
 
 # Smaller chunks are read several at a time, since each read has a cost in Python.
 _LEAST_BLOCK = 2**18
 _UNCHUNKED_BLOCK = 2**20
+_LARGEST_READ = 2**22
 
 
 def block_shape(source: Source, whole_axes: Sequence[int] = ()) -> Shape:
     """The unit of reading: whole chunks, joined along `whole_axes` first, as all of those are wanted anyway."""
+    if isinstance(source, RawArray):  # Its blocks were chosen for this reader.
+        return source.chunks or ()
     shape = [max(n, 1) for n in source.shape]
     unit = [min(c, n) for c, n in zip(source.chunks or [1] * len(shape), shape, strict=True)]
     cells = (_LEAST_BLOCK if source.chunks else _UNCHUNKED_BLOCK) // source.dtype.itemsize
@@ -87,7 +91,7 @@ class _Contents:
         #: By source, block shape and number, the least recently used first.
         self.blocks: OrderedDict[tuple[Source, Shape, int], Block] = OrderedDict()
         self.favoured: OrderedDict[tuple[Source, Shape, int], Block] = OrderedDict()
-        self.nbytes, self.lock = 0, threading.Lock()
+        self.nbytes, self.lock, self.gate = 0, threading.Lock(), Gate()
 
 
 class BlockCache:
@@ -95,6 +99,9 @@ class BlockCache:
 
     def __init__(self, memory: int) -> None:
         self.memory, self._contents = memory, PerProcess(_Contents)
+
+    def clear(self) -> None:
+        self._contents = PerProcess(_Contents)
 
     def resize(self, memory: int) -> None:
         self.memory = memory
@@ -117,9 +124,21 @@ class BlockCache:
             staying = 0 if of.favoured else len(keys) - len(missing)
             while held.nbytes + cost > self.memory and len(held.blocks) > staying:
                 held.nbytes -= held.blocks.popitem(last=False)[1].nbytes
-            reads = [missing] if of.source.batched and missing else [[key] for key in missing]
-            for some in reads:
-                read = READERS.get().submit(of.read, [number for _, _, number in some])
+            for some in _in_reads(of, missing):
+                read = self._start(of, [number for _, _, number in some], held.gate)
                 blocks.update((key, Block(read, i, of.nbytes)) for i, key in enumerate(some))
             held.nbytes += cost
             return [blocks[key] for key in keys], cost
+
+    def _start(self, of: Blocks, numbers: list[int], gate: Gate) -> Future[list[Any]]:
+        if of.source.waits:
+            return READERS.get().submit(of.read, numbers)
+        # A read holds several times its result, so large blocks are decoded one after another.
+        return DECODERS.get().submit(gate.run, len(numbers) * of.nbytes, self.memory // 8, of.read, numbers)
+
+
+def _in_reads(of: Blocks, missing: list[Any]) -> list[list[Any]]:
+    """The missing blocks, in the groups that are read together."""
+    most = len(missing) if of.source.waits else _LARGEST_READ // of.nbytes
+    count = max(1, most) if of.source.batched else 1
+    return [missing[first : first + count] for first in range(0, len(missing), count)]

@@ -23,7 +23,7 @@ _POOL = PerProcess(partial(ThreadPoolExecutor, cpu_count(), "tilewise-dask"))
 
 
 class DaskSource(Source):
-    batched = True
+    batched = waits = True
 
     def __init__(self, array: Any) -> None:
         if any(n != n for n in array.shape):
@@ -48,6 +48,9 @@ class DaskSource(Source):
     @cached_property
     def _graph(self) -> dict[Any, Any]:
         return dict(self.dask.__dask_optimize__(self.dask.__dask_graph__(), self.dask.__dask_keys__()))
+
+    def version(self) -> str:
+        return f"{self.dask.name} {super().version()}"
 
     def locations(self) -> Iterable[Location]:
         return locations_behind(self._graph)

@@ -19,7 +19,11 @@ class Rearranged(Source):
         self._source, self._axes, self._box = source, axes, box
         self._held = whole([1 if axis is None else source.shape[axis] for axis in axes])
         self.shape, self.dtype = box_shape(box), dtype
-        self.batched, self.overhead = source.batched, source.overhead
+        self.batched, self.overhead, self.waits = source.batched, source.overhead, source.waits
+        origins = source.origin or [0] * len(source.shape)
+        self.origin = tuple(
+            (0 if a is None else origins[a]) - s.start for a, s in zip(axes, box, strict=True)
+        )
         self.chunks = source.chunks and tuple(1 if axis is None else source.chunks[axis] for axis in axes)
 
     @classmethod
@@ -34,6 +38,9 @@ class Rearranged(Source):
     def array(self) -> np.ndarray | None:  # type: ignore[override]
         array = self._source.array
         return self._arranged(array) if array is not None and self._box == self._held else None
+
+    def version(self) -> str:
+        return f"{self._axes} {self._box} {self._source.version()}"
 
     def locations(self) -> Iterable[Location]:
         return self._source.locations()

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import cached_property
 from itertools import compress
 from typing import Any
@@ -28,6 +28,7 @@ class ZarrArray(Source):
     Args:
         resuming: Whether an earlier run may have stored shards.
         complete: Whether every shard must exist, as in a finished output of ours.
+        only: The positions of the shards that must exist, if the others were left out for holding only the fill.
     """
 
     batched = True
@@ -35,10 +36,18 @@ class ZarrArray(Source):
     in_storage = True
 
     def __init__(
-        self, location: Location, template: zarr.Array, *, resuming: bool = False, complete: bool = False
+        self,
+        location: Location,
+        template: zarr.Array,
+        *,
+        resuming: bool = False,
+        complete: bool = False,
+        only: Set[Shape] | None = None,
     ) -> None:
+        self._only = only
         self.location, self.resuming, self._complete = location, resuming, complete
         self.shape, self.dtype, self.chunks = template.shape, native(template.dtype), template.chunks
+        self.waits = location.local is None
         self.shard: Shape = template.shards or template.chunks
         documents = template.metadata.to_buffer_dict(default_buffer_prototype())
         self._metadata = json.loads((documents.get("zarr.json") or documents[".zarray"]).to_bytes())
@@ -58,7 +67,9 @@ class ZarrArray(Source):
             return None
         driver = "zarr3" if self._metadata["zarr_format"] == 3 else "zarr"
         spec = {"driver": driver, "metadata": self._metadata, "store_data_equal_to_fill_value": True}
-        where = self.location.spec(json.dumps(spec | {"fill_missing_data_reads": not self._complete}))
+        where = self.location.spec(
+            json.dumps(spec | {"fill_missing_data_reads": not self._complete or self._only is not None})
+        )
         return where if where.call(bulk.can_open) else None
 
     @cached_property
@@ -83,12 +94,19 @@ class ZarrArray(Source):
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         arrays = self._bulk.call(bulk.read, boxes) if self._bulk else list(map(self._read_slowly, boxes))
+        if self._only is not None:
+            stored = {at for box in boxes for at in tiles_touching(box, self.shard) if at in self._only}
+            self._require([self._zarr.metadata.encode_chunk_key(at) for at in stored])
         # On a server the question costs a request, so it is asked only if a chunk may have been missing.
         if not self._complete and (self.location.local or any(map(self._may_lack_a_chunk, arrays))):
             key = "zarr.json" if self._metadata["zarr_format"] == 3 else ".zarray"
             if not self.location.exist([key])[0]:
                 raise bulk.vanished(self.location)
         return arrays
+
+    def _require(self, keys: Sequence[str]) -> None:
+        if not all(found := self.location.exist(keys)):
+            raise OSError(f"{self.location / keys[found.index(False)]} is missing.")
 
     def _may_lack_a_chunk(self, values: np.ndarray) -> bool:
         """Whether any of a few cells, at least one from each chunk, has the fill value."""
@@ -100,8 +118,8 @@ class ZarrArray(Source):
 
     def _read_slowly(self, box: Box) -> np.ndarray:
         keys = self.keys(box)
-        if self._complete and not all(found := self.location.exist(keys)):
-            raise OSError(f"{self.location / keys[found.index(False)]} is missing.")
+        if self._complete and self._only is None:
+            self._require(keys)
         try:
             return np.asarray(self._zarr[box], self.dtype)
         except (ValueError, RuntimeError) as error:

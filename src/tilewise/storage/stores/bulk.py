@@ -135,6 +135,13 @@ def get(where: StoreSpec, key: str, part: slice | None) -> bytes | None:
     return found.value if found.state == "value" else None
 
 
+def get_parts(where: StoreSpec, key: str, parts: Sequence[slice]) -> list[bytes]:
+    futures = [_keys(where).read(key, byte_range=part) for part in parts]
+    return [
+        where.wait(future, part.stop - part.start).value for future, part in zip(futures, parts, strict=True)
+    ]
+
+
 def exist(where: StoreSpec, keys: Sequence[str]) -> list[bool]:
     futures = [_keys(where).read(key, byte_range=slice(0, 0)) for key in keys]
     return [where.wait(future).state == "value" for future in futures]

@@ -4,12 +4,14 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
+
+import numpy as np
 
 from tilewise.storage.stores import bulk
 from tilewise.storage.stores.remote import check_url, clean_options
@@ -100,18 +102,39 @@ class Location:
             return self.spec().call(bulk.exist, keys)
         return [os.path.isfile(f"{self.url}/{key}") for key in keys]
 
+    def read_into(self, key: str, parts: Sequence[tuple[int, np.ndarray]]) -> None:
+        """Fill each vector of bytes from its offset in the value of `key`."""
+        whole = True
+        if self.local is None:
+            found = self.spec().call(bulk.get_parts, key, [slice(at, at + len(into)) for at, into in parts])
+            for (_, into), value in zip(parts, found, strict=True):
+                if whole := whole and len(value) == len(into):
+                    into[:] = np.frombuffer(value, np.uint8)
+        else:
+            with open(f"{self.url}/{key}", "rb") as file:
+                for at, into in parts:
+                    file.seek(at)
+                    whole = whole and file.readinto(into.data) == len(into)
+        if not whole:
+            raise OSError(f"{self / key} is missing or cut short.")
+
     def put(self, key: str, value: bytes) -> None:
         """Store `value` whole or not at all."""
+        self.put_parts(key, [value], sync=True)
+
+    def put_parts(self, key: str, parts: Iterable[Any], sync: bool) -> None:
+        """Store the buffers as one value. Without `sync`, it survives a kill, but a power cut may cut it short."""
         if self.local is None:
-            return self.spec().call(bulk.put, key, value)
+            return self.spec().call(bulk.put, key, b"".join(parts))
         path = self.local / key
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{uuid.uuid4().hex}.partial")
         try:
             with partial.open("wb") as file:
-                file.write(value)
+                file.writelines(parts)
                 file.flush()
-                os.fsync(file.fileno())
+                if sync:
+                    os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from xarray.indexes import PandasIndex, RangeIndex
 
 from tilewise.coords.affine import moved_crs
 from tilewise.coords.frame import SPATIAL_ATTRIBUTE, Frame
@@ -16,6 +17,16 @@ from tilewise.storage.formats.zarr import documents
 from tilewise.storage.sources.lazy import lazy_variable
 from tilewise.storage.sources.rearranged import Rearranged
 from tilewise.storage.stores.location import Location
+
+#: A longer axis gets a coordinate that is computed when asked for, since it could outweigh the job's whole budget.
+_LONGEST_COORDINATE = 2**21
+
+
+class _Range(RangeIndex):
+    """xarray's own takes labels only with `method="nearest"`."""
+
+    def sel(self, labels: dict[Any, Any], method: Any = None, tolerance: Any = None) -> Any:
+        return PandasIndex(self.to_pandas_index(), self.dim).sel(labels, method, tolerance)
 
 
 def find(location: Location) -> Multiscale | webknossos.Dataset | None:
@@ -90,12 +101,19 @@ def dressed(pyramid: Multiscale, number: int) -> xr.DataArray:
     stored, cells = level.open(complete=number < pyramid.complete)
     source = Rearranged.of(stored, range(len(cells)), cells)
     dims: list[Hashable] = [own.get("dims", {}).get(name, name) for name in pyramid.names]
-    coords = extras.coordinates(own)
+    coords, long = extras.coordinates(own), {}
     axes = zip(pyramid.axes, dims, cells, level.scale, level.translation, strict=True)
     for axis, dim, span, scale, start in axes:
         if axis.kind in ("space", "time") and dim not in coords:
             sign = -1 if axis.name in own.get("flipped", ()) else 1
             attrs = own.get("axis_attrs", {}).get(dim, {}) | ({"units": axis.unit} if axis.unit else {})
+            if span.stop - span.start > _LONGEST_COORDINATE:
+                first, count = sign * (start + scale * span.start), span.stop - span.start
+                long[dim] = (
+                    _Range.linspace(first, first + sign * scale * (count - 1), count, dim=str(dim)),
+                    attrs,
+                )
+                span = slice(span.start, span.start + 2)
             coords[dim] = xr.Variable([dim], sign * (start + scale * np.arange(span.start, span.stop)), attrs)
     spatial = tuple(dims[axis] for axis in pyramid.spatial)
     frame = Frame(dict(zip(dims, source.shape, strict=True)), coords, spatial)
@@ -112,7 +130,10 @@ def dressed(pyramid: Multiscale, number: int) -> xr.DataArray:
         attrs[SPATIAL_ATTRIBUTE] = " ".join(map(str, spatial))
     name = pyramid.location.name if pyramid.layout == webknossos.LAYOUT else own.get("name")
     variable = lazy_variable(source, dims, attrs)
-    array = xr.DataArray(variable, coords, name=name)
+    array = xr.DataArray(variable, {key: coords[key] for key in coords if key not in long}, name=name)
+    for dim, (index, attrs) in long.items():
+        array = array.assign_coords(xr.Coordinates.from_xindex(index))
+        array[dim].attrs.update(attrs)
     array.encoding = variable.encoding | ({"grid_mapping": frame.grid_mapping} if frame.grid_mapping else {})
     return array
 

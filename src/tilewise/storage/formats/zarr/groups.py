@@ -78,9 +78,16 @@ class ResultGroup:
 
 
 def describe_group(
-    template: zarr.Group, group: ResultGroup, layouts: Mapping[Any, Any], compression: str | None
+    template: zarr.Group,
+    group: ResultGroup,
+    layouts: Mapping[Any, Any],
+    compression: str | None,
+    fills: Mapping[Any, Any] | None = None,
 ) -> None:
-    """Fill `template` with the coordinates and the arrays' metadata. `layouts` has their chunks and shards."""
+    """Fill `template` with the coordinates and the arrays' metadata. `layouts` has their chunks and shards.
+
+    `fills` has the value of the shards that are not stored, for arrays that leave some out.
+    """
     version = template.metadata.zarr_format
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*does not have a Zarr V3 specification")
@@ -102,7 +109,8 @@ def describe_group(
             chunks=layouts[name][0],
             shards=layouts[name][1],
             compressors=compressors(compression, version),
-            fill_value=fill,
+            fill_value=fill if fills is None else fills[name],
+            overwrite=True,
             attributes=stored,
             dimension_names=dims if version == 3 else None,
         )

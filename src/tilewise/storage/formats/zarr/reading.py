@@ -2,6 +2,7 @@
 
 import warnings
 import zipfile
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -39,7 +40,7 @@ def open(location: Location, level: int) -> Any:
     if (found := journal.inspect(location)).state == "absent":
         _explain_absence(location)
     require_level(location, level, 1)
-    return _read(LocationStore(location), location, ours=found.record is not None)
+    return _read(LocationStore(location), location, found.record)
 
 
 def _explain_absence(location: Location) -> NoReturn:
@@ -56,11 +57,14 @@ def _explain_absence(location: Location) -> NoReturn:
     raise FileNotFoundError(f"{location} does not exist.")
 
 
-def _read(store: Any, location: Location | None, ours: bool = False) -> Any:
+def _read(store: Any, location: Location | None, record: Mapping[str, Any] | None = None) -> Any:
     """An array, an xarray group, or the arrays of any other group by name. A zip file has no `location`."""
 
     def source(array: zarr.Array) -> Source:
-        return ZarrArray(location / array.path, array, complete=ours) if location else as_source(array)
+        if location is None:
+            return as_source(array)
+        only = journal.stored_shards(record or {}, array.path)
+        return ZarrArray(location / array.path, array, complete=record is not None, only=only)
 
     node = zarr.open(store, mode="r")
     if isinstance(node, zarr.Array):

@@ -1,0 +1,126 @@
+"""Copying a source once into scratch, for a job that would otherwise decode its chunks again and again."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tilewise.engine.options import Options
+from tilewise.engine.stages import Stage
+from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, box_size, grow, relative, whole
+from tilewise.geometry.rechunk import copy_layout
+from tilewise.runtime.budget import format_size
+from tilewise.runtime.receipts import advance
+from tilewise.runtime.warning import warn_user
+from tilewise.storage.outputs.scratch import Scratch
+from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.raw import RawArray
+
+#: A job that would decode a chunk more often than this, on average, copies its source first.
+MOST_DECODES = 1.4
+#: Up to this many are a nuisance, and no reason to refuse a job for want of room that the user never offered.
+BEARABLE_DECODES = 4
+#: A budget must have room to decode chunks of up to this size. A larger one is decoded in any case, with a warning.
+LARGEST_REQUIRED_CHUNK = 2**24
+
+_READ_BYTES = 2**22
+_LARGEST_TASK = 2**27
+
+
+class Copies:
+    """The stages that fill a job's scratch, as its planner asks for them."""
+
+    def __init__(self, options: Options) -> None:
+        self.options, self.scratch = options, Scratch.of(options.scratch or None, options.out)
+        self.stages: list[Stage] = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for stage in self.stages for array in stage.fills)
+
+    def allows(self, decodes: float, nbytes: int) -> bool:
+        """Whether `nbytes` of scratch may be used, to spare a job that many `decodes` of each chunk."""
+        options = self.options
+        if options.scratch is not None:
+            return options.scratch is not False
+        if options.out is None and options.executor.name in ("dask", "ray"):
+            obstacle = "the cluster cannot see this machine's temporary folder"
+        elif decodes <= BEARABLE_DECODES and self.nbytes + nbytes > self.scratch.room():
+            obstacle = f"{self.scratch.location.parent} has no room for a copy of {format_size(nbytes)}"
+        else:
+            return True
+        warn_user(
+            f"Each chunk of the source will be decoded up to {decodes:.2g} times, since {obstacle}. Name a folder "
+            "in scratch=, raise memory=, or pass scratch=False to accept this."
+        )
+        return False
+
+    def copy(self, source: Source, block: Shape, holds: Any) -> RawArray:
+        """Plan a copy of `source` that is quick to read in `block`s. `holds` tells it from the job's other sources."""
+        options, size = self.options, source.dtype.itemsize
+        chunk = tuple(map(min, source.chunks or block, source.shape))
+        read = grow(chunk, source.shape, min(_READ_BYTES, options.budget // 32) // size)
+        decoding = source.overhead * math.prod(map(min, read, source.shape)) * size
+        if source.chunk_bytes * source.overhead > options.budget:
+            warn_user(
+                f"One chunk of the source, {chunk}, takes {format_size(source.chunk_bytes * source.overhead)} to "
+                f"decode, which is more than the budget of {format_size(options.budget)}. Each is decoded once, "
+                "and the job passes its budget meanwhile. Store the source in smaller chunks to avoid that."
+            )
+        # Half of a task's share is left for its writes, and for what the allocator keeps.
+        room = min(options.budget // options.executor.per_machine // 2 - decoding, _LARGEST_TASK)
+        shard, piece = copy_layout(source.shape, chunk, block, max(room // size, math.prod(read)))
+        array = self.scratch.array(
+            (holds, options.tag, source.version()), source.shape, source.dtype, shard, piece, block
+        )
+        run = _Copy(source, array, tuple(map(min, read, shard)))
+        held = decoding + (0 if run.read == shard else math.prod(shard) * size)
+        memory = held + min(held // 2, 2**24) + (math.prod(shard) * size * 2 if array.waits else 0)
+        tasks = Tiling(whole(source.shape), shard)
+        stage = Stage("copy to scratch", tasks, run, len(tasks), math.prod(source.shape), "cell", memory)
+        self.stages.append(replace(stage, fills=(array,)))
+        return array
+
+    def rows(self, decodes: float | None) -> dict[str, object]:
+        """For a plan. `decodes` is how often the job decodes a chunk of its source, on average."""
+        times = "unknown" if decodes is None else "once" if decodes < 1.005 else f"{decodes:.3g} times"
+        where = f"{format_size(self.nbytes)} in {self.scratch.location.parent}" if self.stages else "none"
+        if self.stages and self.nbytes > (room := self.scratch.room()):
+            where += f", which has only {format_size(room)} free"
+        return {"source read": times, "scratch": where}
+
+
+def is_heavy(sources: Sequence[Source]) -> bool:
+    """Whether any has chunks so large that a budget need not hold one."""
+    return any(source.chunk_bytes > LARGEST_REQUIRED_CHUNK for source in sources)
+
+
+def can_copy(source: Source) -> bool:
+    """An array in memory, or one without chunks, has nothing to decode."""
+    plain = not source.dtype.hasobject and source.dtype.kind != "T"
+    return plain and source.array is None and bool(source.chunks) and not isinstance(source, RawArray)
+
+
+@dataclass(frozen=True)
+class _Copy:
+    """Copies one shard, a few chunks at a time."""
+
+    source: Source
+    array: RawArray
+    read: Shape
+
+    def __call__(self, box: Box) -> None:
+        if not self.array.stored(box).all():
+            self.array.write(box, self._values(box))
+        advance(box_size(box))
+
+    def _values(self, box: Box) -> np.ndarray:
+        if self.read == self.array.shard:
+            return self.source.read(box)
+        values = np.empty(box_shape(box), self.source.dtype)
+        for part in Tiling(box, self.read):
+            values[relative(part, box)] = self.source.read(part)
+            advance()
+        return values

@@ -1,0 +1,202 @@
+"""Planning a prediction: learn the model's output from one batch, then choose tasks and what they read."""
+
+import math
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewise.engine.copying import MOST_DECODES, Copies
+from tilewise.engine.options import Options
+from tilewise.engine.plans import Job, Plan
+from tilewise.engine.results import Result, earlier_settings
+from tilewise.engine.stages import Stage, filled, peak_memory
+from tilewise.jobs.batches.batch import Batch
+from tilewise.jobs.predict.assembly import Signature, StitchedOutput, signature_of, stitched_outputs
+from tilewise.jobs.predict.budget import Scheduler
+from tilewise.jobs.predict.canvas import PIECE
+from tilewise.jobs.predict.settings import Settings
+from tilewise.jobs.predict.sparse import leave_out_empty_shards
+from tilewise.jobs.predict.worker import Model, Worker, blaming
+from tilewise.jobs.windows.api import Windows
+from tilewise.jobs.windows.decodes import covered_share, first_share, worst
+from tilewise.jobs.windows.footprint import Footprint
+from tilewise.jobs.windows.reader import WindowReader
+from tilewise.jobs.windows.routes import as_if_copied, copied, copyable, direct_reader, heavy, rerouted
+from tilewise.models.runner import Outputs
+from tilewise.runtime.budget import require_fits
+from tilewise.storage.formats import geotiff
+from tilewise.storage.formats.known import file_format
+from tilewise.storage.formats.zarr.groups import ResultGroup
+from tilewise.storage.sources.base import locations_of
+from tilewise.storage.sources.raw import RawArray
+
+# Handing a smaller batch from one thread to another costs more than cutting it.
+_LEAST_THREADED_BATCH = 2**19
+#: The share of a source that the first batch may decode, before the job decodes it again.
+_MOST_FOR_PLANNING = 0.1
+_LEAST_SHARD_FOR_CHUNKS = 2**20
+
+
+class Prediction:
+    def __init__(
+        self, model: Model, windows: Windows, batch_size: int, settings: Settings, options: Options
+    ) -> None:
+        self._model, self._windows, self._batch_size = model, windows, batch_size
+        self._settings, self._options = settings, options
+        self._source = Footprint(windows._input, windows._placement)
+        self._batch = batch_size * self._source.window
+        require_fits(self._batch, f"A batch of {batch_size} windows", "Use a smaller batch_size.")
+        self._recorded = (earlier_settings(options) or {}).get("model output")
+
+    def job(self) -> Job:
+        copies = Copies(self._options)
+        if (copy := self._copy_first(copies)) is None:
+            return self._planned(self._source, copies)
+
+        def run() -> Any:
+            with filled(copies.stages, self._options, copies.scratch):
+                return self._planned(copy, copies, first_from=copy).run()
+
+        return Job(lambda: self._planned(copy, copies).plan(), run)
+
+    def _copy_first(self, copies: Copies) -> Footprint | None:
+        """Planning runs the first batch. If that alone decodes much of the source, it too must come from the copy."""
+        source, budget = self._source, self._options.budget
+        if self._recorded or not len(self._windows) or not (names := copyable(source)):
+            return None
+        # Reckon on outputs as large as the inputs, and on half of the rest for the cache.
+        cache = (budget - 8 * self._batch - 2 * source.least) // 4
+        if source.everything <= cache and self._options.executor.shares_memory:
+            return None
+        costly = [name for name in names if first_share(source, name, self._batch_size) > _MOST_FOR_PLANNING]
+        if not costly or not copies.allows(2, sum(map(source.size, costly))):
+            return None
+        # Once the copies are being read, no other can be added.
+        return copied(source, names, copies, max(cache, budget // 8))
+
+    def _planned(self, source: Footprint, copies: Copies, first_from: Footprint | None = None) -> Job:
+        """With `first_from`, the copies are already made."""
+        model, windows, options, data = self._model, self._windows, self._options, self._windows._input
+        remote, probed = not options.executor.shares_memory, first_from or self._source
+        # A budget that is too small is refused below, once the output's size tells the least that works.
+        probe = direct_reader(probed, self._batch_size, max(options.budget // 2, self._batch + probed.least))
+        if self._recorded:
+            first, signature = (
+                None,
+                [(key, tuple(shape), np.dtype(kind)) for key, shape, kind in self._recorded],
+            )
+        else:
+            first, signature = _first_outputs(model, windows, probe, self._batch_size)
+        stitched = stitched_outputs(self._settings, signature, first)
+        to_geotiff = options.out is not None and file_format(options.out) is geotiff
+        for output in stitched:
+            output.geometry.check_spacing(to_geotiff)
+        result, scheduler, budget = options.fitting(partial(self._arrange, source, stitched, signature))
+        too_large = heavy(source, options) if scheduler.least(source) > budget else []
+        plan = scheduler.schedule(source, budget)
+        if worst(plan.decodes) > MOST_DECODES and options.out is not None and not result.output.resuming:
+            # Lower shards make lower strips, and so leave room for wider tasks.
+            lower = replace(
+                result.options, shard_bytes=max(result.options.shard_bytes // 4, _LEAST_SHARD_FOR_CHUNKS)
+            )
+            if lower.shard_bytes < result.options.shard_bytes:
+                other, narrow, _ = self._arrange(source, stitched, signature, lower)
+                if worst((lower_plan := narrow.schedule(source, budget)).decodes) <= MOST_DECODES:
+                    result, plan = other, lower_plan
+        decodes = plan.decodes
+        if not copies.stages and (route := rerouted(source, decodes, too_large, copies, plan.cache)):
+            source, plan = route, scheduler.schedule(route, budget)
+        if copies.stages:
+            decodes = {
+                name: plan.decodes.get(name, 1.0) if name in copyable(source) else 1.0 for name in decodes
+            }
+        if source is not probed or remote:
+            probe.cache.clear()
+        probe.cache.resize(plan.cache)
+        worker = Worker(
+            model,
+            WindowReader(source, probe.cache, plan.ahead, windows._placement),
+            stitched,
+            result.sinks,
+            signature,
+            first=first if len(windows) else None,
+            batch_size=self._batch_size,
+            threaded=not remote and options.executor.workers > 1 and self._batch >= _LEAST_THREADED_BATCH,
+            remote=remote,
+        )
+        computed = len(windows) if plan.merged else sum(grid.computed() for grid in plan.groups)
+        stage = Stage(
+            "predict", plan.tasks(), worker, plan.count, computed, "windows", plan.memory, serial=not remote
+        )
+        stages = [*copies.stages, stage]
+
+        def run() -> Any:
+            with nullcontext() if remote else model.runner.ready():
+                return result.run([stage]) if first_from else result.run(stages, copies.scratch)
+
+        def describe() -> Plan:
+            again = computed - len(windows)
+            repeated = f"{again:,} ({again / max(len(windows), 1):.1%}) computed again at task borders"
+            sizes = {name: self._source.size(name) for name in data.variables}
+            decoded = sum(size * decodes.get(name, 1.0) for name, size in sizes.items())
+            rows = {"windows": f"{len(windows):,}, and {repeated}", **result.describe()}
+            rows |= copies.rows(decoded / max(sum(sizes.values()), 1))
+            read = None
+            if windows._placement.full:
+                from_copies = [
+                    name for name in source.blocks if isinstance(source.variables[name].source, RawArray)
+                ]
+                read = round(
+                    decoded * covered_share(self._source)
+                    + sum(sizes[n] * plan.decodes[n] for n in from_copies)
+                )
+            tasks, peak = (
+                sum(stage.count or 0 for stage in stages),
+                max(peak_memory(stages, options), result.at_end),
+            )
+            return Plan("predict", tasks, read, result.nbytes, peak, rows)
+
+        return Job(describe, run)
+
+    def _arrange(
+        self, source: Footprint, stitched: list[StitchedOutput], signature: Signature, options: Options
+    ) -> tuple[Result, Scheduler, int]:
+        """The result with the default shards of `options`, what cuts it into tasks, and the budget."""
+        data, settings, remote = self._windows._input, self._settings, not options.executor.shares_memory
+        compared = data.geometry() | {"model output": signature}
+        compared |= self._windows._placement.settings() | _comparable(settings, stitched)
+        sources = data.sources + ([settings.mask.source] if settings.mask else [])
+        request = options.request("predict", compared, data.frame, locations_of(sources))
+        group = ResultGroup({output.name: output.array() for output in stitched}, {})
+        result = Result(group, options, request, labelled=data.labelled, several=signature[0][0] is not None)
+        only = leave_out_empty_shards(stitched, result)
+        outputs = self._batch_size * sum(math.prod(shape) * kind.itemsize for _, shape, kind in signature)
+        # Batches being cut, in use and prepared; outputs from planning, in use, and being converted.
+        held = 3 * self._batch + (3 + self._model.runner.ahead + remote) * outputs + min(PIECE, 8 * outputs)
+        scheduler = Scheduler(stitched, result, self._batch_size, held, only)
+        return result, scheduler, scheduler.budget(as_if_copied(source, heavy(source, options)))
+
+
+def _first_outputs(model: Model, windows: Windows, reader: WindowReader, n: int) -> tuple[Outputs, Signature]:
+    """The first batch's outputs, which show the result's shape. With no windows, one of zeros does."""
+    placement = windows._placement
+    if len(windows):
+        batch = reader.start(range(n)).finish()
+    else:
+        somewhere = replace(placement, kept=None, scattered=np.zeros((1, len(placement.dims)), np.int64))
+        batch = Batch(reader.zeros(), range(1), somewhere)
+    with model.runner.ready():
+        outputs = {key: values.copy() for key, values in model.start(batch)().items()}
+    with blaming("the model", batch._placement, batch.index):
+        return outputs, signature_of(outputs, len(batch))
+
+
+def _comparable(settings: Settings, stitched: list[StitchedOutput]) -> dict[str, Any]:
+    own = settings.comparable()
+    for output in stitched:
+        which = "" if output.geometry.key is None else f" of {output.name}"
+        own |= {keyword + which: value for keyword, value in output.comparable().items()}
+    return own

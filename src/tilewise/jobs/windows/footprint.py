@@ -1,0 +1,77 @@
+"""What reading a set of windows holds, in bytes."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from tilewise.engine.inputs import Input
+from tilewise.geometry.boxes import ceil_div
+from tilewise.jobs.windows.placement import Placement
+from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.cache import block_shape
+
+
+class Footprint:
+    """The blocks in which each lazy variable is read, and the bytes of one window."""
+
+    def __init__(self, data: Input, placement: Placement) -> None:
+        self.data, self.placement = data, placement
+        self.variables, self.several = data.variables, data.several
+        self.columns, self.blocks, self.window = {}, {}, 0
+        for name, variable in data.variables.items():
+            source = variable.source
+            columns = [placement.dims.index(d) if d in placement.dims else -1 for d in variable.dims]
+            self.columns[name] = columns
+            spans = [n if c < 0 else placement.spans[c] for c, n in zip(columns, source.shape, strict=True)]
+            self.window += math.prod(spans) * source.dtype.itemsize
+            if source.array is None:
+                self.blocks[name] = block_shape(source, [axis for axis, c in enumerate(columns) if c < 0])
+
+    @property
+    def everything(self) -> int:
+        return self.all_held([axis.length for axis in self.placement.grid.axes])
+
+    @property
+    def lazy_bytes(self) -> int:
+        return sum(map(self.size, self.blocks))
+
+    def size(self, name: Hashable) -> int:
+        source = self.variables[name].source
+        return math.prod(source.shape) * source.dtype.itemsize
+
+    def reading(self, sources: Mapping[Hashable, Source]) -> "Footprint":
+        """The same windows, with other sources for some variables."""
+        variables = {
+            name: replace(v, source=sources.get(name, v.source)) for name, v in self.variables.items()
+        }
+        return Footprint(replace(self.data, variables=variables), self.placement)
+
+    def block(self, name: Hashable) -> int:
+        return math.prod(self.blocks[name]) * self.variables[name].source.dtype.itemsize
+
+    @property
+    def least(self) -> int:
+        """For reading one block at a time."""
+        return sum((1 + self.variables[name].source.overhead) * self.block(name) for name in self.blocks)
+
+    def sides(self) -> list[int]:
+        """The longest block along each windowed dimension."""
+        sides = [1] * len(self.placement.dims)
+        for name, block in self.blocks.items():
+            for column, side in zip(self.columns[name], block, strict=True):
+                if column >= 0:
+                    sides[column] = max(sides[column], side)
+        return sides
+
+    def held(self, name: Hashable, extents: Sequence[int], aligned: Sequence[bool] | None = None) -> int:
+        """The most that the blocks under a box of these extents come to."""
+        counts = []
+        shape = self.variables[name].source.shape
+        for column, side, n in zip(self.columns[name], self.blocks[name], shape, strict=True):
+            extra = 0 if column < 0 or (aligned and aligned[column]) else side - 1
+            reach = n if column < 0 else extents[column] + extra
+            counts.append(ceil_div(min(n, reach), side))
+        return math.prod(counts) * self.block(name)
+
+    def all_held(self, extents: Sequence[int], aligned: Sequence[bool] | None = None) -> int:
+        return sum(self.held(name, extents, aligned) for name in self.blocks)
