@@ -16,6 +16,8 @@ from typing import Any
 
 import psutil
 
+from tilewise.runtime.budget import return_freed_memory
+
 RESULTS = Path(__file__).parent / "results"
 DATA = Path(os.environ.get("TILEWISE_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
@@ -49,6 +51,21 @@ def peak_above_idle(setup: str, work: str) -> int:
     )
     done = subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.PIPE, text=True)
     return int(done.stdout.split()[-1])
+
+
+def peak_of(fn: Callable[[], Any]) -> int:
+    """Peak resident bytes during one call, above this process once it has given back its free memory (Linux)."""
+
+    def status(key: str) -> int:
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(key))
+
+    gc.collect()
+    return_freed_memory()
+    Path("/proc/self/clear_refs").write_text("5")
+    idle = status("VmRSS")
+    fn()
+    return status("VmHWM") - idle
 
 
 def race_writing(*fns: Callable[[Path], Any], rounds: int = 5) -> list[float]:

@@ -13,6 +13,7 @@ TITLES = {
     "windows": "Windows and batches",
     "predict": "Prediction in memory",
     "streaming": "Prediction from store to store",
+    "layouts": "Awkward layouts",
     "downsample": "Downsampling kernels",
     "pyramid": "Downsampling from store to store",
     "webknossos": "Beside webknossos",

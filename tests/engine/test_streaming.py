@@ -21,6 +21,10 @@ SCENE = xr.DataArray(CELLS, {"y": 900 - 30.0 * np.arange(150), "x": 30.0 * np.ar
 SCENE = SCENE.rio.write_crs(32618)
 
 
+# At the least budget that works, that is to be expected.
+pytestmark = pytest.mark.filterwarnings("ignore:Each chunk of the source will be decoded")
+
+
 def centred(batch):
     """Each window gives other values for a cell, so the order of sums would show."""
     return batch - batch.max(axis=(1, 2), keepdims=True) * batch[:, :1, :1]

@@ -40,19 +40,31 @@ class Copies:
     def nbytes(self) -> int:
         return sum(array.nbytes for stage in self.stages for array in stage.fills)
 
-    def allows(self, decodes: float, nbytes: int) -> bool:
-        """Whether `nbytes` of scratch may be used, to spare a job that many `decodes` of each chunk."""
+    def allows(self, decodes: float, sources: Sequence[Source], nbytes: int | None = None) -> bool:
+        """Whether `sources` may be copied, to spare a job that many `decodes` of each chunk. If not, it warns.
+
+        Args:
+            nbytes: Of the scratch, if that is not the sources' size.
+        """
         options = self.options
-        if options.scratch is not None:
-            return options.scratch is not False
-        if options.out is None and options.executor.name in ("dask", "ray"):
+        nbytes = sum(math.prod(s.shape) * s.dtype.itemsize for s in sources) if nbytes is None else nbytes
+        if options.scratch is False:
+            return False
+        if not all(
+            is_heavy([s]) or _with_slack(s.chunk_bytes * s.overhead) <= options.budget for s in sources
+        ):
+            obstacle = "the budget is too small to copy a whole one"
+        elif options.scratch is not None:
+            return True
+        elif options.out is None and options.executor.name in ("dask", "ray"):
             obstacle = "the cluster cannot see this machine's temporary folder"
         elif decodes <= BEARABLE_DECODES and self.nbytes + nbytes > self.scratch.room():
             obstacle = f"{self.scratch.location.parent} has no room for a copy of {format_size(nbytes)}"
         else:
             return True
+        often = "many" if math.isinf(decodes) else f"up to {decodes:,.1f}"
         warn_user(
-            f"Each chunk of the source will be decoded up to {decodes:.2g} times, since {obstacle}. Name a folder "
+            f"Each chunk of the source will be decoded {often} times, since {obstacle}. Name a folder "
             "in scratch=, raise memory=, or pass scratch=False to accept this."
         )
         return False
@@ -63,9 +75,9 @@ class Copies:
         chunk = tuple(map(min, source.chunks or block, source.shape))
         read = grow(chunk, source.shape, min(_READ_BYTES, options.budget // 32) // size)
         decoding = source.overhead * math.prod(map(min, read, source.shape)) * size
-        if source.chunk_bytes * source.overhead > options.budget:
+        if _with_slack(source.chunk_bytes * source.overhead) > options.budget:
             warn_user(
-                f"One chunk of the source, {chunk}, takes {format_size(source.chunk_bytes * source.overhead)} to "
+                f"One chunk of the source, {chunk}, takes {format_size(_with_slack(decoding))} to "
                 f"decode, which is more than the budget of {format_size(options.budget)}. Each is decoded once, "
                 "and the job passes its budget meanwhile. Store the source in smaller chunks to avoid that."
             )
@@ -77,7 +89,7 @@ class Copies:
         )
         run = _Copy(source, array, tuple(map(min, read, shard)))
         held = decoding + (0 if run.read == shard else math.prod(shard) * size)
-        memory = held + min(held // 2, 2**24) + (math.prod(shard) * size * 2 if array.waits else 0)
+        memory = _with_slack(held) + (math.prod(shard) * size * 2 if array.waits else 0)
         tasks = Tiling(whole(source.shape), shard)
         stage = Stage("copy to scratch", tasks, run, len(tasks), math.prod(source.shape), "cell", memory)
         self.stages.append(replace(stage, fills=(array,)))
@@ -90,6 +102,11 @@ class Copies:
         if self.stages and self.nbytes > (room := self.scratch.room()):
             where += f", which has only {format_size(room)} free"
         return {"source read": times, "scratch": where}
+
+
+def _with_slack(held: int) -> int:
+    """With what the allocator keeps, and the pieces being written."""
+    return held + min(held // 2, 2**24)
 
 
 def is_heavy(sources: Sequence[Source]) -> bool:

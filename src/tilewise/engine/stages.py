@@ -20,6 +20,8 @@ from tilewise.storage.outputs.scratch import Scratch
 from tilewise.storage.outputs.values import KeptValues
 from tilewise.storage.sources.raw import RawArray
 
+_FULL = "full/yes"
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -108,8 +110,12 @@ def run_stages(
 @contextmanager
 def filled(stages: Sequence[Stage], options: Options, scratch: Scratch) -> Iterator[None]:
     """Run stages that only fill arrays in scratch, before there is an output. The arrays last as long as this."""
-    with scratch.holding([array for stage in stages for array in stage.fills], options.if_exists == "resume"):
+    # Once the arrays were full, they belonged to an output. That is gone, so this is a new job, perhaps on new cells.
+    resuming = options.if_exists == "resume" and not scratch.location.exist([_FULL])[0]
+    with scratch.holding([array for stage in stages for array in stage.fills], resuming):
         run_stages(stages, options, MemoryOutput({}))
+        scratch.location.put_parts(_FULL, [], sync=False)
+
         yield
 
 
@@ -119,6 +125,8 @@ def _prepared(stage: Stage, options: Options, output: Output | MemoryOutput) -> 
 
 
 def _run(stage: Stage, fn: Any, options: Options, output: Output | MemoryOutput) -> Sequence[Stage]:
+    if stage.fills:
+        return_freed_memory()
     receive = output.receive if isinstance(output, MemoryOutput) else None
     values = partial(
         options.executor.map, fn, stage.tasks, slots=stage.at_once(options)[1], ordered=stage.ordered

@@ -1,6 +1,7 @@
 """New OME-Zarr pyramids."""
 
 import json
+import tracemalloc
 
 import ngff_zarr
 import numpy as np
@@ -212,3 +213,16 @@ def test_uneven_coordinates_need_a_voxel_size(tmp_path):
     with pytest.raises(ValueError, match="'y' is not evenly spaced"):
         tw.pyramid(grid, tmp_path / "o")
     assert tw.pyramid(grid, tmp_path / "o", voxel_size=2)[0].y.values.tolist() == [0, 2, 4]
+
+
+def test_a_long_axis_without_coordinates_takes_no_memory(tmp_path):
+    line = zarr.create_array(
+        tmp_path / "in", shape=(3, 13_000_000), dtype="u1", chunks=(3, 2**18), fill_value=7
+    )
+    tracemalloc.start()
+    levels = tw.pyramid(line, tmp_path / "o", method="max", levels=3, memory="40MB")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak <= 40e6
+    last = levels[2][0, -1]
+    assert (int(last), float(last[levels[2].dims[-1]])) == (7, 13_000_000 - 2.5)

@@ -504,3 +504,23 @@ def test_refusals_leave_nothing_behind(tmp_path, out, fn, samples, options, erro
     with pytest.raises(error, match=message):
         tw.transform(fn, samples, out, **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["ragged", "text"])
+def test_nothing_is_sized_by_the_first_rows(tmp_path, kind):
+    lengths = [3] * 200 + [10**6] * 100
+    make = (lambda n: np.full(n, n % 7, "u1")) if kind == "ragged" else (lambda n: "é" + "a" * (n - 1))
+    schema = {"x": tw.Field("u1", (None,)) if kind == "ragged" else tw.Field(str)}
+    tracemalloc.start()
+    table = tw.transform(lambda n: {"x": make(n)}, lengths, tmp_path / "t", schema=schema, memory="64MB")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak <= 64e6
+    assert [len(row["x"]) for row in table] == lengths
+    np.testing.assert_array_equal(table[250]["x"], make(10**6))
+
+
+def test_text_that_outgrows_the_users_shards_is_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match="text of 'x' has grown too long for its shards of 64 entries"):
+        table = tw.transform(lambda n: {"x": "a" * n}, [1] + [10**6] * 40, tmp_path / "t", shards=64)
+    assert len(table[40]["x"]) == 10**6

@@ -19,6 +19,7 @@ import zarr
 import tilewise as tw
 from tilewise.cli import main
 from tilewise.runtime.executors import choose_executor
+from tilewise.storage.stores.location import Location
 
 CELLS = np.random.default_rng(0).random((96, 128), "float32")
 LAYOUT = {"chunks": 16, "shards": 32}
@@ -277,3 +278,15 @@ def test_with_no_cluster_it_says_how_to_connect(name, fix, monkeypatch):
     monkeypatch.setattr("ray.is_initialized", lambda: False)
     with pytest.raises(RuntimeError, match=fix):
         tw.downsample(CELLS, 2, executor=name)
+
+
+def test_a_copy_in_scratch_on_s3(executor, s3, tmp_path):
+    volume = np.random.default_rng(0).random((48, 256, 320), "float32")
+    slices = zarr.create_array(tmp_path / "in", data=volume, chunks=(1, 256, 320), compressors=None)
+    scratch = f"s3://bucket/{uuid.uuid4().hex}"
+    how = {"chunks": (24, 64, 64), "memory": "16MB", "scratch": scratch, "storage_options": s3.options}
+    s3.reset()
+    halved = tw.downsample(slices, (2, 2, 2), method="max", out=tmp_path / "o", executor=executor, **how)
+    np.testing.assert_array_equal(halved, volume.reshape(24, 2, 128, 2, 160, 2).max((1, 3, 5)))
+    assert any(method == "PUT" and "tilewise-scratch" in path for method, path in s3.requests)
+    assert not list(Location.of(scratch, s3.options).keys())

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from tilewise.engine.copying import Copies
 from tilewise.geometry.boxes import ceil_div
 from tilewise.geometry.permutation import derive_key, fresh_seed
 from tilewise.jobs.batches.batch import Batch
@@ -33,6 +34,9 @@ class Reader(Protocol):
 
     def shuffle(self, key: int) -> Order:
         """A permutation of all items that is cheap to read in that order."""
+
+    def in_usual_order(self) -> "Reader":
+        """A reader of the same items whose `order` is None, however much more it decodes."""
 
     def start(self, index: np.ndarray | range) -> Pending[Batch]:
         """Start reading the items with these valid, non-negative numbers."""
@@ -68,8 +72,11 @@ class Batched(ABC):
     def _reading(self) -> Reading: ...
 
     @abstractmethod
-    def _keeping(self, memory: int) -> Self:
-        """The same items, whose indexing keeps at most `memory` bytes of blocks, in a cache of their own."""
+    def _keeping(self, memory: int, copies: Copies | None = None) -> Self:
+        """The same items, whose indexing keeps at most `memory` bytes of blocks, in a cache of their own.
+
+        With `copies`, they are for one pass in order, and any stage that this needs first is added there.
+        """
 
     def batches(
         self,
@@ -100,7 +107,6 @@ class Batched(ABC):
             memory: The budget for decoded chunks and one batch: bytes, or text such as "2GB". Default: 1 GiB.
             scratch: A folder for a temporary copy, made now and kept for later epochs, if windows would otherwise
                 decode their chunks several times. Default: the system's temporary folder. False makes none.
-
 
         Returns:
             A sequence of `Batch`. Its iterators have `state_dict()` and `load_state_dict()`.
@@ -263,6 +269,8 @@ class BatchIterator:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Carry on from `state`, without reading the batches before it."""
         batches = self._batches
+        if state.get("order") is None and batches._reader.order is not None:
+            batches = Batches(batches._reader.in_usual_order(), batches._settings, batches._seed)
         seeded = {"seed": batches._seed} if batches._settings.shuffle and batches._seed is not None else {}
         for name, value in {**batches._saved(), **seeded}.items():
             if state.get(name) != value:
@@ -270,4 +278,5 @@ class BatchIterator:
                     f"The state was saved with {name}={state.get(name)!r}, but these batches have {name}={value!r}. "
                     "Make them with the same source, arguments and release."
                 )
+        self._batches = batches
         self._go(state["seed"], whole_number("position", state["position"], 0))

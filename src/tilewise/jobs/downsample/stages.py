@@ -58,7 +58,7 @@ def plan_work(cascades: Sequence[Cascade], options: Options, name: str, at_end: 
         run = _deepest(cascade, 0, budget, options)
         decodes = run.nesting.times_decoded if cascade.source.array is None else 1.0
         unsuited = decodes > MOST_DECODES or run.memory > budget
-        if unsuited and can_copy(cascade.source) and copies.allows(decodes, size):
+        if unsuited and can_copy(cascade.source) and copies.allows(decodes, [cascade.source], size):
             cascade, decodes = _over_copy(cascade, partial(copies.copy, holds=number)), 1.0
             run = _deepest(cascade, 0, budget, options)
         source_bytes, decoded, start = source_bytes + size, decoded + round(size * decodes), 0

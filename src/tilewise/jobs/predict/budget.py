@@ -27,6 +27,8 @@ class Schedule:
     groups: list[TaskGrid]
     cache: int
     ahead: int
+    mask_cache: int
+
     memory: int
     decodes: Decodes
 
@@ -48,6 +50,7 @@ class Scheduler:
     """Cuts one prediction into tasks. `batches` is the bytes of the inputs and outputs that a task holds.
 
     Args:
+        mask_bytes: Of a lazy mask, which gets a cache of its own.
         only: For a sparse result, the positions of the shards that windows touch. Each is then a task.
     """
 
@@ -57,9 +60,11 @@ class Scheduler:
         result: Result,
         batch_size: int,
         batches: int,
+        mask_bytes: int,
         only: list[list[int]] | None = None,
     ) -> None:
         self._result, self._batch_size, self._fixed = result, batch_size, batches + result.overhead
+        self._mask_bytes = mask_bytes
         self._remote = remote = not result.options.executor.shares_memory
         kinds = [[p for p in stitched if p.geometry.per_point == kind] for kind in (False, True)]
         self._whole = [TaskGrid(kind, result.sinks) for kind in kinds if kind]
@@ -100,6 +105,8 @@ class Scheduler:
         # On threads the model takes one batch at a time, so one task gets the whole budget.
         together, slots = self._result.options.slots(least) if remote else (1, 1)
         spare = max(int((budget // together - least) / _SLACK_OF_THE_REST), 0)
+        mask_cache = min(self._mask_bytes, spare // 4)
+        spare -= mask_cache
         ahead, decoding = read_ahead(spare if footprint.blocks else 0)
         room = self._buffers + spare - decoding
         gathered = footprint.placement is not groups[0].lead.geometry.placement
@@ -134,10 +141,10 @@ class Scheduler:
             groups[i] = grid
         buffers = sum(grid.buffers(remote) for grid in groups)
         cache = max(min(cache_for(groups[0]), room - buffers), 0)
-        memory = least + int(_SLACK_OF_THE_REST * (buffers - self._buffers + cache + decoding))
+        memory = least + int(_SLACK_OF_THE_REST * (buffers - self._buffers + cache + decoding + mask_cache))
         # `least` has room for one block of each variable.
         cache = max(cache + ahead, sum(map(footprint.block, footprint.blocks)))
-        plan = Schedule(groups, cache, ahead, memory, dict.fromkeys(footprint.blocks, 1.0))
+        plan = Schedule(groups, cache, ahead, mask_cache, memory, dict.fromkeys(footprint.blocks, 1.0))
         if gathered:
             return plan
         passes = [

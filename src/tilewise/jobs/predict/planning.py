@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.engine.copying import MOST_DECODES, Copies
+from tilewise.engine.copying import MOST_DECODES, Copies, can_copy
 from tilewise.engine.options import Options
 from tilewise.engine.plans import Job, Plan
 from tilewise.engine.results import Result, earlier_settings
@@ -24,19 +24,20 @@ from tilewise.jobs.windows.api import Windows
 from tilewise.jobs.windows.decodes import covered_share, first_share, worst
 from tilewise.jobs.windows.footprint import Footprint
 from tilewise.jobs.windows.reader import WindowReader
-from tilewise.jobs.windows.routes import as_if_copied, copied, copyable, direct_reader, heavy, rerouted
+from tilewise.jobs.windows.routes import as_if_copied, copyable, direct_reader, heavy, rerouted
 from tilewise.models.runner import Outputs
 from tilewise.runtime.budget import require_fits
 from tilewise.storage.formats import geotiff
 from tilewise.storage.formats.known import file_format
 from tilewise.storage.formats.zarr.groups import ResultGroup
 from tilewise.storage.sources.base import locations_of
+from tilewise.storage.sources.cache import BlockCache, Cached
 from tilewise.storage.sources.raw import RawArray
 
 # Handing a smaller batch from one thread to another costs more than cutting it.
 _LEAST_THREADED_BATCH = 2**19
-#: The share of a source that the first batch may decode, before the job decodes it again.
-_MOST_FOR_PLANNING = 0.1
+#: What the first batch may decode before the job decodes it again: this share of a source, or this many bytes.
+_MOST_FOR_PLANNING, _FREE_FOR_PLANNING = 0.1, 2**20
 _LEAST_SHARD_FOR_CHUNKS = 2**20
 
 
@@ -46,6 +47,10 @@ class Prediction:
     ) -> None:
         self._model, self._windows, self._batch_size = model, windows, batch_size
         self._settings, self._options = settings, options
+        self._mask_cache, self._mask_bytes = BlockCache(0), 0
+        if (mask := settings.mask) and can_copy(mask.source):
+            settings.mask = replace(mask, source=Cached(mask.source, self._mask_cache))
+            self._mask_bytes = math.prod(mask.source.shape) + mask.source.overhead * mask.source.chunk_bytes
         self._source = Footprint(windows._input, windows._placement)
         self._batch = batch_size * self._source.window
         require_fits(self._batch, f"A batch of {batch_size} windows", "Use a smaller batch_size.")
@@ -58,7 +63,12 @@ class Prediction:
 
         def run() -> Any:
             with filled(copies.stages, self._options, copies.scratch):
-                return self._planned(copy, copies, first_from=copy).run()
+                try:
+                    planned = self._planned(copy, copies, first_from=copy)
+                except BaseException:  # There is no output yet, so there is nothing to resume.
+                    copies.scratch.location.remove()
+                    raise
+                return planned.run()
 
         return Job(lambda: self._planned(copy, copies).plan(), run)
 
@@ -67,22 +77,27 @@ class Prediction:
         source, budget = self._source, self._options.budget
         if self._recorded or not len(self._windows) or not (names := copyable(source)):
             return None
+        least = 4 * self._batch + as_if_copied(source, heavy(source, self._options)).least
+        if budget < 1.25 * least:  # The budget is about to be refused, so nothing is worth copying.
+            return None
         # Reckon on outputs as large as the inputs, and on half of the rest for the cache.
         cache = (budget - 8 * self._batch - 2 * source.least) // 4
         if source.everything <= cache and self._options.executor.shares_memory:
             return None
-        costly = [name for name in names if first_share(source, name, self._batch_size) > _MOST_FOR_PLANNING]
-        if not costly or not copies.allows(2, sum(map(source.size, costly))):
+        decoded = {name: first_share(source, name, self._batch_size) * source.size(name) for name in names}
+        if all(decoded[n] <= max(_MOST_FOR_PLANNING * source.size(n), _FREE_FOR_PLANNING) for n in names):
             return None
-        # Once the copies are being read, no other can be added.
-        return copied(source, names, copies, max(cache, budget // 8))
+        # Once the copies are being read no other can be added, so every variable gets one.
+        too_large = heavy(source, self._options) if 2 * source.least > budget else []
+        return rerouted(source, dict.fromkeys(source.blocks, 2.0), too_large, copies, max(cache, budget // 8))
 
     def _planned(self, source: Footprint, copies: Copies, first_from: Footprint | None = None) -> Job:
         """With `first_from`, the copies are already made."""
         model, windows, options, data = self._model, self._windows, self._options, self._windows._input
         remote, probed = not options.executor.shares_memory, first_from or self._source
         # A budget that is too small is refused below, once the output's size tells the least that works.
-        probe = direct_reader(probed, self._batch_size, max(options.budget // 2, self._batch + probed.least))
+        memory = max(options.budget // 2, self._batch + probed.least)
+        probe = direct_reader(probed, self._batch_size, memory, windows._placement)
         if self._recorded:
             first, signature = (
                 None,
@@ -94,7 +109,7 @@ class Prediction:
         to_geotiff = options.out is not None and file_format(options.out) is geotiff
         for output in stitched:
             output.geometry.check_spacing(to_geotiff)
-        result, scheduler, budget = options.fitting(partial(self._arrange, source, stitched, signature))
+        result, scheduler, budget = options.fitting(partial(self._arrange, stitched, signature))
         too_large = heavy(source, options) if scheduler.least(source) > budget else []
         plan = scheduler.schedule(source, budget)
         if worst(plan.decodes) > MOST_DECODES and options.out is not None and not result.output.resuming:
@@ -103,7 +118,7 @@ class Prediction:
                 result.options, shard_bytes=max(result.options.shard_bytes // 4, _LEAST_SHARD_FOR_CHUNKS)
             )
             if lower.shard_bytes < result.options.shard_bytes:
-                other, narrow, _ = self._arrange(source, stitched, signature, lower)
+                other, narrow, _ = self._arrange(stitched, signature, lower)
                 if worst((lower_plan := narrow.schedule(source, budget)).decodes) <= MOST_DECODES:
                     result, plan = other, lower_plan
         decodes = plan.decodes
@@ -116,6 +131,7 @@ class Prediction:
         if source is not probed or remote:
             probe.cache.clear()
         probe.cache.resize(plan.cache)
+        self._mask_cache.resize(plan.mask_cache)
         worker = Worker(
             model,
             WindowReader(source, probe.cache, plan.ahead, windows._placement),
@@ -162,7 +178,7 @@ class Prediction:
         return Job(describe, run)
 
     def _arrange(
-        self, source: Footprint, stitched: list[StitchedOutput], signature: Signature, options: Options
+        self, stitched: list[StitchedOutput], signature: Signature, options: Options
     ) -> tuple[Result, Scheduler, int]:
         """The result with the default shards of `options`, what cuts it into tasks, and the budget."""
         data, settings, remote = self._windows._input, self._settings, not options.executor.shares_memory
@@ -176,8 +192,8 @@ class Prediction:
         outputs = self._batch_size * sum(math.prod(shape) * kind.itemsize for _, shape, kind in signature)
         # Batches being cut, in use and prepared; outputs from planning, in use, and being converted.
         held = 3 * self._batch + (3 + self._model.runner.ahead + remote) * outputs + min(PIECE, 8 * outputs)
-        scheduler = Scheduler(stitched, result, self._batch_size, held, only)
-        return result, scheduler, scheduler.budget(as_if_copied(source, heavy(source, options)))
+        scheduler = Scheduler(stitched, result, self._batch_size, held, self._mask_bytes, only)
+        return result, scheduler, scheduler.budget(as_if_copied(self._source, heavy(self._source, options)))
 
 
 def _first_outputs(model: Model, windows: Windows, reader: WindowReader, n: int) -> tuple[Outputs, Signature]:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import zarr
 
+from tilewise.engine.copying import Copies
 from tilewise.engine.display import Summarised
 from tilewise.geometry.boxes import ceil_div, whole
 from tilewise.jobs.batches.passes import Batched, Reading, item_number
@@ -134,7 +135,7 @@ class Table(TypedSamples, Batched, Summarised):
         chunks = sum(array.chunk_bytes for array in self._arrays.values())
         return Reading(ceil_div(total, max(self._length, 1)), 3 * chunks, _KEPT_BYTES + 2 * chunks)
 
-    def _keeping(self, memory: int) -> Self:
+    def _keeping(self, memory: int, copies: Copies | None = None) -> Self:
         other = copy.copy(self)
         other._picker = Picker(self._fields, self._arrays, memory)
         return other

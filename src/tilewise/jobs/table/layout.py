@@ -76,6 +76,8 @@ class TableLayout:
         self._chunks = rows_by_column("chunks", chunks, fields)
         self._shards = rows_by_column("shards", shards, fields)
         self._chunks |= {path: field.chunk for path, field in fields.items() if field.chunk}
+        #: The columns whose chunks or shards the user has given.
+        self.chosen = {*self._chunks, *self._shards}
         self._wide_rows = _fitting(shard_bytes, sum(row_bytes(f) for f in fields.values() if is_wide(f)))
         self._task_rows = None if rows is None else _fitting(rows, _LEAST_TASKS)
 

@@ -4,7 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -137,6 +137,9 @@ class TableReader:
 
     def _held(self, runs: int) -> int:
         return sum(s.chunks_for(runs, self._run, self._rows) * s.chunk_bytes for s in self._arrays.values())
+
+    def in_usual_order(self) -> Self:
+        return self
 
     def shuffle(self, key: int) -> Order:
         if self._mixed is None:

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any, Unpack
 
 from tilewise.engine.arguments import one_of
+from tilewise.engine.copying import Copies
 from tilewise.engine.options import Options, SharedButOut
 from tilewise.engine.plans import Job, Plan, job
 from tilewise.engine.stages import Stage, peak_memory, run_stages
@@ -163,7 +164,11 @@ class _Run:
             written = each * (count - self._start) if self._mapper.one_to_one and count is not None else None
         by_workers = ", ".join(self._sizing.by_workers)
         details["written by workers"] = by_workers or "nothing: rows pass through the driver"
-        return Plan(title, stage.count, None, written, peak_memory([stage], self._options), details)
+        copies = self._routed[1]
+        details["scratch"] = copies.rows(None)["scratch"]
+        return Plan(
+            title, stage.count, None, written, peak_memory([*copies.stages, stage], self._options), details
+        )
 
     def _look_once(self, task: SampleRun) -> None:
         try:
@@ -191,10 +196,19 @@ class _Run:
             self._options if mapper.fields else replace(self._options, chunks=None, shards=None)
         )
 
+    @cached_property
+    def _routed(self) -> tuple[Any, Copies]:
+        """The samples as tasks read them, and the copies that those need first."""
+        samples, copies = self._mapper.samples, Copies(self._options)
+        return samples._keeping(self._sizing.cache, copies) if isinstance(
+            samples, Batched
+        ) else samples, copies
+
     def __call__(self) -> Table:
         if not self._output.finished:
             self._find_fields()
-            run_stages([self._stage()], self._options, self._output)
+            copies = self._routed[1]
+            run_stages([*copies.stages, self._stage()], self._options, self._output, copies.scratch)
             self._output.location.delete(CHECKPOINT)
         table = Table(self._output.location)
         if table._error_count > len(table):
@@ -225,8 +239,7 @@ class _Run:
         )
         if not sinks:
             mapper = replace(mapper, most_bytes=2 * sizing.task_bytes)
-        if isinstance(mapper.samples, Batched):
-            mapper = replace(mapper, samples=mapper.samples._keeping(sizing.cache))
+        mapper = replace(mapper, samples=self._routed[0])
         # A task that writes must cover its shards whole, so the first does the driver's samples again.
         start, first = (self._start, []) if sinks else (self._next, self._first)
 

@@ -50,7 +50,7 @@ class TableWriter:
         self, encoding: Encoding, fields: Fields, layout: TableLayout, earlier: Checkpoint | None
     ) -> None:
         self._encoding, self._fields, self._layout = encoding, fields, layout
-        self._columns = earlier and ColumnWriter(encoding.location, encoding.sink, earlier)
+        self._columns = earlier and ColumnWriter(encoding.location, encoding.sink, earlier, layout.chosen)
         self._described = to_json(fields)
         self._waiting: list[Outcome] = []
         self._rows = earlier.state["rows"] if earlier else 0
@@ -77,7 +77,7 @@ class TableWriter:
     def _begin(self, first: dict[str, np.ndarray]) -> ColumnWriter:
         zeros = {f"{path}/offsets": np.zeros(1, np.int64) for path in self._ragged}
         start = Checkpoint({"samples": 0, **self._summary()}, self._layout.specs(first) | ERROR_SPECS, {}, {})
-        self._columns = ColumnWriter(self._encoding.location, self._encoding.sink, start)
+        self._columns = ColumnWriter(self._encoding.location, self._encoding.sink, start, self._layout.chosen)
         self._columns.append(zeros, {}, start.state)
         for outcome in self._waiting:
             self.add(outcome)

@@ -13,6 +13,7 @@ import numpy as np
 import xarray as xr
 
 from tilewise.engine.arguments import extents, fitting_value, one_of, per_windowed, whole_numbers
+from tilewise.engine.copying import Copies
 from tilewise.engine.display import Summarised
 from tilewise.engine.inputs import Input, take_input
 from tilewise.engine.options import Options
@@ -24,7 +25,7 @@ from tilewise.jobs.windows.masks import points_in, take_mask, windows_in
 from tilewise.jobs.windows.members import join_members
 from tilewise.jobs.windows.placement import Placement
 from tilewise.jobs.windows.reader import WindowReader
-from tilewise.jobs.windows.routes import Route, direct_reader
+from tilewise.jobs.windows.routes import Route, direct_reader, in_own_order, rerouted
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import BlockCache
 
@@ -65,9 +66,13 @@ class Windows(Batched, Summarised):
         footprint = Footprint(self._input, self._placement)
         return Reading(footprint.window, footprint.least, footprint.everything)
 
-    def _keeping(self, memory: int) -> Self:
-        other = copy.copy(self)
-        other._single = WindowReader(Footprint(self._input, self._placement), BlockCache(memory), 0)
+    def _keeping(self, memory: int, copies: Copies | None = None) -> Self:
+        other, footprint = copy.copy(self), Footprint(self._input, self._placement)
+        if copies is not None:
+            footprint = (
+                rerouted(footprint, in_own_order(footprint, memory, 1), [], copies, memory) or footprint
+            )
+        other._single, other._routes = WindowReader(footprint, BlockCache(memory), 0, self._placement), {}
         return other
 
     @cached_property

@@ -1,7 +1,7 @@
 """What reading a set of windows holds, in bytes."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tilewise.engine.inputs import Input
@@ -38,6 +38,9 @@ class Footprint:
     def size(self, name: Hashable) -> int:
         source = self.variables[name].source
         return math.prod(source.shape) * source.dtype.itemsize
+
+    def sources(self, names: Iterable[Hashable]) -> list[Source]:
+        return [self.variables[name].source for name in names]
 
     def reading(self, sources: Mapping[Hashable, Source]) -> "Footprint":
         """The same windows, with other sources for some variables."""

@@ -20,6 +20,7 @@ from tilewise.jobs.windows import decodes
 from tilewise.jobs.windows.footprint import Footprint
 from tilewise.jobs.windows.placement import Placement
 from tilewise.jobs.windows.reader import WindowReader
+from tilewise.runtime.budget import return_freed_memory
 from tilewise.runtime.prefetch import look_ahead, read_ahead
 from tilewise.runtime.receipts import advance
 from tilewise.storage.sources.cache import BlockCache
@@ -28,8 +29,8 @@ from tilewise.storage.sources.raw import RawArray
 _ROW = "_window"
 _CUT_BYTES, _MOST_CUT = 2**21, 2**13
 _LARGEST_BLOCK = 2**18
-#: Bytes for each window, while they are sorted and afterwards.
-_INDEX_BYTES = 24
+#: Bytes for each window: its origin, and its places in both orders. Those of the group being filled have as many again.
+_INDEX_BYTES = 48
 
 
 class Gathering:
@@ -41,9 +42,13 @@ class Gathering:
         self._together = 1 if executor.shares_memory else executor.per_machine
         # A sixth is for the group being filled and a half for the cache. The allocator keeps the rest.
         room = max(copies.options.budget - _INDEX_BYTES * count, copies.options.budget // 4) // self._together
-        self._rows, self._cache = min(max(1, room // 6 // footprint.window), count), room // 2
+        self._rows, self._cache = (
+            min(max(1, room // 6 // (footprint.window + _INDEX_BYTES)), count),
+            room // 2,
+        )
         self._n = min(max(1, _CUT_BYTES // footprint.window), _MOST_CUT, self._rows)
         self._sorted = self._by_place()
+        return_freed_memory()
         groups = ceil_div(count, self._rows)
         # Each task elsewhere starts with an empty cache, so it takes many groups.
         step = self._rows * (1 if executor.shares_memory else ceil_div(groups, 2 * executor.workers))
@@ -106,7 +111,7 @@ class Gathering:
             footprint, arrays, BlockCache(self._cache), self._n, rows, copies.options.executor.shares_memory
         )
         memory = (
-            rows * footprint.window
+            rows * (footprint.window + _INDEX_BYTES)
             + min(self._cache, footprint.everything)
             + footprint.least
             + 4 * _CUT_BYTES

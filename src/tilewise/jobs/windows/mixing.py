@@ -17,16 +17,11 @@ _USUAL_CELLS, _FEWEST_CELLS = 16, 3
 
 @dataclass(frozen=True)
 class Mixing:
-    """The windows that start in a `cell` are read together, from as many random cells as `cache` holds.
-
-    Attributes:
-        usual: Whether this is the order that the first release gave, whose saved states do not name it.
-    """
+    """The windows that start in a `cell` are read together, from as many random cells as `cache` holds."""
 
     footprint: Footprint
     cache: int
     cell: tuple[int, ...]
-    usual: bool = True
 
     @classmethod
     def of(cls, footprint: Footprint, cache: int) -> "Mixing":
@@ -40,12 +35,11 @@ class Mixing:
         mixing = self
         while (larger := mixing.larger()) and larger.fitting >= _FEWEST_CELLS:
             if decodes.worst((mixing := larger).decodes(n)) <= most:
-                return replace(mixing, usual=False)
+                return mixing
         return None
 
-    @property
-    def name(self) -> str | None:
-        return None if self.usual else f"{max(self.fitting, 1)} cells of {self.cell} at a time"
+    def __str__(self) -> str:
+        return f"{max(self.fitting, 1)} cells of {self.cell} at a time"
 
     @property
     def _spills(self) -> list[int]:

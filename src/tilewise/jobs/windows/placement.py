@@ -55,7 +55,7 @@ class Placement:
 
     def origins(self, index: np.ndarray) -> np.ndarray:
         if self.scattered is not None:
-            return self.scattered[index]
+            return self.scattered.take(index, axis=0)
         return self.grid.origins(index if self.kept is None else self.kept[index])
 
     def numbers(self, block: Box, start: int, stop: int) -> np.ndarray:

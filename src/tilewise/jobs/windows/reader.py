@@ -1,5 +1,6 @@
 """Reading batches of windows through one cache."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,8 @@ class WindowReader:
     Args:
         placement: Where the windows lie in the user's array, if `footprint` is that of a scratch array of them.
         mixing: How a shuffle keeps to a few blocks at a time. None mixes all windows.
-        owner: What must live as long as this reader, for its scratch to stay.
+        order: What sets its shuffle apart from that of the first release, if anything.
+        usual: Makes the reader of `in_usual_order`. It is kept, and so is any scratch that it keeps.
     """
 
     def __init__(
@@ -32,12 +34,13 @@ class WindowReader:
         ahead: int,
         placement: Placement | None = None,
         mixing: Mixing | None = None,
-        owner: object = None,
+        order: str | None = None,
+        usual: Callable[[], "WindowReader"] | None = None,
     ) -> None:
-        self._owner = owner
+        self._usual = usual
         self.footprint, self.cache, self.ahead = footprint, cache, ahead if footprint.blocks else 0
         self.placement, self._mixing = footprint.placement if placement is None else placement, mixing
-        self.order = mixing.name if mixing else None
+        self.order = order
         placement = footprint.placement
         self._cutters, pads = {}, placement.used_pad
         # Half of the cache is for the batch in use, and half for the next one.
@@ -49,6 +52,9 @@ class WindowReader:
             columns = footprint.columns[name]
             self._cutters[name] = Cutter(variable.source, columns, placement.spans, pads, cache, share)
         self._halo = np.array(placement.halo) if any(placement.halo) else None
+
+    def in_usual_order(self) -> "WindowReader":
+        return self._usual() if self._usual else self
 
     def shuffle(self, key: int) -> Order:
         return Permutation(len(self.placement), key) if self._mixing is None else self._mixing.order(key)
@@ -68,6 +74,8 @@ class WindowReader:
         return Batch(self._as_data([part.finish() for part in parts]), index, self.placement)
 
     def _as_data(self, arrays: list[np.ndarray]) -> Any:
+        if self.placement is not self.footprint.placement:  # Each gathered window is one row of its array.
+            arrays = [array[:, 0] for array in arrays]
         return dict(zip(self._cutters, arrays, strict=True)) if self.footprint.several else arrays[0]
 
     def zeros(self) -> Any:

@@ -5,7 +5,6 @@ import os
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from tilewise.jobs.windows.decodes import Decodes, worst
 from tilewise.jobs.windows.footprint import Footprint
 from tilewise.jobs.windows.gathering import Gathering
 from tilewise.jobs.windows.mixing import Mixing
+from tilewise.jobs.windows.placement import Placement
 from tilewise.jobs.windows.reader import WindowReader
 from tilewise.runtime.budget import require_fits, settle_budget
 from tilewise.runtime.prefetch import read_ahead
@@ -32,6 +32,8 @@ _MOST_WITH_OVERLAP = 1.95
 _LEAST_BLOCK, _LARGEST_BLOCK = 2**16, 2**21
 #: Gathering may take this many times the source's bytes, since a copy is slow to read a few cells at a time.
 _MOST_GATHERED = 8
+#: So many small windows are gathered before a shuffle. They then mix better, and working out their decodes is slow.
+_MANY_POINTS = 2**16
 
 
 def copyable(footprint: Footprint) -> list[Hashable]:
@@ -60,7 +62,9 @@ def _block(footprint: Footprint, name: Hashable, budget: int, by_rows: bool) -> 
         footprint.variables[name].source,
         footprint.columns[name],
     )
-    cells = min(max(budget // 128, _LEAST_BLOCK), _LARGEST_BLOCK) // source.dtype.itemsize
+    # The budget is known to hold the source's own block. A larger one must be a trifle beside it.
+    nbytes = max(min(budget // 48, footprint.block(name)), budget // 128, _LEAST_BLOCK)
+    cells = min(nbytes, _LARGEST_BLOCK) // source.dtype.itemsize
     steps = [
         min(span, max(a.stride, span // 2))
         for a, span in zip(placement.grid.axes, placement.spans, strict=True)
@@ -105,7 +109,7 @@ def rerouted(
     plain = all(not s.dtype.hasobject and s.dtype.kind != "T" and s.shape for s in footprint.data.sources)
     most = nbytes * (1 if placement.scattered is None else _MOST_GATHERED)
     gathers = plain and not placement.full and 0 < windows <= most
-    if not copies.allows(worst(found), windows if gathers else nbytes):
+    if not copies.allows(worst(found), footprint.sources(names), windows if gathers else nbytes):
         return None
     if not gathers:
         return copied(footprint, names, copies, cache)
@@ -130,11 +134,13 @@ def _cache_for(footprint: Footprint, n: int, budget: int) -> tuple[int, int]:
     return footprint.everything if footprint.lazy_bytes <= budget else room - decoding, ahead
 
 
-def direct_reader(footprint: Footprint, n: int, memory: int | None) -> WindowReader:
+def direct_reader(
+    footprint: Footprint, n: int, memory: int | None, placement: Placement | None = None
+) -> WindowReader:
     """For windows that are asked for in any order, `n` at a time."""
     require_fits(n * footprint.window, f"A batch of {n} windows", "Use a smaller batch_size.")
     cache, ahead = _cache_for(footprint, n, settle_budget(memory, n * footprint.window + footprint.least))
-    return WindowReader(footprint, BlockCache(cache), ahead)
+    return WindowReader(footprint, BlockCache(cache), ahead, placement)
 
 
 class Route:
@@ -147,17 +153,23 @@ class Route:
         too_large = large if batch + source.least > budget else []
         copies, cache = Copies(options), _cache_for(source, n, budget)[0]
         self._placement, self._footprint, self._mixing = source.placement, source, None
+        self._direct = source, n, budget
+        self._order: str | None = None
         if not shuffle:
             found = in_own_order(source, cache, n)
             self._footprint = rerouted(source, found, too_large, copies, cache) or source
         elif (source.everything > cache and len(source.placement)) or too_large:
             self._footprint, self._mixing = _shuffled(source, n, budget, too_large, copies)
+            usual = Mixing.of(source, cache).cell if source.everything > cache else None
+            if (self._mixing and self._mixing.cell) != usual or self._footprint.blocks != source.blocks:
+                self._order = str(self._mixing or "all windows at once")
         self._cache, self._ahead = _cache_for(self._footprint, n, budget)
+        if self._footprint.blocks != source.blocks:
+            self._cache = min(self._cache, _cache_of_copy(budget))
+        if self._footprint.placement is not self._placement:
+            self._cache = min(self._cache, _cache_of_gathered(budget) if shuffle else budget // 6)
 
         if copies.stages:
-            # Of gathered windows, only a block of each group is ever of use.
-            if self._footprint.placement is not self._placement:
-                self._cache = min(self._cache, budget // 4)
             stack = ExitStack()
             stack.enter_context(filled(copies.stages, options, copies.scratch))
             weakref.finalize(self, _close_in, os.getpid(), stack.close)
@@ -165,7 +177,30 @@ class Route:
     def reader(self) -> WindowReader:
         """It keeps this route, and so its scratch, alive."""
         cache = BlockCache(self._cache)
-        return WindowReader(self._footprint, cache, self._ahead, self._placement, self._mixing, self)
+        return WindowReader(
+            self._footprint, cache, self._ahead, self._placement, self._mixing, self._order, self._usual
+        )
+
+    def _usual(self) -> WindowReader:
+        """It reads the source itself, in the order that a state saved by the first release counts in."""
+        source, n, budget = self._direct
+        cache, ahead = _cache_for(source, n, budget)
+        return WindowReader(
+            source,
+            BlockCache(cache),
+            ahead,
+            mixing=Mixing.of(source, cache) if source.everything > cache else None,
+        )
+
+
+def _cache_of_copy(budget: int) -> int:
+    """The allocator still holds some of what the copying used, and a block of a copy is cheap to read again."""
+    return budget * 3 // 5
+
+
+def _cache_of_gathered(budget: int) -> int:
+    """The rest is for the windows' origins and their places in the order."""
+    return budget * 2 // 5
 
 
 def _close_in(owner: int, close: Callable[[], Any]) -> None:
@@ -183,22 +218,28 @@ def _shuffled(
         a.stride < s for a, s in zip(placement.grid.axes, placement.spans, strict=True)
     )
     most = _MOST_WITH_OVERLAP if overlap else MOST_DECODES
+    small = len(placement) * source.window <= source.lazy_bytes // 2
+    if placement.scattered is not None and len(placement) >= _MANY_POINTS and small:
+        hopeless = dict.fromkeys(source.blocks, math.inf)
+        if (gathered := rerouted(source, hopeless, too_large, copies, cache)) is not None:
+            cache = _cache_of_gathered(budget)
+            return gathered, None if gathered.everything <= cache else Mixing.of(gathered, cache)
     mixing = Mixing.of(source, cache)
     found = mixing.decodes(n)
     if not (names := unsuited(source, found, too_large, most)):
         return source, mixing
     if not too_large and (larger := mixing.within(most, n)):
         return source, larger
-    if not copies.allows(math.inf if too_large else worst(found), sum(map(source.size, names))):
+    if not copies.allows(math.inf if too_large else worst(found), source.sources(names)):
         return source, mixing
     if worst(found) <= BEARABLE_DECODES and not too_large:
         # A rank with no room for the copy reads the source itself, so the order and the blocks stay as they are.
         same = {name: copies.copy(source.variables[name].source, source.blocks[name], name) for name in names}
         return source.reading(same), mixing
     footprint = copied(source, names, copies)
-    cache = _cache_for(footprint, n, budget)[0]
+    cache = min(_cache_for(footprint, n, budget)[0], _cache_of_copy(budget))
     # Other blocks give other cells, which may in turn not suit a variable that was not copied.
     mixing = Mixing.of(footprint, cache)
     if others := unsuited(footprint, mixing.decodes(n), [], most):
         mixing = Mixing.of(footprint := copied(footprint, others, copies), cache)
-    return footprint, None if footprint.everything <= cache else replace(mixing, usual=False)
+    return footprint, None if footprint.everything <= cache else mixing

@@ -6,14 +6,15 @@ import math
 import time
 import zipfile
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from tilewise.geometry.boxes import whole
+from tilewise.runtime.warning import warn_user
 from tilewise.storage.sources.base import Sink
 from tilewise.storage.stores.location import Location
 
@@ -24,6 +25,8 @@ WRITES_IN_FLIGHT = 2
 # A checkpoint is made when it adds at most this share to the bytes, or else to the time, of the job.
 _OVERHEAD = 1 / 32
 _LEAST_SECONDS = 2.0
+#: A shard of text is made shorter once it has this many characters, and warned of at four times as many.
+_MOST_TEXT = 2**23
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,8 @@ class _Array:
     def __init__(self, spec: ArraySpec, count: int) -> None:
         self.spec, self.count = spec, count
         self.sink: Sink | None = None
+        #: Of the text in `buffer`.
+        self.characters = 0
         self.buffer = np.empty((0, *spec.entry), spec.dtype)
         #: Buffers whose shard has been written. Reusing them keeps the allocator from hoarding.
         self.spare: list[np.ndarray] = []
@@ -119,7 +124,16 @@ class _Array:
             self.buffer = self.spare.pop() if self.spare else np.empty(shape, self.spec.dtype)
         self.buffer[held : held + taken] = values[:taken]
         self.count += taken
+        if self.spec.dtype == "T":
+            self.characters = (self.characters if held else 0) + int(np.strings.str_len(values[:taken]).sum())
         return taken
+
+    def with_shorter_shards(self) -> "_Array":
+        """An empty array with room for several of the longest of this one's entries in a shard."""
+        longest = np.strings.str_len(self.buffer[: self.count]).reshape(self.count, -1).sum(axis=1).max()
+        rows = min(_MOST_TEXT // 4 // int(longest), self.spec.shard // 2)
+        chunk = max(rows // 8, 1)
+        return _Array(replace(self.spec, chunk=chunk, shard=max(rows // chunk, 1) * chunk), 0)
 
 
 class ColumnWriter:
@@ -128,10 +142,14 @@ class ColumnWriter:
     Args:
         location: Where the checkpoint is kept.
         start: The point to go on from; for a new table, one with no entries.
+        fixed: The arrays whose chunks or shards the user has chosen.
     """
 
-    def __init__(self, location: Location, open_sink: OpenSink, start: Checkpoint) -> None:
-        self._location, self._open_sink = location, open_sink
+    def __init__(
+        self, location: Location, open_sink: OpenSink, start: Checkpoint, fixed: Container[str]
+    ) -> None:
+        self._location, self._open_sink, self._fixed = location, open_sink, fixed
+        self._warned: set[str] = set()
         self._arrays: dict[str, _Array] = {}
         for name, spec in start.specs.items():
             tail = start.tails.get(name, ())
@@ -166,7 +184,10 @@ class ColumnWriter:
             self._unsaved_bytes += values.nbytes
             while len(values):
                 values = values[array.fill(values) :]
-                if array.count % array.spec.shard == 0:
+                if array.characters > _MOST_TEXT and array.spec.shard > 1 and self._can_shorten(name):
+                    values = np.concatenate([array.buffer[: array.count], values])
+                    array = self._arrays[name] = array.with_shorter_shards()
+                elif array.count % array.spec.shard == 0:
                     array.sink = array.sink or self._open_sink(name, array.spec, array.spec.endless)
                     self._write(array, array.sink, array.buffer)
         # A checkpoint holds the entries of every short shard, but those of a shard that a worker wrote are not here.
@@ -175,6 +196,19 @@ class ColumnWriter:
             held = sum(array.tail.nbytes for array in self._arrays.values())
             if held < self._unsaved_bytes * _OVERHEAD or time.monotonic() > self._due:
                 self._save()
+
+    def _can_shorten(self, name: str) -> bool:
+        """Shards of text can be laid out anew until the first is stored. After that there is only a warning."""
+        array = self._arrays[name]
+        if array.count <= array.spec.shard and name not in self._fixed:
+            return True
+        if array.characters > 4 * _MOST_TEXT and name not in self._warned:
+            self._warned.add(name)
+            warn_user(
+                f"The text of {name!r} has grown too long for its shards of {array.spec.shard:,} entries, so the "
+                f"job may pass its budget. Pass a smaller shards={{{name!r}: …}}, or store it as bytes."
+            )
+        return False
 
     def _write(self, array: _Array, sink: Sink, values: np.ndarray) -> None:
         def write(start: int, buffer: np.ndarray) -> None:

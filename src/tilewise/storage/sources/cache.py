@@ -3,18 +3,30 @@
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tilewise.geometry.boxes import Shape, Tiling, box_shape, grow, whole
+from tilewise.geometry.boxes import (
+    Box,
+    Shape,
+    Tiling,
+    box_shape,
+    ceil_div,
+    grow,
+    intersect,
+    relative,
+    tiles_touching,
+    whole,
+)
 from tilewise.runtime.forks import PerProcess
 from tilewise.runtime.prefetch import DECODERS, READERS, Gate
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.raw import RawArray
+from tilewise.storage.stores.location import Location
 
 # Smaller chunks are read several at a time, since each read has a cost in Python.
 _LEAST_BLOCK = 2**18
@@ -142,3 +154,24 @@ def _in_reads(of: Blocks, missing: list[Any]) -> list[list[Any]]:
     most = len(missing) if of.source.waits else _LARGEST_READ // of.nbytes
     count = max(1, most) if of.source.batched else 1
     return [missing[first : first + count] for first in range(0, len(missing), count)]
+
+
+class Cached(Source):
+    """`source` read through `cache`, for boxes that are smaller than its chunks."""
+
+    def __init__(self, source: Source, cache: BlockCache) -> None:
+        self._source, self._cache, self._blocks = source, cache, Blocks(source, block_shape(source))
+        self.shape, self.dtype, self.chunks = source.shape, source.dtype, source.chunks
+
+    def locations(self) -> Iterable[Location]:
+        return self._source.locations()
+
+    def read(self, box: Box) -> np.ndarray:
+        out, side = np.empty(box_shape(box), self.dtype), self._blocks.shape
+        counts = tuple(map(ceil_div, self.shape, side))
+        for at in tiles_touching(box, side):
+            (block,), _ = self._cache.request(self._blocks, [int(np.ravel_multi_index(at, counts))])
+            cells = tuple(slice(i * n, i * n + n) for i, n in zip(at, side, strict=True))
+            common = intersect(box, cells)
+            out[relative(common, box)] = block.array[relative(common, cells)]
+        return out

@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -47,7 +48,7 @@ class Location:
     def __truediv__(self, key: str) -> "Location":
         return replace(self, url=f"{self.url}/{key}".rstrip("/"))
 
-    @property
+    @cached_property
     def local(self) -> Path | None:
         return None if "://" in self.url else Path(self.url)
 
