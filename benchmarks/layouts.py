@@ -1,6 +1,7 @@
 """Awkward layouts at 40 MB and 400 MB, with `memory="128MB"` and a model that returns its input. The floor is one
 plain read by the format's usual library, plus tensorstore's write of the result, if there is one. Each row is the
-worst of four jobs: ordered batches, shuffled batches, `predict` and `pyramid`. Each layout has a process of its own."""
+worst of four jobs: ordered batches, shuffled batches, `predict` and `pyramid`. Each layout has a process of its own.
+The one strip of 400 MB is a single chunk, which no budget below its size can hold; tilewise warns of it."""
 
 import itertools
 import json
@@ -136,7 +137,7 @@ def huge_plan(report, folder):
     slices = zarr.create_array(
         folder / "slices", shape=(2000, 8192, 8192), dtype="u2", chunks=(1, 8192, 8192)
     )
-    plan = tw.plan(tw.pyramid, slices, folder / "out", method="mean")
+    plan = tw.plan(tw.pyramid, slices, folder / "out", method="mean", axes="zyx")
     report.figure(
         "Plan for 268 GB of slices", "its size is read", plan.bytes_read / slices.nbytes, "×", at_most=2.5
     )

@@ -69,19 +69,21 @@ def chart(suites):
     figure.savefig(DOCS / "images/benchmarks.png", dpi=110)
 
 
+def section(suite, record):
+    versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
+    method = f"{method_of(suite)}\n\n`make bench SUITES={suite}`, on {record['hardware']}. {versions}."
+    return "\n".join([f"{TITLES[suite]}\n\n{method}\n", *table(record["rows"]), ""])
+
+
 def main():
-    suites = {suite: RESULTS / f"{suite}.json" for suite in TITLES}
-    if missing := [suite for suite, path in suites.items() if not path.is_file()]:
-        print(f"docs/benchmarks.md stays as it is until these suites have run too: {' '.join(missing)}")
-        return
-    suites = {suite: json.loads(path.read_text("utf-8")) for suite, path in suites.items()}
-    parts = [INTRODUCTION]
-    for suite, record in suites.items():
-        versions = ", ".join(f"{name} {version}" for name, version in record["versions"].items())
-        method = f"{method_of(suite)}\n\n`make bench SUITES={suite}`, on {record['hardware']}. {versions}."
-        parts += [f"## {TITLES[suite]}\n\n{method}\n", *table(record["rows"]), ""]
-    (DOCS / "benchmarks.md").write_text("\n".join(parts), "utf-8")
-    chart(suites)
+    """A suite with no saved figures keeps its section. The chart needs them all."""
+    page, paths = DOCS / "benchmarks.md", {suite: RESULTS / f"{suite}.json" for suite in TITLES}
+    suites = {suite: json.loads(path.read_text("utf-8")) for suite, path in paths.items() if path.is_file()}
+    sections = {text.partition("\n")[0]: text for text in page.read_text("utf-8").split("\n## ")[1:]}
+    sections |= {TITLES[suite]: section(suite, record) for suite, record in suites.items()}
+    page.write_text("\n## ".join([INTRODUCTION, *(sections[title] for title in TITLES.values())]), "utf-8")
+    if len(suites) == len(TITLES):
+        chart(suites)
 
 
 if __name__ == "__main__":

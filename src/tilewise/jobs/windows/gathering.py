@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewise.coords.fingerprint import digest
 from tilewise.coords.frame import Frame
-from tilewise.engine.copying import Copies
+from tilewise.engine.copying import MOST_DECODES, Copies
 from tilewise.engine.stages import Stage
 from tilewise.geometry.boxes import ceil_div, whole
 from tilewise.geometry.grid import Grid, WindowAxis
@@ -28,7 +28,9 @@ from tilewise.storage.sources.raw import RawArray
 
 _ROW = "_window"
 _CUT_BYTES, _MOST_CUT = 2**21, 2**13
-_LARGEST_BLOCK = 2**18
+_LARGEST_BLOCK = 2**20
+#: Playing more windows than this through the cache takes a good part of the time of cutting them.
+_MOST_SIMULATED = 2**16
 #: Bytes for each window: its origin, and its places in both orders. Those of the group being filled have as many again.
 _INDEX_BYTES = 48
 
@@ -42,11 +44,10 @@ class Gathering:
         self._together = 1 if executor.shares_memory else executor.per_machine
         # A sixth is for the group being filled and a half for the cache. The allocator keeps the rest.
         room = max(copies.options.budget - _INDEX_BYTES * count, copies.options.budget // 4) // self._together
-        self._rows, self._cache = (
-            min(max(1, room // 6 // (footprint.window + _INDEX_BYTES)), count),
-            room // 2,
-        )
-        self._n = min(max(1, _CUT_BYTES // footprint.window), _MOST_CUT, self._rows)
+        self._rows = min(max(1, room // 6 // (footprint.window + _INDEX_BYTES)), count)
+        self._cache = room // 2
+        self._n = min(max(1, min(_CUT_BYTES, room // 64) // footprint.window), _MOST_CUT, self._rows)
+        self._widths, self._row_fits = self._strips()
         self._sorted = self._by_place()
         return_freed_memory()
         groups = ceil_div(count, self._rows)
@@ -54,8 +55,8 @@ class Gathering:
         step = self._rows * (1 if executor.shares_memory else ceil_div(groups, 2 * executor.workers))
         self._tasks = [(first, self._sorted[first : first + step]) for first in range(0, count, step)]
 
-    def _by_place(self) -> np.ndarray:
-        """The windows in C order of their blocks, within strips so narrow that the cache holds a row of one."""
+    def _strips(self) -> tuple[list[int], bool]:
+        """The widths, in blocks, of strips so narrow that the cache holds a row of one; and whether it does."""
         footprint, placement = self._footprint, self._footprint.placement
         sides, lengths = footprint.sides(), [axis.length for axis in placement.grid.axes]
         widths = list(map(ceil_div, lengths, sides))
@@ -67,7 +68,14 @@ class Gathering:
         while row_bytes() > self._cache and max(widths[1:], default=1) > 1:
             widest = max(range(1, len(widths)), key=widths.__getitem__)
             widths[widest] = ceil_div(widths[widest], 2)
+        return widths, row_bytes() <= self._cache
+
+    def _by_place(self) -> np.ndarray:
+        """The windows strip by strip, and within one in C order of their blocks."""
+        placement, sides, widths = self._footprint.placement, self._footprint.sides(), self._widths
+        lengths = [axis.length for axis in placement.grid.axes]
         origins = placement.scattered
+
         origins = placement.origins(np.arange(len(placement))) if origins is None else origins
         strips = [
             ceil_div(length, side * width) for length, side, width in zip(lengths, sides, widths, strict=True)
@@ -81,6 +89,14 @@ class Gathering:
         return order.astype(np.min_scalar_type(-len(order)))
 
     def decodes(self) -> decodes.Decodes:
+        footprint, placement = self._footprint, self._footprint.placement
+        one_cache = self._copies.options.executor.shares_memory and len(footprint.blocks) == 1
+        if one_cache and self._row_fits and len(placement) > _MOST_SIMULATED:
+            # Only the blocks that windows reach into from the strip before are decoded again.
+            axes = zip(placement.grid.axes, footprint.sides(), placement.spans, self._widths, strict=True)
+            most = math.prod(1 + ceil_div(span, side) / w for a, side, span, w in axes if w * side < a.length)
+            if most <= MOST_DECODES:
+                return dict.fromkeys(footprint.blocks, most)
         tasks = (index for _, index in self._tasks)
         return decodes.simulated(
             self._footprint, self._cache, self._n, tasks, self._copies.options.executor.shares_memory
@@ -114,7 +130,7 @@ class Gathering:
             rows * (footprint.window + _INDEX_BYTES)
             + min(self._cache, footprint.everything)
             + footprint.least
-            + 4 * _CUT_BYTES
+            + 4 * self._n * footprint.window
         )
         stage = Stage("gather windows", self._tasks, run, len(self._tasks), count, "windows", memory * 5 // 4)
         serial = copies.options.executor.shares_memory
