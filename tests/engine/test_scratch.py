@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 import tilewise as tw
 from tilewise.cli import main
 from tilewise.geometry.boxes import Tiling, whole
+from tilewise.storage.outputs.scratch import Scratch
 from tilewise.storage.sources.raw import RawArray
 from tilewise.storage.stores.location import Location
 from tilewise.torch import IterableDataset
@@ -37,6 +38,13 @@ def temporary(tmp_path, monkeypatch):
     (folder := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     return folder
+
+
+def stop(traffic, *given, **how):
+    traffic.fail_after = 2
+    with pytest.raises(OSError, match="No space"):
+        tw.pyramid(*given, **how)
+    traffic.clear()
 
 
 def copies(folder):
@@ -65,24 +73,18 @@ def test_a_raw_array_reads_what_was_written(data):
 @pytest.mark.parametrize("named", [False, True])
 def test_a_resume_uses_the_copy_and_then_removes_it(slices, tmp_path, traffic, named):
     how = TALL | ({"scratch": tmp_path / "fast disk"} if named else {})
-    traffic.fail_after = 2
-    with pytest.raises(OSError, match="No space"):
-        tw.pyramid(slices, tmp_path / "o", **how)
+    stop(traffic, slices, tmp_path / "o", **how)
     (folder,) = (path for path in copies(tmp_path) if path.is_dir())
     assert folder.parent == how.get("scratch", tmp_path)
     shards = sorted(folder.glob("*/*"))
     shards[0].write_bytes(shards[0].read_bytes()[:99])
-    traffic.clear()
     np.testing.assert_array_equal(tw.pyramid(slices, tmp_path / "o", if_exists="resume", **how)[0], CELLS)
     assert 0 < len(traffic.of(traffic.decoded, tmp_path / "in")) < 48 / 2
     assert not copies(tmp_path)
 
 
 def test_a_resume_that_needs_no_copy_removes_the_old_one(slices, tmp_path, traffic):
-    traffic.fail_after = 2
-    with pytest.raises(OSError, match="No space"):
-        tw.pyramid(slices, tmp_path / "o", **TALL)
-    traffic.clear()
+    stop(traffic, slices, tmp_path / "o", **TALL)
     np.testing.assert_array_equal(
         tw.pyramid(slices, tmp_path / "o", if_exists="resume", **TALL | {"memory": None})[0], CELLS
     )
@@ -90,10 +92,7 @@ def test_a_resume_that_needs_no_copy_removes_the_old_one(slices, tmp_path, traff
 
 
 def test_a_new_job_does_not_take_an_old_copy(slices, tmp_path, traffic):
-    traffic.fail_after = 2
-    with pytest.raises(OSError, match="No space"):
-        tw.pyramid(slices, tmp_path / "o", **TALL)
-    traffic.clear()
+    stop(traffic, slices, tmp_path / "o", **TALL)
     slices[:] = CELLS + 1
     shutil.rmtree(tmp_path / "o")
     np.testing.assert_array_equal(
@@ -168,3 +167,21 @@ def test_the_flag_and_the_progress(slices, tmp_path, capsys):
         )
         assert ("copy to scratch" in capsys.readouterr().err) == copied
     assert not list((tmp_path / "fast").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("scratch", "message"),
+    [(True, "must be a folder"), ("o/tmp", "inside out"), ("in/zarr.json", "not a folder")],
+)
+def test_a_scratch_that_cannot_work_is_refused(slices, tmp_path, monkeypatch, scratch, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises((TypeError, ValueError), match=message):
+        tw.pyramid(slices, "o", scratch=scratch, **TALL)
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_the_stored_fixture(stored_fixture):
+    scratch = Scratch(Location.of(stored_fixture("scratch_v1")), durable=True)
+    array = scratch.array("numbers", (5, 7), np.dtype("<i2"), (3, 7), (2, 4), (2, 4))
+    assert array.stored(whole((5, 7))).all()
+    np.testing.assert_array_equal(array.read(whole((5, 7))), np.arange(35).reshape(5, 7))

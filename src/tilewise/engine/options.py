@@ -63,7 +63,6 @@ class Options:
     memory: int | None = None
     #: The folder that the user named; None for the default, and False for no copies.
     scratch: Location | Literal[False] | None = None
-
     progress: bool | None = None
 
     @classmethod
@@ -76,7 +75,9 @@ class Options:
         if given.get("out") is not None:
             given["out"] = Location.of(given["out"], given.get("storage_options"))
         if given.get("scratch") is not None and given["scratch"] is not False:
-            given["scratch"] = _scratch_folder(given["scratch"], given.get("storage_options"))
+            given["scratch"] = _scratch_folder(
+                given["scratch"], given.get("out"), given.get("storage_options")
+            )
         if given["shards"] is False or (given.get("zarr_format") == 2 and isinstance(given["shards"], str)):
             given["shards"] = None
         if given.get("zarr_format") == 2 and (shards := given["shards"]) is not None:
@@ -127,12 +128,16 @@ class Options:
         return replace(self, shard_bytes=self.shard_bytes // 2).fitting(plan)
 
 
-def _scratch_folder(path: Any, storage_options: Mapping[str, Any] | None) -> Location:
+def _scratch_folder(path: Any, out: Location | None, storage_options: Mapping[str, Any] | None) -> Location:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"scratch must be a folder, an s3:// URL or False, not {path!r}.")
     folder = Location.of(path, storage_options)
     if folder.url.startswith(("http://", "https://")) or (folder.local and folder.local.is_file()):
         raise ValueError(
             f"scratch={folder} is not a folder that can be written to. Give a local one, or s3://."
+        )
+    if out is not None and f"{folder.url}/".startswith(f"{out.url}/"):
+        raise ValueError(
+            f"scratch={folder} lies inside out={out}. Choose a folder outside it, or leave scratch out."
         )
     return folder
