@@ -11,6 +11,8 @@ EXTRAS = geo,netcdf,tiff,onnx,dask,ray,tfds,plot,demo
 TORCH = torch==2.13.0
 UV = .venv-tools/bin/uv
 INSTALL = $(UV) pip install --quiet --python $(@D)/bin/python
+# In the side environments, other packages warn of one another.
+OTHER_VERSIONS = -W default::DeprecationWarning -W default::FutureWarning -W default::pytest.PytestDeprecationWarning
 
 .PHONY: test lint docs demo bench test-tensorflow test-webknossos test-oldest test-packaging test-all
 
@@ -39,13 +41,13 @@ bench: .venv-bench/ready .venv-webknossos/ready
 	.venv-bench/bin/python -m benchmarks.page
 
 test-tensorflow: .venv-tensorflow/ready
-	.venv-tensorflow/bin/pytest tests/adapters/xbatcher/test_tensorflow_loader.py
+	.venv-tensorflow/bin/pytest $(OTHER_VERSIONS) tests/adapters/xbatcher/test_tensorflow_loader.py
 
 test-webknossos: .venv-webknossos/ready
-	.venv-webknossos/bin/pytest tests/jobs/pyramid/test_webknossos_package.py
+	.venv-webknossos/bin/pytest $(OTHER_VERSIONS) tests/jobs/pyramid/test_webknossos_package.py
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest --numprocesses 2 --dist loadfile --timeout 600 --ignore tests/test_docs.py
+	.venv-oldest/bin/pytest $(OTHER_VERSIONS) --numprocesses 2 --dist loadfile --timeout 600 --ignore tests/test_docs.py
 
 test-packaging: $(UV)
 	tests/packaging.sh $(abspath $(UV))

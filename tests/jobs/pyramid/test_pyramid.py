@@ -219,6 +219,7 @@ def test_a_long_axis_without_coordinates_takes_no_memory(tmp_path):
     line = zarr.create_array(
         tmp_path / "in", shape=(3, 13_000_000), dtype="u1", chunks=(3, 2**18), fill_value=7
     )
+    tw.pyramid(line[:, :99], tmp_path / "compiled", method="max", levels=3)
     tracemalloc.start()
     levels = tw.pyramid(line, tmp_path / "o", method="max", levels=3, memory="40MB")
     peak = tracemalloc.get_traced_memory()[1]

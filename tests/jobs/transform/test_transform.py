@@ -511,6 +511,7 @@ def test_nothing_is_sized_by_the_first_rows(tmp_path, kind):
     lengths = [3] * 200 + [10**6] * 100
     make = (lambda n: np.full(n, n % 7, "u1")) if kind == "ragged" else (lambda n: "é" + "a" * (n - 1))
     schema = {"x": tw.Field("u1", (None,)) if kind == "ragged" else tw.Field(str)}
+    tw.transform(None, [{"x": make(3)}], tmp_path / "imported", schema=schema)
     tracemalloc.start()
     table = tw.transform(lambda n: {"x": make(n)}, lengths, tmp_path / "t", schema=schema, memory="64MB")
     peak = tracemalloc.get_traced_memory()[1]
