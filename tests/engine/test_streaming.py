@@ -113,6 +113,16 @@ print(resident("VmHWM") - idle, planned, memory)
 """
 
 
+@pytest.fixture
+def prompt_allocator(monkeypatch):
+    """New processes give freed chunks back at once, so that resident memory is what the job holds.
+
+    Left to itself, glibc keeps some for each thread, and how many depends on the threads' timing. A plan does not
+    cover those.
+    """
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**17))
+
+
 def measured(folder, job, memory, shape, chunks):
     """The cells of a scene, and the peak, the plan's bound and the budget of a job on it in a new process."""
     cells = np.resize(CELLS.round(2), shape)
@@ -124,9 +134,7 @@ def measured(folder, job, memory, shape, chunks):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("job", ["predict", "downsample", "pyramid", "transform"])
-def test_a_job_runs_within_its_least_budget(tmp_path, monkeypatch, job):
-    # What glibc would keep of freed chunks is as much as these budgets. This has it give them back at once.
-    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**20))
+def test_a_job_runs_within_its_least_budget(tmp_path, prompt_allocator, job):
     cells, peak, planned, least = measured(tmp_path, job, "least", (1024, 3072), (1024, 2048))
     assert peak <= planned <= least
     if job == "transform":
@@ -140,7 +148,7 @@ def test_a_job_runs_within_its_least_budget(tmp_path, monkeypatch, job):
 @pytest.mark.parametrize(
     ("job", "memory"), [("sums", 20), ("transform", 60), ("downsample", 60), ("pyramid", 60)]
 )
-def test_a_source_larger_than_the_budget_stays_within_the_plan(tmp_path, job, memory):
+def test_a_source_larger_than_the_budget_stays_within_the_plan(tmp_path, prompt_allocator, job, memory):
     _, peak, planned, budget = measured(tmp_path, job, f"{memory}000000", (8192, 4096), (512, 512))
     assert peak <= planned <= budget
 
@@ -239,7 +247,7 @@ def test_geotiff_is_tiled_and_compressed(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("out", ["o.zarr", "o.tif", "o.nc"])
-def test_resident_memory_stays_within_the_plan(tmp_path, out):
+def test_resident_memory_stays_within_the_plan(tmp_path, prompt_allocator, out):
     source = zarr.create_array(tmp_path / "in", shape=(10240, 8192), dtype="f4", chunks=(512, 512))
     source[:] = np.resize(CELLS.round(1), source.shape)
     code = f"""if True:
