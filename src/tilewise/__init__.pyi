@@ -6,6 +6,7 @@ from .jobs.predict.api import predict as predict
 from .jobs.predict.stitcher import Stitcher as Stitcher
 from .jobs.pyramid.api import pyramid as pyramid
 from .jobs.rebatch import rebatch as rebatch
+from .jobs.save import save as save
 from .jobs.split.api import split as split
 from .jobs.table.api import Table as Table
 from .jobs.table.schema import Field as Field

@@ -8,7 +8,7 @@ from cyclopts import App, Parameter
 
 import tilewise as tw
 from tilewise.cli import values
-from tilewise.cli.shared import Shared, StorageOptions
+from tilewise.cli.shared import Display, Method, Shared, StorageOptions
 from tilewise.cli.values import number, per_dimension, word_or_number
 
 app = App(
@@ -21,9 +21,9 @@ app = App(
     result_action="return_none",
 )
 
-Method = Literal["mean", "median", "mode", "min", "max", "nearest"]
+
 Signed = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
-_DEFAULTS = Shared()
+_DEFAULTS, _PLAIN = Shared(), Display()
 
 
 def _report(out: str, result: Any) -> None:
@@ -58,13 +58,14 @@ def predict(
     name: str = "prediction",
     variable: list[str] | None = None,
     level: int = 0,
+    display: Display = _PLAIN,
     shared: Shared = _DEFAULTS,
 ) -> None:
     """Run a model over windows, and stitch its outputs on the source's coordinates.
 
     Args:
-        source: A GeoTIFF, TIFF, NetCDF or .npy file, or a Zarr store.
-        out: A .tif, a .nc or a Zarr store.
+        source: A file or store that tilewise opens, or its URL.
+        out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store.
         model: module:name, file.py:name, a .onnx file, or a .pt2 file from torch.export.
         size: Of a window: 256, 256,256, 256x256 or y=256,x=256.
         overlap: Cells that neighbouring windows share.
@@ -107,6 +108,7 @@ def predict(
         "anchor": per_dimension("--anchor", anchor, str),
         "finish": load_function("--finish", finish) if finish and ":" in finish else finish,
         "fill": fill and word_or_number(fill),
+        **display.keywords,
     }
     _report(out, shared.run(tw.predict, loaded, windows, out=out, device=device, **as_given, **parsed))
 
@@ -122,13 +124,14 @@ def downsample(
     ignore: Signed = "nodata",
     variable: list[str] | None = None,
     level: int = 0,
+    display: Display = _PLAIN,
     shared: Shared = _DEFAULTS,
 ) -> None:
     """Shrink an array by whole factors.
 
     Args:
-        source: A GeoTIFF, TIFF, NetCDF or .npy file, or a Zarr store.
-        out: A .tif, a .nc or a Zarr store.
+        source: A file or store that tilewise opens, or its URL.
+        out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store.
         factor: 2, 1,2,2, 1x2x2 or y=2,x=2.
         method: mode for labels. Floats default to mean; integers must name one.
         ignore: A value to leave out, nodata (the source's own) or none.
@@ -136,7 +139,7 @@ def downsample(
         level: The level of a pyramid to read.
     """
     data, factors = shared.open(source, variable, level), per_dimension("--factor", factor)
-    how = {"method": method, "ignore": ignore and word_or_number(ignore)}
+    how = {"method": method, "ignore": ignore and word_or_number(ignore), **display.keywords}
     _report(out, shared.run(tw.downsample, data, factors, out=out, **how))
 
 
@@ -155,13 +158,14 @@ def pyramid(
     units: str | None = None,
     layout: Literal["ome-zarr", "webknossos"] = "ome-zarr",
     label: str | None = None,
+    colormap: list[str] | None = None,
     variable: str | None = None,
     shared: Shared = _DEFAULTS,
 ) -> None:
     """Write an array and its coarser levels as OME-Zarr or for webknossos.
 
     Args:
-        source: A GeoTIFF, TIFF, NetCDF or .npy file, or a Zarr store.
+        source: A file or store that tilewise opens, or its URL.
         out: The store to write. Without it, the missing levels are added to the pyramid at SOURCE.
         method: mode for labels. Floats default to mean; integers must name one.
         ignore: A value to leave out, nodata (the source's own) or none.
@@ -172,6 +176,7 @@ def pyramid(
         units: Of the voxel size, such as nm.
         layout: The format.
         label: Attach SOURCE under this name to the image at OUT.
+        colormap: A colour for a label, such as 1=#ff8000 or 1=255,128,0. Repeat it for each label.
         variable: The variable to read.
     """
     data = source if variable is None else shared.open(source, [variable], 0)
@@ -181,15 +186,41 @@ def pyramid(
         "factors": factors and [per_dimension("--factors", step) for step in factors],
         "voxel_size": per_dimension("--voxel-size", voxel_size, number),
         "units": per_dimension("--units", units, str),
+        "colormap": values.colormap(colormap),
     }
     for level, array in enumerate(shared.run(tw.pyramid, data, out, **as_given, **parsed) or ()):
         _report(f"{out or source}, level {level}", array)
+
+
+@app.command(sort_key=2.5)
+def convert(
+    source: str,
+    out: str,
+    /,
+    *,
+    variable: list[str] | None = None,
+    level: int = 0,
+    display: Display = _PLAIN,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Write a source in another format, with what places and explains its cells.
+
+    Args:
+        source: A file or store that tilewise opens, or its URL.
+        out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store.
+        variable: The variable to read. Repeat it for several.
+        level: The level of a pyramid to read.
+    """
+    _report(out, shared.run(tw.save, shared.open(source, variable, level), out, **display.keywords))
 
 
 @app.command(sort_key=3, usage="Usage: tilewise transform SOURCE... OUT [OPTIONS]")
 def transform(
     *paths: str,
     fn: str | None = None,
+    mode: Literal["stored", "rgb", "grey"] | None = None,
+    resize: str | None = None,
+    label_from_folder: bool = False,
     split: str | None = None,
     data_dir: str | None = None,
     batched: bool = False,
@@ -204,6 +235,9 @@ def transform(
         paths: Files, folders or globs such as 'images/**/*.png', or tfds:NAME. Then the Zarr store to write.
         fn: module:name or file.py:name: from a file's Path, or a TFDS sample, to a dict. Without it, files are
             read as images and samples are copied.
+        mode: Of images: stored keeps a palette's indices, as masks need. Default: as stored, but palettes as rgb.
+        resize: Images to these rows and columns, such as 224 or 224x320. With --mode stored it makes no new values.
+        label_from_folder: Give each image a label: the number of its folder's name, in sorted order.
         split: Of a TFDS dataset.
         data_dir: Where TFDS keeps its datasets.
         batched: The function takes a list, and returns a dict of columns.
@@ -211,15 +245,24 @@ def transform(
         on_error: skip leaves out the samples that fail, and records them.
         one_to_one: Promise one row for each sample, so that workers can write.
     """
-    from tilewise.cli.loading import find_files, load_function, read_image
+    from tilewise.cli.images import ImageRows
+    from tilewise.cli.loading import find_files, load_function
 
     if len(paths) < 2:
         raise ValueError("transform takes a source and an output, as in 'images/*.png' train.zarr.")
     function = fn and load_function("--fn", fn)
-    if len(paths) == 2 and paths[0].startswith("tfds:"):
+    from_tfds = len(paths) == 2 and paths[0].startswith("tfds:")
+    if (mode or resize or label_from_folder) and (fn or from_tfds):
+        raise ValueError(
+            "--mode, --resize and --label-from-folder are for image files that are read without --fn."
+        )
+    if from_tfds:
         samples: Any = tw.from_tfds(paths[0].removeprefix("tfds:"), split, data_dir=data_dir)
     else:
-        samples, function = find_files(paths[:-1]), function or read_image
+        samples = find_files(paths[:-1])
+        function = function or ImageRows.of(
+            samples, mode, per_dimension("--resize", resize), label_from_folder
+        )
     how = {"batched": batched, "batch_size": batch_size, "on_error": on_error, "one_to_one": one_to_one}
     if (table := shared.run(tw.transform, function, samples, paths[-1], **how)) is not None:
         print(table)

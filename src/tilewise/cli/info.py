@@ -13,10 +13,13 @@ from tilewise.jobs.table.api import Table
 from tilewise.jobs.table.layout import ATTRIBUTE
 from tilewise.jobs.table.schema import to_json
 from tilewise.storage import opening
+from tilewise.storage.formats.members import Members
 from tilewise.storage.formats.pyramids import multiscale
 from tilewise.storage.formats.zarr import documents
 from tilewise.storage.outputs.file import inspect_output
 from tilewise.storage.stores.location import Location
+
+_MOST_DESCRIBED = 50
 
 
 def is_table(location: Location) -> bool:
@@ -38,7 +41,9 @@ def describe(path: str, storage_options: Mapping[str, Any] | None) -> dict[str, 
         schema = {field.pop("path"): field for field in to_json(table._fields)}
         return facts | {"rows": len(table), "skipped": table._error_count, "schema": schema}
     pyramid = multiscale.describe(location) or {}
-    found = {} if "layers" in pyramid else opening.read_all(location)
+    found = {} if pyramid.keys() & {"layers", "images"} else opening.read_all(location)
+    if isinstance(found, Members) and len(found) > _MOST_DESCRIBED:
+        return facts | {found.kind: list(found)}
     arrays = {found.name: found} if isinstance(found, xr.DataArray) else found
     described = {str(name): _array(arrays[name]) for name in arrays}
     if len(described) == 1:

@@ -81,11 +81,3 @@ def find_files(patterns: tuple[str, ...]) -> list[Path]:
             raise FileNotFoundError(f"No file matches {text!r}. For a TFDS dataset, write tfds:NAME.")
         found.update(files)
     return sorted(found)
-
-
-def read_image(path: Path) -> dict[str, Any]:
-    """The row for a file, when there is no --fn."""
-    from PIL import Image
-
-    with Image.open(path) as image:
-        return {"image": image.convert("RGB") if image.mode == "P" else image.copy(), "path": str(path)}

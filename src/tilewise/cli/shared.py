@@ -10,6 +10,7 @@ import tilewise as tw
 from tilewise.cli import values
 from tilewise.runtime.extras import require
 
+Method = Literal["mean", "median", "mode", "min", "max", "nearest"]
 StorageOptions = Annotated[list[str] | None, Parameter(name="--storage-option")]
 
 
@@ -21,7 +22,7 @@ class Shared:
     Args:
         chunks: Of the output, such as 256x256.
         shards: Of the output, or none.
-        compression: Of the output.
+        compression: Of the output. Default: zstd for Zarr, gzip for files.
         zarr_format: 3 or 2.
         if_exists: What to do with an output that is there: resume finishes an unfinished one.
         tag: Your own name for the model or data. Resuming compares it.
@@ -31,14 +32,15 @@ class Shared:
         memory: The budget for buffers and caches, such as 2GB. Default: 1GiB.
         scratch: A folder or URL for a temporary copy of a source whose chunks do not suit the job, or none.
             Default: beside the output.
-        storage: KEY=VALUE for S3: endpoint, region, anonymous, profile or timeout. Repeat it for several.
+        storage: KEY=VALUE for S3: endpoint, region, anonymous, profile, requester_pays or timeout.
+            Repeat it for several.
         progress: Show rate and time left on stderr. Default: on a terminal.
         dry_run: Print the plan, and write nothing.
     """
 
     chunks: str | None = None
     shards: str = "auto"
-    compression: Literal["zstd", "gzip", "blosc", "none"] = "zstd"
+    compression: Literal["zstd", "gzip", "blosc", "none"] | None = None
     zarr_format: int = 3
     if_exists: Literal["error", "resume", "replace"] = "error"
     tag: str | None = None
@@ -65,6 +67,8 @@ class Shared:
         keywords["shards"] = words[self.shards] if named else values.per_dimension("--shards", self.shards)
         plain = [name for name in vars(self) if name not in (*keywords, "address", "storage", "dry_run")]
         keywords |= {name: getattr(self, name) for name in plain}
+        if self.compression is None:
+            del keywords["compression"]
         with ExitStack() as stack:
             self._connect(stack)
             if not self.dry_run:
@@ -79,3 +83,21 @@ class Shared:
             stack.enter_context(require("distributed", "dask").Client(self.address))
         elif self.executor == "ray":
             stack.enter_context(require("ray", "ray").init(self.address))
+
+
+@Parameter(name="*", group="Output and resources")
+@dataclass
+class Display:
+    """The flags of the jobs whose result is an array.
+
+    Args:
+        overviews: Add coarser levels by this method: a .tif becomes a COG, and a Zarr store OME-Zarr.
+        colormap: A colour for a class, such as 1=#ff8000 or 1=255,128,0. Repeat it for each class.
+    """
+
+    overviews: Method | None = None
+    colormap: list[str] | None = None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {"overviews": self.overviews, "colormap": values.colormap(self.colormap)}

@@ -50,6 +50,26 @@ def storage_options(texts: list[str] | None) -> dict[str, Any] | None:
         options[key] = value
     for key in options.keys() & {"anonymous", "anon"}:
         options[key] = options[key].lower() not in ("false", "no", "0")
+    if (pays := options.get("requester_pays", "").lower()) in ("true", "yes", "1", "false", "no", "0"):
+        options["requester_pays"] = pays in ("true", "yes", "1")
     if "timeout" in options:
         options["timeout"] = float(options["timeout"])
     return options or None
+
+
+def colormap(texts: list[str] | None) -> dict[int, tuple[int, ...]] | None:
+    """Entries such as `1=#ff8000`, `1=orange` or `1=255,128,0`."""
+    from PIL import ImageColor
+
+    colours = {}
+    for text in texts or ():
+        value, _, colour = (part.strip() for part in text.partition("="))
+        try:
+            colours[int(value)] = (
+                per_dimension("", colour) if colour[:1].isdigit() else ImageColor.getrgb(colour)
+            )
+        except ValueError:
+            raise ValueError(
+                f"--colormap {text!r} cannot be read. Write it as 1=#ff8000 or 1=255,128,0."
+            ) from None
+    return colours or None

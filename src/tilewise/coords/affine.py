@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 import xarray as xr
 
+from tilewise.coords.control import moved_control
 from tilewise.coords.frame import Frame
 from tilewise.coords.positions import regular_step
 
@@ -14,25 +15,25 @@ def transform_of(frame: Frame) -> np.ndarray | None:
 
     The stored text goes stale when an array is sliced, so it is believed only where the coordinates agree.
     """
-    if frame.plane is None:
+    if frame.plane is None or "gcps" in frame.placing:
         return None
-    text = None if frame.grid_mapping is None else frame.coords[frame.grid_mapping].attrs.get("GeoTransform")
+    text = frame.placing.get("GeoTransform")
     numbers = text.split() if isinstance(text, str) else text
     stored = None if numbers is None else np.array(numbers, float).reshape(2, 3)
     if stored is not None and (stored[0, 2] or stored[1, 1]):
         return _rotated(frame, stored)
     transform = np.zeros((2, 3)) if stored is None else stored
     for row, dim in enumerate(reversed(frame.plane)):
-        if (coord := frame.index(dim)) is None and stored is not None:
+        if (coord := frame.along(dim)) is None and stored is not None:
             continue
         if coord is None or not coord.size or coord.dtype.kind not in "iuf":
             return None
         corner, known = transform[row, 0], transform[row, 1 + row]
-        if np.abs(corner + known * (np.arange(coord.size) + 0.5) - coord.values).max() < abs(known) * 1e-6:
+        if np.abs(corner + known * (np.arange(coord.size) + 0.5) - coord).max() < abs(known) * 1e-6:
             continue
-        if not (step := known if coord.size == 1 else regular_step(coord.values)):
+        if not (step := known if coord.size == 1 else regular_step(coord)):
             return None
-        transform[row, 0], transform[row, 1 + row] = float(coord.values[0]) - step / 2, step
+        transform[row, 0], transform[row, 1 + row] = float(coord[0]) - step / 2, step
     return transform
 
 
@@ -58,9 +59,12 @@ def cell_size(frame: Frame, dim: Hashable) -> float | None:
 
 
 def moved_crs(
-    frame: Frame, moves: Mapping[Hashable, tuple[float, float] | None]
+    frame: Frame, moves: Mapping[Hashable, tuple[float, float] | None], sizes: Mapping[Hashable, int]
 ) -> dict[Hashable, xr.Variable]:
-    """The CRS coordinate, if any, for new cells: per dimension `(first edge, size)` in old cells, None if uneven."""
+    """The CRS coordinate, if any, for a grid of `sizes`, with the coordinates that its control points need.
+
+    `moves` has, for each dimension with new cells, their first edge and their size in old cells, or None if uneven.
+    """
     if (name := frame.grid_mapping) is None:
         return {}
     crs = frame.coords[name].copy(deep=False)
@@ -71,4 +75,6 @@ def moved_crs(
         if down is not None and across is not None:
             transform = transform @ np.array([[1, 0, 0], [across[0], across[1], 0], [down[0], 0, down[1]]])
             crs.attrs["GeoTransform"] = " ".join(str(float(number)) for number in transform.flat)
-    return {name: crs}
+    control, coords = moved_control(frame, moves, sizes)
+    crs.attrs.update(control)
+    return {name: crs, **coords}

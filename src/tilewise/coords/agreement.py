@@ -19,9 +19,7 @@ def _same_values(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def _same_crs(a: Frame, b: Frame) -> bool:
-    if a.grid_mapping is None or b.grid_mapping is None:
-        return True
-    return same_crs(a.coords[a.grid_mapping].attrs, b.coords[b.grid_mapping].attrs)
+    return not (a.has_crs and b.has_crs) or same_crs(a.placing, b.placing)
 
 
 def same_crs(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> bool:

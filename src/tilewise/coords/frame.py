@@ -1,4 +1,4 @@
-"""The labels of an array or a dataset, apart from its cells."""
+"""The dimensions and coordinates of an array or a dataset, apart from its cells."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+
+from tilewise.coords.positions import unwrapped
 
 _BY_NAME = {"x": "X", "lon": "X", "longitude": "X", "y": "Y", "lat": "Y", "latitude": "Y", "z": "Z"}
 _BY_STANDARD_NAME = {
@@ -15,6 +17,13 @@ _BY_STANDARD_NAME = {
 _BY_UNITS = {"degrees_east": "X", "degrees_north": "Y"}
 NODATA_KEYS = ("_FillValue", "missing_value", "nodata")
 _CRS_KEYS = ("crs_wkt", "spatial_ref", "grid_mapping_name")
+#: Attributes of the CRS coordinate that tie cells to the ground without a transform, as JSON text.
+CONTROL_KEYS = ("gcps", "rpcs")
+_LONGITUDE_UNITS = ("degrees_east", "degree_east", "degree_E", "degrees_E", "degreeE", "degreesE")
+
+#: The boolean coordinate that is false where a mask band or transparency hides cells. It is as large as an array and
+#: as lazy, so it travels beside the cells and not in a `Frame`.
+MASK = "valid_mask"
 
 #: A data attribute that names the spatial dimensions, separated by spaces, where a format's metadata does.
 SPATIAL_ATTRIBUTE = "spatial_dims"
@@ -34,6 +43,8 @@ class Frame:
         arrays: Any = [data.variable] if is_array else [data.variables[name] for name in data.data_vars]
         sizes = {dim: n for a in sorted(arrays, key=lambda a: -a.ndim) for dim, n in a.sizes.items()}
         coords = {name: v for name, v in data.coords.variables.items() if set(v.dims) <= set(sizes)}
+        if mask_of(data) is not None:
+            coords.pop(MASK, None)
         declared = [dim for a in arrays for dim in str(a.attrs.get(SPATIAL_ATTRIBUTE, "")).split()]
         return cls(sizes, coords, tuple(declared))
 
@@ -53,6 +64,20 @@ class Frame:
         """The dimension's own coordinate."""
         coord = self.coords.get(dim)
         return coord if coord is not None and coord.dims == (dim,) else None
+
+    def is_longitude(self, name: Hashable) -> bool:
+        attrs = self.coords[name].attrs
+        if self.coords[name].dtype.kind not in "iuf":
+            return False
+        by_name = str(name).lower() in ("lon", "longitude")
+        by_meaning = str(attrs.get("standard_name")) in ("longitude", "grid_longitude")
+        return by_name or by_meaning or str(attrs.get("units")) in _LONGITUDE_UNITS
+
+    def along(self, dim: Hashable) -> np.ndarray | None:
+        """The values of the dimension's own coordinate. Longitudes go on past 360, instead of jumping back."""
+        if (index := self.index(dim)) is None:
+            return None
+        return unwrapped(index.values) if self.is_longitude(dim) else index.values
 
     def direction(self, dim: Hashable) -> str | None:
         """ "X", "Y" or "Z", from the dimension's name or its CF attributes."""
@@ -74,9 +99,25 @@ class Frame:
 
     @property
     def grid_mapping(self) -> Hashable | None:
-        """The name of the coordinate that holds the CRS."""
-        names = [n for n, v in self.coords.items() if not v.dims and any(key in v.attrs for key in _CRS_KEYS)]
+        """The name of the coordinate that holds the CRS, the transform or the control points."""
+        keys = {*_CRS_KEYS, *CONTROL_KEYS, "GeoTransform"}
+        names = [name for name, coord in self.coords.items() if not coord.dims and keys & set(coord.attrs)]
         return "spatial_ref" if "spatial_ref" in names else next(iter(names), None)
+
+    @property
+    def placing(self) -> Mapping[Any, Any]:
+        """The attributes of that coordinate, if there is one."""
+        return {} if self.grid_mapping is None else self.coords[self.grid_mapping].attrs
+
+    @property
+    def has_crs(self) -> bool:
+        return any(key in self.placing for key in _CRS_KEYS)
+
+    def without(self, names: Iterable[Hashable]) -> "Frame":
+        """With these coordinates left out."""
+        gone = set(names)
+        coords = {name: coord for name, coord in self.coords.items() if name not in gone}
+        return Frame(self.sizes, coords, self.declared_spatial)
 
     def only(self, dims: Iterable[Hashable]) -> "Frame":
         """These dimensions, in this order, with the coordinates that need no other."""
@@ -101,6 +142,11 @@ class Frame:
         if self.grid_mapping is not None and "grid_mapping" not in array.attrs:
             array.encoding["grid_mapping"] = self.grid_mapping
         return array
+
+
+def mask_of(data: xr.DataArray | xr.Dataset) -> xr.Variable | None:
+    mask = data.coords.variables.get(MASK)
+    return mask if mask is not None and mask.dtype == bool and mask.ndim else None
 
 
 def declared_nodata(variable: xr.Variable) -> Any:

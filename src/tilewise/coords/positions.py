@@ -107,3 +107,23 @@ def _days_in_month(date: Any) -> int:
 def _mid_month(date: Any) -> Any:
     days, half = divmod(_days_in_month(date), 2)
     return date.replace(day=1 + days, hour=12 * half, minute=0, second=0, microsecond=0)
+
+
+def unwrapped(longitudes: np.ndarray) -> np.ndarray:
+    """Without the jump where they pass 360 or 180 degrees. Those that rise or fall throughout stay as they are."""
+    steps = np.diff(longitudes.astype(np.float64))
+    if len(steps) > 1 and ((steps > 0).all() or (steps < 0).all()):
+        return longitudes
+    if not (np.abs(steps) > 270).any():
+        return longitudes
+    turned = np.unwrap(longitudes.astype(np.float64), period=360)
+    # A float32 keeps its dtype, from which `regular_step` knows how much rounding to allow.
+    return turned.astype(longitudes.dtype) if longitudes.dtype.kind == "f" else turned
+
+
+def wrapped_like(longitudes: np.ndarray, source: np.ndarray) -> np.ndarray:
+    """From 0 to 360 or from -180 to 180, whichever `source` uses."""
+    west = -180 if np.nanmin(source) < 0 else 0
+    return np.where(
+        (longitudes < west) | (longitudes >= west + 360), (longitudes - west) % 360 + west, longitudes
+    )

@@ -1,17 +1,22 @@
-"""The labels of a result whose cells are not the source's."""
+"""The coordinates of a result whose cells are not the source's."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from tilewise.coords import bounds
 from tilewise.coords.affine import cell_size, moved_crs
-from tilewise.coords.frame import Frame
-from tilewise.coords.positions import is_regular, values_at
+from tilewise.coords.control import numbering
+from tilewise.coords.frame import CONTROL_KEYS, Frame
+from tilewise.coords.positions import is_continuous, is_regular, values_at, wrapped_like
+from tilewise.runtime.warning import warn_user
 
 # These describe the old cells, or point to variables that the result lacks.
 _STALE = ("bounds", "climatology", "actual_range", "valid_range", "valid_min", "valid_max", "_ChunkSizes")
+_MEASURES = ("cell_area", "cell_volume", "cell_thickness")
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,12 @@ class Move:
         count = -(-length // factor)
         return cls(count, (factor - 1) / 2, factor, last_if_irregular=((count - 1) * factor + length - 1) / 2)
 
+    @property
+    def factor(self) -> int | None:
+        """How many old cells each new one is made of, if the new ones are such blocks."""
+        whole = self.last is None and self.step == int(self.step) and self.first == (self.step - 1) / 2
+        return int(self.step) if whole else None
+
     def positions(self, cells: slice = slice(None)) -> np.ndarray:
         numbers = np.arange(*cells.indices(self.count))
         positions = self.first + self.step * numbers.astype(np.float64)
@@ -51,11 +62,12 @@ class Move:
         return positions
 
 
-def regrid(frame: Frame, dims: Sequence[Hashable] | None, moves: Mapping[Hashable, Move | int]) -> Frame:
+def regrid(frame: Frame, dims: Sequence[Hashable] | None, moves: Mapping[Any, Move | int]) -> Frame:
     """The frame of a result with `dims` (None: the source's).
 
     A dimension in `moves` gets new cells, or is new and of that size. The others keep their coordinates.
     """
+    frame = _numbered(frame)
     sizes: dict[Hashable, int] = {}
     moved: dict[Hashable, Move] = {}
     for dim in frame.dims if dims is None else dims:
@@ -64,23 +76,91 @@ def regrid(frame: Frame, dims: Sequence[Hashable] | None, moves: Mapping[Hashabl
         if isinstance(move, Move) and astuple(move)[:4] != (frame.sizes[dim], 0, 1, None):
             moved[dim] = move
     kept = {dim for dim in sizes if dim not in moved and not isinstance(moves.get(dim), int)}
-    coords = {}
-    for name, coord in frame.coords.items():
-        if name in moved and coord.dims == (name,):
-            step = cell_size(frame, name) if coord.size == 1 else None
-            centres = values_at(coord.values, moved[name].positions_along(coord.values), step)
-            coords[name] = bare(xr.Variable(coord.dims, centres, coord.attrs))
-        elif set(coord.dims) <= kept and (name not in sizes or name in kept):
-            coords[name] = bare(coord)
     edges = {d: (m.first + (1 - m.step) / 2, m.step) if m.last is None else None for d, m in moved.items()}
     lost = {dim: None for dim in frame.plane or () if dim not in kept and dim not in moved}
-    crs = {name: bare(coord) for name, coord in moved_crs(frame, edges | lost).items()}
+    crs = {name: bare(coord) for name, coord in moved_crs(frame, edges | lost, sizes).items()}
+    coords, left_out = {}, []
+    for name, coord in frame.coords.items():
+        if name in crs or not set(coord.dims) <= {*kept, *moved}:
+            continue
+        if name in sizes and name not in (*kept, *moved):
+            continue
+        if (corners := coord.encoding.get(bounds.KEY)) is not None and corners.ends is None:
+            left_out.append(f"the cell corners {corners.name!r}")
+        if not moved.keys() & set(coord.dims):
+            coords[name] = bare(coord)
+        elif (values := _moved_values(frame, name, moved)) is not None:
+            coords[name] = bare(xr.Variable(coord.dims, values, coord.attrs))
+            ends = bounds.bounds_of(coord)
+            if ends is not None and (factor := moved[coord.dims[0]].factor):
+                coords[name].encoding[bounds.KEY] = ends.of_blocks(factor, values)
+        else:
+            left_out.append(f"the coordinate {name!r}")
+    if left_out:
+        warn_user(
+            f"The result is without {' and '.join(left_out)}, which cannot be worked out for its cells."
+        )
     return Frame(sizes, coords | crs, frame.declared_spatial)
+
+
+def index_at(frame: Frame, dim: Hashable, positions: np.ndarray) -> np.ndarray:
+    """The dimension's own coordinate at these positions, which may be fractions or lie outside."""
+    stored, values = frame.coords[dim].values, frame.along(dim)
+    assert values is not None
+    found = values_at(values, positions, cell_size(frame, dim) if len(values) == 1 else None)
+    if not frame.is_longitude(dim) or np.array_equal(values, stored):
+        return found
+    own = np.clip(positions, 0, len(stored) - 1).astype(np.int64)
+    return np.where(own == positions, stored[own], wrapped_like(found, stored))
+
+
+def _moved_values(frame: Frame, name: Hashable, moves: Mapping[Hashable, Move]) -> np.ndarray | None:
+    """None for a coordinate, such as one of ids or names, that has no values between its cells."""
+    coord = frame.coords[name]
+    if coord.dims == (name,):
+        return index_at(frame, name, moves[name].positions_along(frame.along(name)))
+    values = coord.values
+    if not values.size:
+        return np.empty([moves[d].count if d in moves else n for d, n in coord.sizes.items()], values.dtype)
+    for axis, dim in enumerate(coord.dims):
+        if dim not in moves:
+            continue
+        positions, n = moves[dim].positions_along(frame.along(dim)), values.shape[axis]
+        if str(coord.attrs.get("standard_name")) in _MEASURES:
+            if (factor := moves[dim].factor) is None:
+                return None
+            values = np.add.reduceat(values, np.arange(0, n, factor), axis)
+            values = values.take(np.arange(moves[dim].count), axis)
+        elif n == 1 or np.array_equal(positions, np.clip(positions, 0, n - 1).astype(np.int64)):
+            values = values.take(np.clip(positions, 0, n - 1).astype(np.int64), axis)
+        elif values.dtype.kind == "f":
+            values = _between(values, positions, axis, frame.is_longitude(name))
+        elif values.ndim == 1 and values.dtype.kind not in "iu" and is_continuous(values):
+            values = values_at(values, positions)
+        else:
+            return None
+    return values
+
+
+def _between(values: np.ndarray, positions: np.ndarray, axis: int, longitude: bool) -> np.ndarray:
+    cells = np.clip(np.floor(positions).astype(np.int64), 0, values.shape[axis] - 2)
+    low = values.take(cells, axis)
+    rise = values.take(cells + 1, axis) - low
+    turns = np.round(rise / 360) if longitude else 0  # The short way round.
+    found = low + (rise - 360 * turns) * (positions - cells).reshape(-1, *[1] * (values.ndim - axis - 1))
+    return np.where(turns != 0, wrapped_like(found, values), found) if np.any(np.abs(turns) > 0) else found
+
+
+def _numbered(frame: Frame) -> Frame:
+    """With the numbers that control points know its cells by, if it has such points and lacks those."""
+    if frame.plane is None or not any(key in frame.placing for key in CONTROL_KEYS):
+        return frame
+    return replace(frame, coords=numbering(frame.sizes, frame.plane) | frame.coords)
 
 
 def bare(coord: xr.Variable) -> xr.Variable:
     """A coordinate without the chunks, codecs and packing of the file that it came from."""
     copy = coord.copy(deep=False)
     copy.attrs = {key: value for key, value in coord.attrs.items() if key not in _STALE}
-    copy.encoding = {}
+    copy.encoding = {key: value for key, value in coord.encoding.items() if key == bounds.KEY}
     return copy

@@ -5,10 +5,9 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 import xarray as xr
 
-from tilewise.coords.affine import cell_size, moved_crs
+from tilewise.coords.affine import moved_crs
 from tilewise.coords.frame import Frame
-from tilewise.coords.positions import values_at
-from tilewise.coords.regrid import bare
+from tilewise.coords.regrid import bare, index_at
 
 WINDOW = "window"
 #: Positions in the source, by dimension.
@@ -20,8 +19,8 @@ def _pick(frame: Frame, name: Hashable, cells: Mapping[Hashable, xr.Variable]) -
     coord = frame.coords[name]
     used = {dim: cells[dim] for dim in coord.dims if dim in cells}
     if coord.dims == (name,) and used:
-        at, step = used[name], cell_size(frame, name) if coord.size == 1 else None
-        values = values_at(coord.values, at.values.ravel(), step)
+        at = used[name]
+        values = index_at(frame, name, at.values.ravel())
         return bare(xr.Variable(at.dims, values.reshape(at.shape), coord.attrs))
     nearest = {dim: at.copy(data=np.floor(at.values + 0.5).astype(np.int64)) for dim, at in used.items()}
     inside = {dim: at.clip(0, frame.sizes[dim] - 1) for dim, at in nearest.items()}
@@ -36,8 +35,8 @@ def frame_of_window(frame: Frame, cells: Cells, starts: Mapping[Hashable, int]) 
     """One window: per windowed dimension, its cells and where it starts."""
     at = {dim: xr.Variable((dim,), values) for dim, values in cells.items()}
     coords = {name: _pick(frame, name, at) for name in frame.coords}
-    crs = moved_crs(frame, {dim: (start, 1) for dim, start in starts.items()})
     sizes = frame.sizes | {dim: len(values) for dim, values in cells.items()}
+    crs = moved_crs(frame, {dim: (start, 1) for dim, start in starts.items()}, sizes)
     return Frame(sizes, coords | crs, frame.declared_spatial)
 
 
@@ -55,7 +54,7 @@ def frame_of_windows(frame: Frame, index: np.ndarray, cells: Cells, offsets: Cel
     axes = {dim: (WINDOW, names[dim]) if dim in names else (WINDOW,) for dim in cells}
     at = {dim: xr.Variable(axes[dim], values) for dim, values in cells.items()}
     coords: dict[Hashable, xr.Variable] = {name: _pick(frame, name, at) for name in frame.coords}
-    coords |= moved_crs(frame, dict.fromkeys(cells))
+    coords |= moved_crs(frame, dict.fromkeys(cells), frame.sizes)
     coords |= {names[dim]: xr.Variable((names[dim],), values) for dim, values in offsets.items()}
     coords[WINDOW] = xr.Variable((WINDOW,), index)
     sizes: dict[Hashable, int] = {WINDOW: len(index)}

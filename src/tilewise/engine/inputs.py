@@ -7,7 +7,9 @@ from typing import Any
 
 import xarray as xr
 
-from tilewise.coords.frame import Frame, declared_nodata
+from tilewise.coords import meaning
+from tilewise.coords.bounds import keep_bounds
+from tilewise.coords.frame import Frame, declared_nodata, mask_of
 from tilewise.engine.arguments import held_by
 from tilewise.storage import opening
 from tilewise.storage.formats.pyramids.levels import LABELS_MARK
@@ -22,12 +24,15 @@ class Variable:
     attrs: dict[Any, Any] = field(default_factory=dict)
     #: As `declared_nodata` gives it.
     nodata: Any = None
+    #: False where a mask band or transparency hides cells. It has some of the dimensions.
+    mask: "Variable | None" = None
 
     @property
     def is_labels(self) -> bool:
-        """Whether OME-Zarr, webknossos or CF metadata says that the values are classes or ids."""
+        """Whether its metadata, such as a palette or class names, says that the values are classes or ids."""
         key, value = LABELS_MARK
-        return str(self.attrs.get(key)) == value or "flag_meanings" in self.attrs
+        classes = meaning.class_names(self.attrs) or meaning.colormap_of(self.attrs)
+        return str(self.attrs.get(key)) == value or "flag_meanings" in self.attrs or bool(classes)
 
     @property
     def held_nodata(self) -> Any:
@@ -51,6 +56,11 @@ class Input:
     def sources(self) -> list[Source]:
         return [variable.source for variable in self.variables.values()]
 
+    @property
+    def mask(self) -> Variable | None:
+        """The one that its variables share."""
+        return next((variable.mask for variable in self.variables.values() if variable.mask), None)
+
     def geometry(self) -> dict[str, Any]:
         """What resuming compares of a source."""
         shapes = [list(source.shape) for source in self.sources]
@@ -66,20 +76,23 @@ def take_input(data: Any, storage_options: Mapping[str, Any] | None = None) -> I
     if isinstance(data, xr.Variable):
         data = xr.DataArray(data)
     if isinstance(data, xr.DataArray):
-        return Input({data.name: _variable(data.variable)}, Frame.of(data), labelled=True)
+        return Input({data.name: _variable(data.variable, mask_of(data))}, Frame.of(data), labelled=True)
     if isinstance(data, xr.Dataset):
         # Opened without decode_coords="all", a dataset has its CRS and its cell bounds among the data.
-        links = (v.attrs.get(key) for v in data.variables.values() for key in ("grid_mapping", "bounds"))
+        data, keys = keep_bounds(data), ("grid_mapping", "bounds", "climatology")
+        links = (v.attrs.get(key) for v in data.variables.values() for key in keys)
         if linked := [name for name in links if isinstance(name, str) and name in data.data_vars]:
             data = data.set_coords(linked)
         if not data.data_vars:
             raise ValueError("The Dataset has no data variables.")
-        variables = {name: _variable(data.variables[name]) for name in data.data_vars}
+        variables = {name: _variable(data.variables[name], mask_of(data)) for name in data.data_vars}
         return Input(variables, Frame.of(data), labelled=True, several=True, attrs=dict(data.attrs))
     source = as_source(data)
     frame = Frame.unnamed(source.shape)
     return Input({None: Variable(source, frame.dims)}, frame, labelled=False)
 
 
-def _variable(variable: xr.Variable) -> Variable:
-    return Variable(as_source(variable), variable.dims, dict(variable.attrs), declared_nodata(variable))
+def _variable(variable: xr.Variable, mask: xr.Variable | None) -> Variable:
+    hiding = _variable(mask, None) if mask is not None and set(mask.dims) <= set(variable.dims) else None
+    attrs = meaning.decoded_attrs(variable)
+    return Variable(as_source(variable), variable.dims, attrs, declared_nodata(variable), hiding)

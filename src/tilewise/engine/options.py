@@ -1,26 +1,30 @@
 """The keywords that every job shares."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any, Literal, TypedDict, TypeVar
 
 from tilewise.coords.fingerprint import fingerprint
 from tilewise.coords.frame import Frame
+from tilewise.coords.meaning import checked_colormap
 from tilewise.engine.arguments import one_of
+from tilewise.kernels.reduce import METHODS
 from tilewise.runtime.budget import DEFAULT_MEMORY, BudgetTooSmall, parse_memory
 from tilewise.runtime.executors import choose_executor
 from tilewise.runtime.executors.base import Executor
 from tilewise.storage.formats.zarr.layout import COMPRESSIONS
 from tilewise.storage.outputs.base import Request
 from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.remote import is_web
 
 T = TypeVar("T")
 
 LEAST_SHARD, _LARGEST_SHARD = 2**16, 2**24
 #: The shared keywords that resuming compares.
 _COMPARED = ("tag", "zarr_format", "compression", "chunks", "shards")
+OF_ARRAYS = ("overviews", "colormap")
 
 
 class SharedButOut(TypedDict, total=False):
@@ -44,6 +48,21 @@ class Shared(SharedButOut, total=False):
     out: Any
 
 
+class OfArrays(TypedDict, total=False):
+    """For the jobs whose result is an array."""
+
+    overviews: str | None
+    colormap: Mapping[int, Any] | None
+
+
+class SharedByArrays(Shared, OfArrays, total=False):
+    pass
+
+
+class SharedByArraysButOut(SharedButOut, OfArrays, total=False):
+    pass
+
+
 @dataclass(frozen=True)
 class Options:
     """The shared keywords, checked. It stays in the driver: it does not pickle."""
@@ -57,6 +76,10 @@ class Options:
     chunks: Any = None
     shards: Any = "auto"
     compression: str | None = "zstd"
+    #: For a file, whose usual compression is not Zarr's: "default" unless the user named one.
+    file_compression: str | None = "default"
+    overviews: str | None = None
+    colormap: dict[int, tuple[int, ...]] | None = None
     zarr_format: int = 3
     if_exists: str = "error"
     tag: str | None = None
@@ -66,9 +89,10 @@ class Options:
     progress: bool | None = None
 
     @classmethod
-    def of(cls, keywords: Mapping[str, Any]) -> "Options":
+    def of(cls, keywords: Mapping[str, Any], also: Sequence[str] = ()) -> "Options":
+        """`also` are those of `OfArrays` that the job takes."""
         for name in keywords:
-            if name not in (known := Shared.__annotations__):
+            if name not in (known := [*Shared.__annotations__, *also]):
                 guess = "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, known, 1))
                 raise TypeError(f"Unexpected keyword argument {name!r}.{guess}")
         given = {"shards": "auto", **keywords, "memory": parse_memory(keywords.get("memory"))}
@@ -84,6 +108,9 @@ class Options:
             raise ValueError(f"Zarr v2 has no shards. Leave out shards={shards!r}, or use zarr_format=3.")
         if given.get("compression") == "none":
             given["compression"] = None
+        given["file_compression"] = given.get("compression", "default")
+        if given.get("colormap") is not None:
+            given["colormap"] = checked_colormap(given["colormap"])
         executor = choose_executor(given.pop("executor", "threads"), given.pop("workers", None))
         # A power of two near a 32nd of the budget leaves room for several tasks and their writes.
         shard_bytes = 2 ** ((given["memory"] or DEFAULT_MEMORY) // 48).bit_length()
@@ -92,6 +119,9 @@ class Options:
     def __post_init__(self) -> None:
         one_of("zarr_format", self.zarr_format, (2, 3))
         one_of("compression", self.compression, COMPRESSIONS)
+        one_of("overviews", self.overviews, (*METHODS, None))
+        if self.overviews is not None and self.out is None:
+            raise ValueError('overviews are stored with the result, so it needs an out, such as "map.tif".')
         one_of("if_exists", self.if_exists, ("error", "resume", "replace"))
         if isinstance(self.shards, str):
             one_of("shards", self.shards, ("auto",))
@@ -109,6 +139,7 @@ class Options:
     ) -> Request:
         """For the job's output. Resuming compares `own`, the layout, and the coordinates and CRS of `frame`."""
         shared = {name: getattr(self, name) for name in _COMPARED}
+        shared |= {name: getattr(self, name) for name in OF_ARRAYS if getattr(self, name) is not None}
         place = {} if self.out is None else fingerprint(frame)
         return Request(self.if_exists, {"job": job, **own, **shared}, place, self.shard_bytes, sources)
 
@@ -132,7 +163,7 @@ def _scratch_folder(path: Any, out: Location | None, storage_options: Mapping[st
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"scratch must be a folder, an s3:// URL or False, not {path!r}.")
     folder = Location.of(path, storage_options)
-    if folder.url.startswith(("http://", "https://")) or (folder.local and folder.local.is_file()):
+    if is_web(folder.url) or (folder.local and folder.local.is_file()):
         raise ValueError(
             f"scratch={folder} is not a folder that can be written to. Give a local one, or s3://."
         )

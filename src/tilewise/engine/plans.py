@@ -61,12 +61,12 @@ def plan(job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     It writes nothing, advances no iterator, and calls a model or function at most once.
 
     Args:
-        job: `predict`, `downsample`, `pyramid` or `transform`.
+        job: `predict`, `downsample`, `pyramid`, `save` or `transform`.
         *args: The job's own arguments.
         **kwargs: The job's own keywords.
     """
     if not hasattr(job, "_prepare"):
         raise TypeError(
-            f"plan takes tw.predict, tw.downsample, tw.pyramid or tw.transform, then its arguments; not {job!r}."
+            f"plan takes a job, such as tw.predict, tw.save or tw.transform, then its arguments; not {job!r}."
         )
     return job._prepare(*args, **kwargs).plan()

@@ -1,29 +1,31 @@
-"""Where a job's arrays go: memory, a Zarr group, a GeoTIFF or a NetCDF file."""
+"""Where a job's arrays go: memory, a Zarr store or a file."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import xarray as xr
 import zarr
 
-from tilewise.engine.arguments import piece_lengths
+from tilewise.coords import meaning
+from tilewise.coords.bounds import with_bound_variables
+from tilewise.coords.frame import MASK
 from tilewise.engine.options import Options
 from tilewise.engine.stages import Stage, run_stages
-from tilewise.geometry.boxes import Box, Shape, tiles_touching
+from tilewise.engine.stored import StoredArrays
+from tilewise.geometry.boxes import Box, tiles_touching
 from tilewise.runtime.budget import require_fits
 from tilewise.storage import opening
-from tilewise.storage.formats.known import file_format
-from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup, describe_group
+from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup
 from tilewise.storage.outputs.base import Request, refuse_existing
-from tilewise.storage.outputs.file import FileOutput, inspect_output
+from tilewise.storage.outputs.file import inspect_output
 from tilewise.storage.outputs.memory import MemoryOutput, MemorySink
 from tilewise.storage.outputs.scratch import Scratch
 from tilewise.storage.outputs.zarr import ZarrOutput
 from tilewise.storage.sources.base import Sink
+from tilewise.storage.sources.transposed import TransposedSink
 from tilewise.storage.stores.bulk import write_overhead
 
 
@@ -38,15 +40,16 @@ class Result:
     Attributes:
         overhead: Bytes that each running task needs for writing, besides its own buffers.
         at_end: Bytes that finishing the output needs, after the tasks.
+        stored: None for a result in memory.
     """
 
     def __init__(
         self, group: ResultGroup, options: Options, request: Request, *, labelled: bool, several: bool
     ) -> None:
         self.options, self._labelled, self._several = options, labelled, several
-        self._group = replace(group, arrays=_side_by_side(group.arrays))
+        self._group = replace(group, arrays=_side_by_side(_coloured(group, options.colormap)))
         self.nbytes = sum(array.nbytes for array in group.arrays.values())
-        self._dims = {dim for array in group.arrays.values() for dim in array.frame.dims}
+        self.stored: StoredArrays | None = None
         self.overhead = self.at_end = 0
         self.sinks: dict[Hashable, Sink]
         self.output: ZarrOutput | MemoryOutput
@@ -57,24 +60,18 @@ class Result:
             self.sinks = {name: MemorySink(name, cells, remote) for name, cells in self.output.arrays.items()}
             return
         shapes = {name: [array.frame.sizes, array.dtype] for name, array in group.arrays.items()}
-        request, form = replace(request, settings={**request.settings, "result": shapes}), file_format(out)
-        output = FileOutput(out, request, form, self._group) if form else ZarrOutput(out, request)
-        self.output = output
-        self._layouts = {name: self._layout(array, output) for name, array in group.arrays.items()}
-        describe_group(output.template, self._group, self._layouts, options.compression)
-        self.sinks = {name: output.sink(str(name)) for name in group.arrays}
-        largest = max(math.prod(sink.shard) * sink.dtype.itemsize for sink in self.sinks.values())
+        request = replace(request, settings={**request.settings, "result": shapes})
+        self.stored = StoredArrays(self._group, options, request, out)
+        self.output, largest = self.stored.output, self.stored.largest_shard
+        self.sinks = {name: self._stored_sink(name) for name in group.arrays}
         self.overhead = write_overhead(largest)
-        self.at_end = 4 * largest + form.MEMORY if form else 0
+        self.at_end = 0 if self.stored.file_memory is None else 4 * largest + self.stored.file_memory
 
-    def _layout(self, array: ResultArray, output: ZarrOutput) -> tuple[Shape, Shape | None]:
-        frame = array.frame
-        others = {dim: None for dim in self._dims if dim not in frame.dims}
-        chunks = piece_lengths("chunks", self.options.chunks, frame, others)
-        shards = piece_lengths("shards", self.options.shards, frame, others)
-        # Each array's shard is the same share of it, so that all their shards cover about the same ground.
-        share = Fraction(array.nbytes, max(self.nbytes, 1))
-        return output.layout(frame.shape, array.dtype, chunks, shards, array.order, share=share)
+    def _stored_sink(self, name: Hashable) -> Sink:
+        assert self.stored is not None
+        sink, dims = self.stored.levels(name)[0], self._group.arrays[name].frame.dims
+        order = [dims.index(dim) for dim in self.stored.group.arrays[name].frame.dims]
+        return sink if order == sorted(order) else TransposedSink(sink, order)
 
     def write_only(self, boxes: Mapping[Hashable, Sequence[Box]], fills: Mapping[Hashable, Any]) -> bool:
         """Promise that each stored array has its fill outside its `boxes`, which are whole shards.
@@ -82,21 +79,24 @@ class Result:
         Returns whether the other shards can be left out. In Zarr v2, xarray takes a fill value for nodata, so there
         the fill must be the one that the array has anyway.
         """
-        output = self.output
-        assert isinstance(output, ZarrOutput)
+        assert self.stored is not None
+        output = self.stored.output
         for name, fill in fills.items():
             usual = zarr.open_array(output.template.store, path=str(name)).fill_value or 0
             if self.options.zarr_format == 2 and not np.array_equal(fill, usual, equal_nan=True):
                 return False
-        shards = {
-            str(n): [at for box in some for at in tiles_touching(box, self.sinks[n].shard)]
-            for n, some in boxes.items()
-        }
+        shards = {}
+        for name, some in boxes.items():
+            sink = self.sinks[name]
+            touched = [at for box in some for at in tiles_touching(box, sink.shard)]
+            shards[str(name)] = (
+                list(map(sink.as_stored, touched)) if isinstance(sink, TransposedSink) else touched
+            )
         if not output.leave_out_all_but(shards):
             return False
         if self.options.zarr_format == 3:
-            describe_group(output.template, self._group, self._layouts, self.options.compression, fills)
-        self.sinks = {name: output.sink(str(name)) for name in self.sinks}
+            self.stored.describe(fills)
+        self.sinks = {name: self._stored_sink(name) for name in self.sinks}
         return True
 
     def describe(self) -> dict[str, object]:
@@ -105,7 +105,10 @@ class Result:
         for name, array in self._group.arrays.items():
             sizes = ", ".join(f"{dim}: {n}" for dim, n in array.frame.sizes.items())
             shards = f" in shards of {self.sinks[name].shard}" if self.options.out else ""
-            rows[f"result {name!r}" if self._several else "result"] = f"({sizes}) {array.dtype}{shards}"
+            title = f"result {name!r}" if self._several or name not in self._group.data else "result"
+            rows[title] = f"({sizes}) {array.dtype}{shards}"
+        if self.stored is not None and self.options.overviews:
+            rows["overviews"] = f"{len(self.stored.steps)}, by {self.options.overviews}"
         return rows
 
     def run(self, stages: Sequence[Stage], scratch: Scratch | None = None) -> Any:
@@ -115,16 +118,35 @@ class Result:
 
     def for_user(self) -> Any:
         if not isinstance(self.output, MemoryOutput):
-            names = [str(name) for name in self._group.arrays]
+            names = [str(name) for name in self._group.data]
             return opening.open(self.output.location, names if self._several else names[0])
-        cells: dict[Hashable, Any] = dict(self.output.arrays)
+        cells: dict[Hashable, Any] = {name: self.output.arrays[name] for name in self._group.data}
         if self._labelled:
-            for name, array in self._group.arrays.items():
+            for name, array in self._group.data.items():
                 nodata = {} if array.nodata is None else {"_FillValue": array.dtype.type(array.nodata)}
                 cells[name] = array.frame.dress(cells[name], name, array.attrs | nodata)
+                if array.masked:
+                    cells[name].coords[MASK] = self._group.arrays[MASK].frame.dims, self.output.arrays[MASK]
         if not self._several:
             return next(iter(cells.values()))
-        return xr.Dataset(cells, attrs=dict(self._group.attrs)) if self._labelled else cells
+        if not self._labelled:
+            return cells
+        dataset = xr.Dataset(cells, attrs=dict(self._group.attrs))
+        coords = with_bound_variables(dict(dataset.coords.variables))
+        return dataset.assign_coords(coords) if len(coords) > len(dataset.coords) else dataset
+
+
+def _coloured(group: ResultGroup, colormap: Mapping[int, Any] | None) -> dict[Hashable, ResultArray]:
+    """The arrays, with `colormap` on those of integers or booleans."""
+    if colormap is None:
+        return dict(group.arrays)
+    if not (classes := {name: array for name, array in group.data.items() if array.dtype.kind in "biu"}):
+        kinds = sorted({str(array.dtype) for array in group.data.values()})
+        raise ValueError(
+            f"colormap is for classes, but the result is {' and '.join(kinds)}. Make it integers."
+        )
+    attrs = {meaning.COLORMAP: meaning.as_text(colormap)}
+    return {**group.arrays, **{name: replace(a, attrs=a.attrs | attrs) for name, a in classes.items()}}
 
 
 def _allocate(array: ResultArray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, product
@@ -16,6 +16,16 @@ def next_step(voxel: Sequence[float]) -> Shape:
     finest = tuple(2 if math.isclose(size, min(voxel), rel_tol=1e-3) else 1 for size in voxel)
     doubled = [size * f for size, f in zip(voxel, finest, strict=True)]
     return (2,) * len(voxel) if max(voxel) / min(voxel) < max(doubled) / min(doubled) else finest
+
+
+def usual_steps(voxel: Mapping[int, float], ndim: int) -> Iterator[Shape]:
+    """Step after step, without end, given the size of a voxel along each axis that shrinks."""
+    sizes = list(voxel.values())
+    while True:
+        step = next_step(sizes)
+        by_axis = dict(zip(voxel, step, strict=True))
+        yield tuple(by_axis.get(axis, 1) for axis in range(ndim))
+        sizes = [size * factor for size, factor in zip(sizes, step, strict=True)]
 
 
 def magnify(box: Box, factors: Sequence[int]) -> Box:

@@ -1,15 +1,22 @@
 """`tw.open`: telling formats apart by their contents, whatever the suffix."""
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import xarray as xr
 
 from tilewise.runtime.budget import whole_number
+from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats import known
+from tilewise.storage.formats.members import Members
 from tilewise.storage.formats.pyramids.levels import NoSuchLevel
+from tilewise.storage.formats.tiff import reading as tiff
 from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.ranges import remote_bytes
+
+_MOST_LISTED = 40
 
 
 def open(
@@ -22,53 +29,110 @@ def open(
     """Open a file or store lazily, with its coordinates and CRS.
 
     Args:
-        path: Zarr (an array, an xarray group, OME-Zarr, a webknossos layer), NetCDF, GeoTIFF, TIFF or `.npy`.
-            Zarr may also be at an `s3://` or `http(s)://` URL.
-        variable: The variable to take, where there are several. A list of names gives a `Dataset`.
+        path: Zarr, OME-Zarr, webknossos, N5, NetCDF, HDF5, TIFF, NIfTI, MRC, PNG, JPEG, `.npy`, or any raster that
+            GDAL reads. Zarr, N5 and TIFF may also be at an `s3://`, `gs://` or `http(s)://` URL.
+        variable: The variable, series, layer or well to take, where there are several; in HDF5 or N5, its path.
+            A list of names gives a `Dataset`.
         level: The level of a pyramid; 0 is the finest.
         storage_options: For URLs: `endpoint`, `region`, `anonymous`, `profile`, `key`, `secret`, `token`,
-            `timeout`.
+            `requester_pays`, `timeout`.
 
     Returns:
         A lazy `xarray.DataArray`, or a `Dataset` for a list of names.
     """
     location = Location.of(path, storage_options)
     found = read_all(location, whole_number("level", level, 0))
+    if variable is None:
+        return found if isinstance(found, xr.DataArray) else _only(found, location)
+    several = not isinstance(variable, str | int)
+    wanted = list(variable) if several else [variable]
     if isinstance(found, xr.DataArray):
-        if variable is None:
-            return found
         # A file of one unnamed array takes whatever name it is asked for.
-        names = [variable] if isinstance(variable, str) else list(variable)
-        found = {found.name or (names[0] if names else None): found}
-    return _select(found, variable, location)
+        found = {found.name or (wanted[0] if wanted else None): found}
+    if unknown := [name for name in wanted if name not in found]:
+        message = f"{location} has no variable {unknown[0]!r}. It has {_listed(found)}."
+        if not isinstance(found, Members) or found.kind != tiff.SERIES or len(wanted) > 1:
+            raise ValueError(message)
+        warn_user(f"{message} The first was opened.")  # As any name did before a series could be chosen.
+        found = {unknown[0]: next(iter(found.values()))}
+    with _naming(location):
+        return _together(found, wanted) if several else found[variable]
 
 
 def read_all(location: Location, level: int = 0) -> Any:
-    """A `DataArray`, or a `Dataset` or dict of all that `location` holds."""
-    is_file = location.local is not None and location.local.is_file()
+    """A `DataArray`, or a `Dataset` or mapping of all that `location` holds."""
+    if location.local is None:
+        return _read_remote(location, level)
     for form in known.OPENED:
         if form.recognises(location):
-            try:
+            with _naming(location):
                 return form.open(location, level)
-            except Exception as error:
-                # A library's own error seldom names the file.
-                if is_file and not isinstance(error, NoSuchLevel | ModuleNotFoundError | PermissionError):
-                    raise OSError(f"{location} cannot be read: {error}") from error
-                raise
     fault = "in an unknown format" if location.path.stat().st_size else "empty"
     raise ValueError(f"{location} is {fault}. tilewise opens {known.NAMES}.")
 
 
-def _select(found: Any, variable: Any, location: Location) -> Any:
+def _read_remote(location: Location, level: int) -> Any:
+    """A server answers in all sorts of ways when asked for a store as if it were a file."""
+    start, failure = None, None
+    try:
+        start = None if location.is_top else remote_bytes(location, slice(0, 16))
+    except TimeoutError:
+        raise
+    except OSError as error:
+        failure = error
+    if start and start.startswith(tiff.SIGNATURES):
+        with _naming(location):
+            return tiff.open(location, level)
+    try:
+        return known.STORES.open(location, level)
+    except (FileNotFoundError, PermissionError):
+        if failure is not None and not isinstance(failure, PermissionError):
+            raise failure from None
+        if start and not start.lstrip().startswith(b"<"):  # A folder's page is HTML.
+            raise ValueError(
+                f"{location} is not a TIFF, and other files are read only from disk. Download it."
+            ) from None
+        raise
+
+
+@contextmanager
+def _naming(location: Location) -> Iterator[None]:
+    """A library's own error seldom names the file."""
+    try:
+        yield
+    except (NoSuchLevel, ModuleNotFoundError, PermissionError, TimeoutError, Warning):
+        raise
+    except Exception as error:
+        if location.local is not None and not location.local.is_file():
+            raise
+        if isinstance(error, OSError) and str(error).startswith(location.url):
+            raise
+        raise OSError(f"{location} cannot be read: {error}") from error
+
+
+def _listed(found: Any) -> str:
     names: list[Hashable] = list(found)
-    if variable is None:
-        if len(names) != 1:
-            fix = f" Choose one, as in variable={names[0]!r}, or a list of them." if names else ""
-            raise ValueError(f"{location} has {len(names)} data variables: {names}.{fix}")
-        return found[names[0]]
-    wanted = [variable] if isinstance(variable, str) else list(variable)
-    if unknown := [name for name in wanted if name not in found]:
-        raise ValueError(f"{location} has no variable {unknown[0]!r}. It has {names}.")
-    if isinstance(variable, str):
-        return found[variable]
-    return found[wanted] if isinstance(found, xr.Dataset) else xr.Dataset({n: found[n] for n in wanted})
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return f"{names[:_MOST_LISTED]}{more}"
+
+
+def _only(found: Any, location: Location) -> xr.DataArray:
+    members = found if isinstance(found, Members) else Members({})
+    first = members.default or next(iter(found), None)
+    has = f"{location} has {len(found)} {members.kind}: {_listed(found)}."
+    if len(found) != 1 and members.default is None:
+        raise ValueError(
+            has + (f" Choose one, as in variable={first!r}, or a list of them." if len(found) else "")
+        )
+    if members.doubtful:
+        stacked = " 'all' stacks them." if "all" in members else ""
+        warn_user(f"{has} The first was opened; choose one, as in variable={first!r}.{stacked}")
+    with _naming(location):
+        return found[first]
+
+
+def _together(found: Any, names: list[Any]) -> xr.Dataset:
+    if isinstance(found, xr.Dataset):
+        return found[names]
+    joined = found.together(names) if isinstance(found, Members) and found.together else None
+    return xr.Dataset({name: found[name] for name in names}) if joined is None else joined

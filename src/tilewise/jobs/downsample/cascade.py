@@ -40,6 +40,7 @@ class Cascade:
         sinks: One for each level, the source's first: None, unless it is to be copied. A level may be
             smaller than its blocks would make it. Unless it is the last, it must be a `Source` too.
         finds_largest: Whether each task that copies the source returns its `largest` value.
+        copyable: Whether the source is there from the start, and may be copied to scratch. Else a stage writes it.
     """
 
     source: Source
@@ -48,6 +49,11 @@ class Cascade:
     sinks: tuple[Any, ...]
     reduction: Reduction
     finds_largest: bool = False
+    copyable: bool = True
+
+    @classmethod
+    def copying(cls, source: Source, sink: Any, cells: Box | None = None) -> "Cascade":
+        return cls(source, whole(source.shape) if cells is None else cells, (), (sink,), Reduction("nearest"))
 
     def part(self, start: int, count: int) -> "Cascade":
         """`count` steps from level `start`, once that is stored."""

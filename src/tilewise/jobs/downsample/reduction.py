@@ -19,6 +19,8 @@ class Reduction:
     method: str
     #: A value of the data's dtype, or None. NaN is left out in any case.
     ignore: Any = None
+    #: Whether cells that the source's mask hides are left out too.
+    masking: bool = True
 
     @classmethod
     def of(cls, variable: Variable, method: Any, ignore: Any, what: str = "The data") -> "Reduction":
@@ -43,7 +45,7 @@ class Reduction:
         if by_nodata:
             return cls(method, variable.held_nodata)
         if ignore is None:
-            return cls(method)
+            return cls(method, masking=False)
         if not isinstance(ignore, numbers.Real | np.bool_):
             raise TypeError(f'ignore must be one number, "nodata" or None, not {ignore!r}.')
         if (value := held_by(dtype, ignore)) is None:

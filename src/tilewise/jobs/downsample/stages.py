@@ -49,7 +49,10 @@ def plan_work(cascades: Sequence[Cascade], options: Options, name: str, at_end: 
     """Cut each cascade into stages that fit the budget. `at_end` is what finishing the output needs."""
     cascades, copies = [cascade for cascade in cascades if box_size(cascade.cells)], Copies(options)
     # A source whose chunks are too large for the budget needs only what its copy would.
-    heavy = [is_heavy([c.source]) and can_copy(c.source) and options.scratch is not False for c in cascades]
+    heavy = [
+        c.copyable and is_heavy([c.source]) and can_copy(c.source) and options.scratch is not False
+        for c in cascades
+    ]
     needs = [_least(_over_copy(c, None) if large else c) for c, large in zip(cascades, heavy, strict=True)]
     budget = settle_budget(options.memory, max([at_end, *needs]))
     stages, source_bytes, decoded = [], 0, 0
@@ -58,10 +61,17 @@ def plan_work(cascades: Sequence[Cascade], options: Options, name: str, at_end: 
         run = _deepest(cascade, 0, budget, options)
         decodes = run.nesting.times_decoded if cascade.source.array is None else 1.0
         unsuited = decodes > MOST_DECODES or run.memory > budget
-        if unsuited and can_copy(cascade.source) and copies.allows(decodes, [cascade.source], size):
+        if (
+            unsuited
+            and cascade.copyable
+            and can_copy(cascade.source)
+            and copies.allows(decodes, [cascade.source], size)
+        ):
             cascade, decodes = _over_copy(cascade, partial(copies.copy, holds=number)), 1.0
             run = _deepest(cascade, 0, budget, options)
-        source_bytes, decoded, start = source_bytes + size, decoded + round(size * decodes), 0
+        if cascade.copyable:
+            source_bytes, decoded = source_bytes + size, decoded + round(size * decodes)
+        start = 0
         while True:
             title, tasks = f"{name}, from level {start}" if start else name, run.nesting.tasks
             stages.append(

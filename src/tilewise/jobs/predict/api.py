@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from tilewise.engine.options import Options, Shared
+from tilewise.engine.options import OF_ARRAYS, Options, SharedByArrays
 from tilewise.engine.plans import job
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.predict.planning import Prediction
@@ -32,7 +32,7 @@ def predict(
     fill: Any = None,
     dtype: Any = None,
     name: str = "prediction",
-    **shared: Unpack[Shared],
+    **shared: Unpack[SharedByArrays],
 ) -> Any:
     """Run a model over windows, and put its outputs back on the source's coordinates.
 
@@ -47,7 +47,7 @@ def predict(
         prepare: Turns a `Batch` into the model's input.
         device: For a `torch.nn.Module`. Default: where its parameters are.
         dims: Names of the output's axes after the batch axis. Default: found by their lengths.
-        scale: OutputGeometry cells for each source cell, such as 2 or 1/16; or a dict by dimension.
+        scale: Output cells for each source cell, such as 2 or 1/16; or a dict by dimension.
         anchor: By dimension, "first", "last" or "next": where a window's one cell is stamped, instead of at
             its centre.
         expand: Repeat a value per window over the window's cells.
@@ -59,12 +59,12 @@ def predict(
         dtype: Of the result. Integers round half to even; a value that does not fit is an error.
         name: Of the result.
         **shared: `out`, `storage_options`, `chunks`, `shards`, `compression`, `zarr_format`, `if_exists`, `tag`,
-            `executor`, `workers`, `memory`, `scratch` and `progress`.
+            `executor`, `workers`, `memory`, `scratch`, `overviews`, `colormap` and `progress`.
 
     Returns:
         xarray for an xarray source, a path or `out`; otherwise NumPy. Several outputs give a `Dataset` or a dict.
     """
-    options, placement = Options.of(shared), require_windows(windows)._placement
+    options, placement = Options.of(shared, OF_ARRAYS), require_windows(windows)._placement
     settings = Settings(placement, dims, scale, anchor, expand, blend, finish, mask, fill, dtype, name)
     if prepare is not None and not callable(prepare):
         raise TypeError(f"prepare must be a function of a Batch, not {prepare!r}.")

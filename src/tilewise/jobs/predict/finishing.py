@@ -45,6 +45,12 @@ class Finisher:
         self.nodata = None if settings.fill is None and self.dtype.kind != "f" else self.fill.item()
         self._mask = settings.mask
         if self._mask is not None:
+            # A raster's one band, say, does not keep its mask from serving a result without bands.
+            own = zip(self._mask.dims, self._mask.source.shape, strict=True)
+            used = {*self.sizes, *geometry.placement.dims}
+            self._mask = Mask(
+                self._mask.source, tuple(dim if n > 1 or dim in used else None for dim, n in own)
+            )
             self._check_mask(self._mask)
         #: Whether blended cells are already the result's, but for the fill.
         self.keeps_values = self._finish is None and blended == self.dtype

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.coords.bands import CHANNEL_COORDINATES
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import Move, regrid
 from tilewise.coords.windowed import WINDOW, frame_of_windows
@@ -181,7 +182,7 @@ class OutputGeometry:
 
     def frame(self, sizes: dict[Hashable, int]) -> Frame:
         """The labels of a result with these dimensions, which `finish` may have changed."""
-        source = self.placement.frame
+        source = self.placement.frame.without(CHANNEL_COORDINATES)
         others = {dim: n for dim, n in sizes.items() if dim not in (*self.stitched_axes, *self._has)}
         new = {dim: n for dim, n in others.items() if dim in self.new or source.sizes.get(dim) != n}
         if self.per_point:
@@ -201,7 +202,7 @@ class OutputGeometry:
             )
             if geotiff:
                 raise ValueError(f"A GeoTIFF needs an affine transform. {message}")
-            if source.grid_mapping is not None:
+            if source.has_crs:
                 warn_user(message)
 
     def _point_frame(self, sizes: dict[Hashable, int], new: dict[Hashable, int]) -> Frame:
@@ -217,6 +218,7 @@ class OutputGeometry:
             else:  # The point itself, which for an even size is half a cell past the window's middle.
                 point = self._centre(dim) if dim in self._anchor else placement.size[column] // 2
                 cells[dim] = origins + point
-        kept = [dim for dim in placement.frame.dims if dim in cells or (dim in sizes and dim not in new)]
-        frame = frame_of_windows(regrid(placement.frame, kept, {}), np.arange(len(placement)), cells, offsets)
+        source = placement.frame.without(CHANNEL_COORDINATES)
+        kept = [dim for dim in source.dims if dim in cells or (dim in sizes and dim not in new)]
+        frame = frame_of_windows(regrid(source, kept, {}), np.arange(len(placement)), cells, offsets)
         return Frame({f"{d}_offset" if d in offsets else d: n for d, n in sizes.items()}, frame.coords)

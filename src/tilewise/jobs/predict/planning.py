@@ -14,6 +14,7 @@ from tilewise.engine.plans import Job, Plan
 from tilewise.engine.results import Result, earlier_settings
 from tilewise.engine.stages import Stage, filled, peak_memory
 from tilewise.jobs.batches.batch import Batch
+from tilewise.jobs.downsample.overviews import overview_stages
 from tilewise.jobs.predict.assembly import Signature, StitchedOutput, signature_of, stitched_outputs
 from tilewise.jobs.predict.budget import Scheduler
 from tilewise.jobs.predict.canvas import PIECE
@@ -27,8 +28,8 @@ from tilewise.jobs.windows.reader import WindowReader
 from tilewise.jobs.windows.routes import as_if_copied, copyable, direct_reader, heavy, rerouted
 from tilewise.models.runner import Outputs
 from tilewise.runtime.budget import require_fits
-from tilewise.storage.formats import geotiff
 from tilewise.storage.formats.known import file_format
+from tilewise.storage.formats.rasters import geotiff
 from tilewise.storage.formats.zarr.groups import ResultGroup
 from tilewise.storage.sources.base import locations_of
 from tilewise.storage.sources.cache import BlockCache, Cached
@@ -147,11 +148,12 @@ class Prediction:
         stage = Stage(
             "predict", plan.tasks(), worker, plan.count, computed, "windows", plan.memory, serial=not remote
         )
-        stages = [*copies.stages, stage]
+        own = [stage, *overview_stages(result)]
+        stages = [*copies.stages, *own]
 
         def run() -> Any:
             with nullcontext() if remote else model.runner.ready():
-                return result.run([stage]) if first_from else result.run(stages, copies.scratch)
+                return result.run(own) if first_from else result.run(stages, copies.scratch)
 
         def describe() -> Plan:
             again = computed - len(windows)
@@ -189,6 +191,9 @@ class Prediction:
         group = ResultGroup({output.name: output.array() for output in stitched}, {})
         result = Result(group, options, request, labelled=data.labelled, several=signature[0][0] is not None)
         only = leave_out_empty_shards(stitched, result)
+        overview_stages(
+            result
+        )  # It refuses shards that its budget cannot hold, while smaller ones can be tried.
         outputs = self._batch_size * sum(math.prod(shape) * kind.itemsize for _, shape, kind in signature)
         # Batches being cut, in use and prepared; outputs from planning, in use, and being converted.
         held = 3 * self._batch + (3 + self._model.runner.ahead + remote) * outputs + min(PIECE, 8 * outputs)

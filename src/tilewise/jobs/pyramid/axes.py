@@ -3,40 +3,25 @@
 import math
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from tilewise.coords.affine import cell_size
 from tilewise.coords.frame import Frame
-from tilewise.coords.positions import is_regular, regular_step
+from tilewise.coords.rulers import KINDS, Named, Ruler, letter_of, ruler_of
+from tilewise.coords.units import comparable, unit_name
 from tilewise.engine.arguments import is_sequence
 from tilewise.geometry.boxes import Box, Shape, box_shape, shrink
-from tilewise.geometry.levels import next_step
+from tilewise.geometry.levels import usual_steps
 from tilewise.jobs.downsample.reduction import check_block
 from tilewise.runtime.budget import whole_number
-from tilewise.storage.formats.pyramids.levels import KINDS, Multiscale, PyramidAxis
-from tilewise.storage.formats.pyramids.units import METERS, unit_name
+from tilewise.storage.formats.pyramids.levels import Multiscale, PyramidAxis
 
 MAX_LEVELS = 32
-
-# tifffile calls a pixel's colours "s", for samples.
-_BY_NAME = {"t": "t", "time": "t", **dict.fromkeys(("c", "s", "band", "bands", "channel", "channels"), "c")}
-
-#: The source's dimension for each of t, c, z, y and x that it has, in the source's order.
-Named = dict[str, Hashable]
-
-
-def _recognised(frame: Frame, dim: Hashable) -> str | None:
-    index = frame.index(dim)
-    dated = index is not None and (index.dtype.kind in "mM" or index.attrs.get("axis") == "T")
-    return (frame.direction(dim) or "").lower() or _BY_NAME.get(str(dim).lower(), "t" if dated else None)
 
 
 def name_axes(frame: Frame, axes: Any, like: Multiscale | None) -> tuple[Frame, Named]:
     """Dimensions whose names do not tell what they are get their letters as names. Labels follow `like`."""
-    known = [_recognised(frame, dim) for dim in frame.dims]
+    known = [letter_of(frame, dim) for dim in frame.dims]
     if axes is not None:
         letters = [str(letter).lower() for letter in axes] if isinstance(axes, str | Sequence) else []
         if len(letters) != len(frame.dims) or len(set(letters) & set(KINDS)) < len(letters):
@@ -91,18 +76,6 @@ def per_axis(name: str, value: Any, named: Named) -> dict[str, Any]:
     return dict(zip(spatial, value, strict=True))
 
 
-@dataclass(frozen=True)
-class Ruler:
-    """Cell `i` is centred at `start + i * step`. The layouts take no falling axis, so that one is `flipped`."""
-
-    step: float = 1.0
-    start: float = 0.0
-    unit: str | None = None
-    flipped: bool = False
-    #: Whether `voxel_size` took the place of the coordinate.
-    overruled: bool = False
-
-
 Rulers = dict[str, Ruler]
 
 
@@ -110,7 +83,7 @@ def rulers(frame: Frame, named: Named, voxel_size: Any, units: Any) -> Rulers:
     sizes, unit_texts = per_axis("voxel_size", voxel_size, named), per_axis("units", units, named)
     found = {}
     for letter, dim in named.items():
-        ruler = _from_coordinate(frame, dim, KINDS[letter])
+        ruler = ruler_of(frame, dim, KINDS[letter])
         if letter in sizes:
             size = sizes[letter]
             if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 0 < float(size) < math.inf:
@@ -133,21 +106,6 @@ def rulers(frame: Frame, named: Named, voxel_size: Any, units: Any) -> Rulers:
     return found
 
 
-def _from_coordinate(frame: Frame, dim: Hashable, kind: str) -> Ruler | None:
-    """None for a spatial axis that no ruler describes. Other coordinates are stored whole in any case."""
-    if (index := frame.index(dim)) is None or kind == "channel":
-        return Ruler()
-    values = index.values
-    if kind == "time" and values.dtype.kind in "mM" and len(values) > 1 and is_regular(values):
-        return Ruler(abs(float((values[1] - values[0]) / np.timedelta64(1, "s"))) or 1.0, unit="second")
-    if values.dtype.kind not in "iuf":
-        return Ruler() if kind == "time" else None
-    if (step := regular_step(values) if len(values) > 1 else cell_size(frame, dim) or 1.0) is None:
-        return Ruler() if kind == "time" else None
-    start = float(values[0]) * math.copysign(1, step)
-    return Ruler(abs(step), start + 0.0, unit_name(index.attrs.get("units"), kind), step < 0)
-
-
 def choose_steps(
     pyramid: Multiscale, cells: Box, chunk: Shape, named: Named, factors: Any, levels: int | None
 ) -> list[Shape]:
@@ -162,15 +120,12 @@ def choose_steps(
     else:
         steps, fixed = [], None if factors is None else _step(axes, named, factors)
         moving = [a for a in spatial if (fixed or box_shape(cells))[a] > 1] or spatial
-        known = all(axes[a].unit in METERS for a in moving)
-        voxel = [abs(last.scale[a]) * (METERS[str(axes[a].unit)] if known else 1) for a in moving]
-        box = cells
+        sizes = comparable([abs(last.scale[a]) for a in moving], [axes[a].unit for a in moving])
+        box, usual = cells, usual_steps(dict(zip(moving, sizes, strict=True)), len(axes))
         while len(steps) < (MAX_LEVELS - 1 if count is None else count):
             if count is None and all(box_shape(box)[a] <= chunk[a] for a in moving):
                 break
-            doubled = dict(zip(moving, next_step(voxel), strict=True))
-            steps.append(fixed or tuple(doubled.get(a, 1) for a in range(len(axes))))
-            voxel = [size * doubled[a] for size, a in zip(voxel, moving, strict=True)]
+            steps.append(fixed or next(usual))
             box = shrink(box, steps[-1])
     for step in steps:
         check_block(step, box_shape(cells))

@@ -7,13 +7,13 @@ import numpy as np
 from zarr.codecs import TransposeCodec
 
 from tilewise.coords.frame import Frame
+from tilewise.coords.rulers import Named
 from tilewise.engine.arguments import piece_lengths
 from tilewise.engine.options import Options
 from tilewise.geometry.boxes import Box, Shape, box_shape, grow, stops
-from tilewise.jobs.pyramid.axes import Named
 from tilewise.jobs.pyramid.placing import NewPyramid
 from tilewise.storage.formats.pyramids import webknossos
-from tilewise.storage.formats.zarr.layout import compressors
+from tilewise.storage.formats.zarr.layout import NESTED_KEYS, compressors
 from tilewise.storage.outputs.base import Output
 
 #: Cells in a default chunk: 512² or 64³, which a viewer can fetch one by one. webknossos reads 32³.
@@ -21,11 +21,18 @@ _CHUNK_CELLS, _WEBKNOSSOS_CHUNK = 2**18, 32
 
 
 class LevelLayouts:
-    """For the levels of `new`. `chunk` is the default, if the pyramid has one already."""
+    """For the levels of `new`. `chunk` is the default, if the pyramid has one already. `fill` is Zarr's."""
 
     def __init__(
-        self, new: NewPyramid, dtype: np.dtype, options: Options, dims: Named, chunk: Shape | None = None
+        self,
+        new: NewPyramid,
+        dtype: np.dtype,
+        options: Options,
+        dims: Named,
+        chunk: Shape | None = None,
+        fill: Any = 0,
     ) -> None:
+        self._fill = fill
         pyramid, shape = new.pyramid, stops(new.cells[0])
         self._pyramid, self._dtype, self._compression = pyramid, dtype, options.compression
         spatial = pyramid.spatial
@@ -49,15 +56,28 @@ class LevelLayouts:
         """The keywords of `zarr.create_array` for the level that holds `cells`."""
         shape, chunks, pyramid = stops(cells), dict(enumerate(self.chunk)), self._pyramid
         chunk, shard = output.layout(shape, self._dtype, chunks, self._shards, self._order)
-        keywords = {"shape": shape, "dtype": self._dtype, "chunks": chunk, "shards": shard, "fill_value": 0}
+        keywords = {
+            "shape": shape,
+            "dtype": self._dtype,
+            "chunks": chunk,
+            "shards": shard,
+            "fill_value": self._fill,
+        }
         keywords["compressors"] = compressors(self._compression, pyramid.zarr_format)
         # webknossos wants x to vary fastest, and OME-Zarr wants nested chunk keys.
         backwards = pyramid.layout == webknossos.LAYOUT
         if pyramid.zarr_format == 2:
-            keys = {"name": "v2", "separator": "/"}
-            return keywords | {"order": "F" if backwards else "C", "chunk_key_encoding": keys}
+            return keywords | {"order": "F" if backwards else "C", "chunk_key_encoding": NESTED_KEYS}
         filters = [TransposeCodec(order=range(len(shape))[::-1])] if backwards else []
         return keywords | {"filters": filters, "dimension_names": pyramid.names}
+
+    def describe_mask(self, cells: Box, output: Output) -> dict[str, Any]:
+        """The same for that level's mask, which has its chunks and shards along the axes that they share."""
+        level, axes = self.describe(cells, output), self._pyramid.mask_axes or []
+        sizes = {
+            key: level[key] and tuple(level[key][a] for a in axes) for key in ("shape", "chunks", "shards")
+        }
+        return sizes | {"dtype": bool, "fill_value": False, "compressors": level["compressors"]}
 
 
 def _divisor(n: int, most: int) -> int:

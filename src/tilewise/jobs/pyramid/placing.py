@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from tilewise.coords.frame import Frame
+from tilewise.coords.rulers import KINDS, Named, Ruler
+from tilewise.coords.units import METERS
 from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, shrink, whole
-from tilewise.jobs.pyramid.axes import Named, Ruler, Rulers
+from tilewise.jobs.pyramid.axes import Rulers
 from tilewise.storage.formats.pyramids import ome, webknossos
-from tilewise.storage.formats.pyramids.levels import KINDS, Level, Multiscale, PyramidAxis
-from tilewise.storage.formats.pyramids.units import METERS
+from tilewise.storage.formats.pyramids.levels import Level, Multiscale, PyramidAxis
 from tilewise.storage.stores.location import Location
 
 
@@ -36,7 +37,7 @@ class NewPyramid:
         levels, cells = list(self.pyramid.levels), list(self.cells)
         for step in steps:
             if self.dataset is None:
-                place = ome.next_location(self.pyramid.location, levels)
+                place = ome.next_location(self.pyramid, levels)
             else:
                 place = self.dataset.next_location(self.pyramid, levels[-1], step)
             levels.append(levels[-1].coarser(place, step))

@@ -35,7 +35,7 @@ from tilewise.jobs.transform.writer import Encoding, TableWriter
 from tilewise.jobs.windows.api import Windows
 from tilewise.runtime.budget import format_size, whole_number
 from tilewise.storage.columns.write import CHECKPOINT, Checkpoint
-from tilewise.storage.formats.known import file_format
+from tilewise.storage.formats.known import REFUSED_FOR_STORES
 from tilewise.storage.outputs.zarr import ZarrOutput
 from tilewise.storage.stores.location import Location
 
@@ -81,7 +81,7 @@ def transform(
         raise TypeError(
             f"fn must be a function or None, not {type(fn).__name__}. The order is fn, samples, out."
         )
-    if out is None or file_format(Location.of(out)):
+    if out is None or Location.of(out).name.lower().endswith(REFUSED_FOR_STORES):
         raise ValueError(f'A table is a Zarr store, so out must be a path such as "train.zarr", not {out!r}.')
     if batched and fn is None:
         raise ValueError("batched=True describes fn, which is None. Leave it out.")
@@ -97,7 +97,7 @@ def transform(
     fields = None if schema is None else parse_schema(schema)
     if fn is None and fields is None and isinstance(samples, TypedSamples):
         fields = samples._fields
-    hints = field_hints(samples) if fn is None else {}
+    hints = field_hints(samples) if fn is None else getattr(fn, "_field_hints", {})
     one_each = bool(one_to_one) or (fn is None and not skip)
     if fn is None and isinstance(samples, Windows):
         fn = _named

@@ -12,7 +12,8 @@ from typing import Any, Self
 import numpy as np
 import xarray as xr
 
-from tilewise.engine.arguments import extents, fitting_value, one_of, per_windowed, whole_numbers
+from tilewise.coords.frame import Frame
+from tilewise.engine.arguments import extents, fitting_value, is_sequence, one_of, per_windowed, whole_numbers
 from tilewise.engine.copying import Copies
 from tilewise.engine.display import Summarised
 from tilewise.engine.inputs import Input, take_input
@@ -26,6 +27,7 @@ from tilewise.jobs.windows.members import join_members
 from tilewise.jobs.windows.placement import Placement
 from tilewise.jobs.windows.reader import WindowReader
 from tilewise.jobs.windows.routes import Route, direct_reader, in_own_order, rerouted
+from tilewise.runtime.warning import warn_user
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import BlockCache
 
@@ -164,6 +166,8 @@ def windows(
     else:
         source = take_input(data)
         sizes = extents("size", size, source.frame)
+    if not isinstance(size, Mapping) and not is_sequence(size):
+        sizes = _without_flat(sizes, source.frame, edge, at)
     frame, dims = source.frame, tuple(sizes)
     if not dims:
         raise ValueError(f"size={size!r} names no dimension. Choose from {list(frame.dims)}.")
@@ -192,6 +196,20 @@ def windows(
         scattered=None if at is None else _origins_at(at, dims, grid),
     )
     return Windows(source, _select(placement, where, min_fraction), isinstance(data, xr.Dataset))
+
+
+def _without_flat(sizes: dict[Hashable, int], frame: Frame, edge: str, at: Any) -> dict[Hashable, int]:
+    """One number for the size leaves out a spatial dimension of length 1, such as the sea surface's depth."""
+    longer = {dim: size for dim, size in sizes.items() if frame.sizes[dim] != 1 or size == 1}
+    if longer == sizes or len(longer) < 2:
+        return sizes
+    if at is not None:
+        return longer if np.shape(at)[1:] == (len(longer),) else sizes
+    if edge != "pad":
+        return longer
+    flat = [dim for dim in sizes if dim not in longer]
+    warn_user(f"Windows are padded along {flat}, of length 1. Give size={longer} to leave that whole.")
+    return sizes
 
 
 def _strides(source: Input, sizes: dict[Hashable, int], overlap: Any, stride: Any) -> dict[Hashable, int]:

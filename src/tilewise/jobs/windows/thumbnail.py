@@ -26,7 +26,7 @@ def north_is_last(frame: Frame, rows: Hashable) -> bool:
     index = frame.index(rows)
     if index is None or index.dtype.kind not in "iuf":
         return False
-    mapped = frame.grid_mapping is not None or str(index.attrs.get("units", "")).startswith("degree")
+    mapped = frame.has_crs or str(index.attrs.get("units", "")).startswith("degree")
     return (mapped or str(rows).lower() in ("lat", "latitude")) and bool(index[-1] > index[0])
 
 

@@ -1,15 +1,20 @@
 """What a format's module provides, and the table of those that tilewise opens or writes."""
 
 from collections.abc import Mapping
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any, Protocol
 
 import xarray as xr
 
-from tilewise.storage.formats import geotiff, netcdf, npy
-from tilewise.storage.formats.zarr import reading
-from tilewise.storage.formats.zarr.groups import ResultGroup
-from tilewise.storage.sources.zarr import ZarrArray
+from tilewise.storage.formats import mrc, nifti, npy, pictures
+from tilewise.storage.formats.files import FileRequest, Levels
+from tilewise.storage.formats.netcdf import reading as netcdf_reading
+from tilewise.storage.formats.netcdf import writing as netcdf
+from tilewise.storage.formats.rasters import geotiff
+from tilewise.storage.formats.rasters import reading as gdal
+from tilewise.storage.formats.tiff import ome_tiff
+from tilewise.storage.formats.tiff import reading as tiff
+from tilewise.storage.formats.zarr import reading as zarr_reading
 from tilewise.storage.stores.location import Location
 
 
@@ -21,28 +26,56 @@ class Format(Protocol):
         """Its lazy array, or its arrays by name. It raises `NoSuchLevel` for a level that is not there."""
 
 
-class FileFormat(Format, Protocol):
+class FileFormat(Protocol):
     """A format of one local file that jobs can write. It is filled from Zarr arrays once their tasks are done."""
 
     NAME: str
     #: Bytes that its library holds while writing.
     MEMORY: int
 
-    def check(self, group: ResultGroup) -> None:
-        """Refuse, before any work, what the format cannot hold."""
+    def recognises(self, location: Location) -> bool: ...
 
-    def write(self, out: Location, group: ResultGroup, cells: Mapping[Any, ZarrArray], record: str) -> None:
-        """Write the file block by block, with the job's `record` in it."""
+    def check(self, request: FileRequest) -> list[str]:
+        """Refuse, before any work, what cannot be written. Returns a warning for each thing that will be left out."""
+
+    def write(self, request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
+        """Write the file to `path`, block by block, with the job's `record`. Returns the sidecars that it needs."""
+
+    def sidecars(self, out: Path) -> list[Path]:
+        """The files that readers would take to describe `out`, which are stale once that is new."""
 
     def read_record(self, location: Location) -> str | None: ...
 
 
-NAMES = "Zarr, OME-Zarr, webknossos, NetCDF, GeoTIFF, TIFF and .npy"
+NAMES = (
+    "Zarr, OME-Zarr, webknossos, N5, NetCDF, HDF5, TIFF, NIfTI, MRC, PNG, JPEG and .npy, "
+    'and with "tilewise[geo]" installed any raster that GDAL reads'
+)
+STORES: Format = zarr_reading
 #: The first that recognises a location opens it.
-OPENED: tuple[Format, ...] = (geotiff, netcdf, npy, reading)
-#: By an output's suffix. Any other output is Zarr.
-WRITTEN: dict[str, FileFormat] = {".tif": geotiff, ".tiff": geotiff, ".nc": netcdf}
+OPENED: tuple[Format, ...] = (tiff, netcdf_reading, npy, nifti, mrc, pictures, STORES, gdal)
+#: By the end of an output's name, the first that matches. Any other output is Zarr.
+WRITTEN: dict[str, FileFormat] = {
+    **dict.fromkeys((".ome.tif", ".ome.tiff"), ome_tiff),
+    **dict.fromkeys((".tif", ".tiff"), geotiff),
+    **dict.fromkeys((".nii", ".nii.gz"), nifti),
+    ".nc": netcdf,
+    ".npy": npy,
+}
+#: A job that can only write Zarr refuses these, and warns of the rest below.
+REFUSED_FOR_STORES = (".tif", ".tiff", ".nc")
+#: Suffixes that would mislead on a Zarr store.
+OTHER_SUFFIXES = (
+    *WRITTEN,
+    *(".png", ".jpg", ".jpeg", ".jp2", ".gif", ".bmp", ".webp", ".svs", ".vrt", ".img", ".grib", ".grib2"),
+    *(".grb", ".h5", ".hdf5", ".hdf", ".nc4", ".cdf", ".mrc", ".nrrd", ".mha", ".n5", ".npz", ".zip"),
+    *(".csv", ".json", ".parquet", ".gpkg", ".geojson", ".shp", ".pt", ".pkl"),
+)
 
 
 def file_format(out: Location) -> FileFormat | None:
-    return WRITTEN.get(PurePath(out.name).suffix.lower())
+    form = next((form for suffix, form in WRITTEN.items() if out.name.lower().endswith(suffix)), None)
+    # The first release wrote Zarr under these names, and such a store is resumed or replaced as Zarr.
+    if form in (nifti, npy) and out.local and out.local.is_dir() and any(out.exist(["zarr.json", ".zgroup"])):
+        return None
+    return form

@@ -1,12 +1,21 @@
 """NumPy's `.npy` files."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import xarray as xr
 
+from tilewise.storage.formats.files import FileRequest, Levels, write_cells
 from tilewise.storage.formats.pyramids.levels import require_level
 from tilewise.storage.sources.arrays import MappedSource
-from tilewise.storage.sources.lazy import lazy_variable
+from tilewise.storage.sources.lazy import lazy_array
 from tilewise.storage.stores.location import Location
+
+NAME = ".npy"
+MEMORY = 0
+#: Attributes that only point to coordinates.
+_LINKS = ("coordinates", "grid_mapping")
 
 
 def recognises(location: Location) -> bool:
@@ -17,4 +26,48 @@ def open(location: Location, level: int) -> xr.DataArray:
     require_level(location, level, 1)
     mapped = np.load(location.path, mmap_mode="r")
     source = MappedSource(location.url, mapped.offset, mapped.shape, mapped.dtype, mapped.strides)
-    return xr.DataArray(lazy_variable(source, [f"dim_{axis}" for axis in range(mapped.ndim)]))
+    return lazy_array(source, [f"dim_{axis}" for axis in range(mapped.ndim)])
+
+
+def sidecars(out: Path) -> list[Path]:
+    """The format has no room for a job's record, so that is a hidden file, which names the version that it is for."""
+    return [Location.of(out).beside("record").path]
+
+
+def _version(path: Path) -> list[int]:
+    return [path.stat().st_size, path.stat().st_mtime_ns]
+
+
+def read_record(location: Location) -> str | None:
+    notes = location.beside("record")
+    found = notes.parent.get_json(notes.name) or {}
+    return found.get("record") if found.get("of") == _version(location.path) else None
+
+
+def check(request: FileRequest) -> list[str]:
+    _, array = request.only_array(f"A {NAME} file")
+    if array.dtype.hasobject or array.dtype.kind == "T":
+        raise ValueError(f"A {NAME} file cannot hold {array.dtype} without a pickle. Write Zarr.")
+    lacking = [
+        "the CRS" if n == array.frame.grid_mapping else f"the coordinate {n!r}" for n in array.frame.coords
+    ]
+    lacking += [
+        f"the attribute {name!r}"
+        for name in {**request.group.attrs, **array.stored_attrs()}
+        if name not in _LINKS
+    ]
+    return request.lacking(f"A {NAME} file", [*lacking, *request.mask])
+
+
+def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
+    name, array = request.only_array(f"A {NAME} file")
+    header = {
+        "descr": np.lib.format.dtype_to_descr(array.dtype),
+        "fortran_order": False,
+        "shape": array.frame.shape,
+    }
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        offset = file.tell()
+    write_cells(path, offset, cells[name][0], range(len(array.frame.dims)), array.dtype)
+    return {sidecars(request.out)[0]: json.dumps({"of": _version(path), "record": record}).encode()}

@@ -12,12 +12,14 @@ import numpy as np
 
 from tilewise.coords.fingerprint import differences
 from tilewise.geometry.boxes import Shape
+from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.journal import Found
 from tilewise.storage.formats.zarr.layout import choose_layout, require_writable, trimmed
 from tilewise.storage.outputs.values import KeptValues
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.locks import locked
+from tilewise.storage.stores.remote import is_web
 
 _RESUME_NOTE = 'The output is unfinished. Run the same job with if_exists="resume" to keep what is done.'
 _ROOT_FILES = (*journal.ROOTS.values(), ".zarray", ".zattrs")
@@ -49,7 +51,7 @@ class Output(ABC):
     """
 
     def __init__(self, location: Location, request: Request) -> None:
-        if location.url.startswith(("http://", "https://")):
+        if is_web(location.url):
             raise ValueError(f"{location} can only be read. Write to a local path or to s3://.")
         if request.if_exists == "replace" and location.local:
             _refuse_overlap(location.local.resolve(), request.sources)
@@ -95,6 +97,10 @@ class Output(ABC):
     def values(self) -> KeptValues:
         return KeptValues(self._folders()[0] / ".tilewise-values", self.resuming)
 
+    def _doubts(self) -> list[str]:
+        """Warnings to give before anything is written."""
+        return []
+
     def _begin(self) -> None:
         for folder in self._folders():
             if not self.resuming:
@@ -105,6 +111,8 @@ class Output(ABC):
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        for doubt in self._doubts():
+            warn_user(doubt)
         with locked(self.location):
             if self._look() != self._found:
                 raise FileExistsError(f"Another job has just written to {self.location}. Try again.")
@@ -149,7 +157,7 @@ def _resumed(earlier: Mapping[str, Any] | None, wanted: dict[str, Any], where: o
     if changed:
         fix = 'Use the same source and arguments, another out, or if_exists="replace".'
         raise ValueError(f"Cannot resume {where}: {'; '.join(changed)}. {fix}")
-    layout = {key: earlier[key] for key in ("shard_bytes", "sparse") if key in earlier}
+    layout = {key: earlier[key] for key in ("shard_bytes", "sparse", "ome") if key in earlier}
     return wanted | layout | {"trims": earlier.get("trims", False)}
 
 

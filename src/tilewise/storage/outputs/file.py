@@ -6,13 +6,16 @@ Zarr store beside the file, which is copied into it block by block at the end.
 
 import json
 import os
+from pathlib import Path
+from typing import Any
 
+from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats import journal
+from tilewise.storage.formats.files import FileRequest
 from tilewise.storage.formats.journal import Found
 from tilewise.storage.formats.known import FileFormat, file_format
-from tilewise.storage.formats.zarr.groups import ResultGroup
 from tilewise.storage.outputs.base import Request
-from tilewise.storage.outputs.zarr import ZarrOutput, work_beside
+from tilewise.storage.outputs.zarr import ZarrOutput, replacing_foreign, work_beside
 from tilewise.storage.stores.location import Location
 
 
@@ -30,14 +33,29 @@ def _inspect_file(form: FileFormat, location: Location) -> Found:
 
 
 class FileOutput(ZarrOutput):
-    def __init__(self, location: Location, request: Request, form: FileFormat, group: ResultGroup) -> None:
+    def __init__(self, location: Location, request: Request, form: FileFormat, file: FileRequest) -> None:
         if location.local is None:
             raise ValueError(
                 f"{form.NAME} can only be written to a local path. Write Zarr to {location.parent}."
             )
-        self._form, self._group = form, group
+        self._form, self._file = form, file
+        #: The paths, in the hidden store, of each array's coarser levels.
+        self.overviews: dict[Any, list[str]] = {}
         super().__init__(location, request)
-        form.check(group)
+        for doubt in form.check(file):
+            warn_user(doubt)
+
+    def _doubts(self) -> list[str]:
+        """A shell's glob can put an input in the place of the output."""
+        if self._if_exists != "replace" or not self.location.path.exists():
+            return []
+        try:
+            ours = self._form.read_record(self.location) is not None
+        except (
+            Exception
+        ):  # Each library has its own errors for a damaged file, which can be replaced all the same.
+            ours = False
+        return [] if ours else [replacing_foreign(self.location)]
 
     def _store_for(self, location: Location) -> Location:
         return location.beside("parts")
@@ -60,11 +78,19 @@ class FileOutput(ZarrOutput):
     def _commit(self) -> None:
         super()._commit()
         partial, spent = self.location.beside("partial"), self.location.beside("spent")
-        cells = {name: self.sink(name) for name in self._group.arrays}
+        paths = {name: [name, *self.overviews.get(name, ())] for name in self._file.group.arrays}
+        cells = {name: list(map(self.sink, levels)) for name, levels in paths.items()}
         try:
-            self._form.write(partial, self._group, cells, json.dumps(self._record))
-            with partial.path.open("rb+") as file:
-                os.fsync(file.fileno())
+            try:
+                sidecars = self._form.write(self._file, partial.path, cells, json.dumps(self._record))
+                with partial.path.open("rb+") as file:
+                    os.fsync(file.fileno())
+            except (OSError, RuntimeError) as error:
+                raise self._failure(error, partial.path) from error
+            for stale in self._form.sidecars(self._file.out):
+                stale.unlink(missing_ok=True)
+            for path, content in sidecars.items():
+                Location.of(path.parent).put(path.name, content)
             partial.path.replace(self.location.path.resolve())
         finally:
             partial.path.unlink(missing_ok=True)
@@ -72,3 +98,14 @@ class FileOutput(ZarrOutput):
         spent.remove()
         self._store.path.rename(spent.path)
         spent.remove()
+
+    def _failure(self, error: Exception, partial: Path) -> OSError:
+        """HDF5 says no more than that it failed, so the system is asked for a little more room."""
+        try:
+            with partial.open("ab") as file:
+                file.write(bytes(2**20))
+        except OSError as cause:
+            error = cause
+        if isinstance(error, OSError) and error.errno:
+            return OSError(error.errno, f"{self.location} cannot be written: {error.strerror}")
+        return OSError(f"{self.location} cannot be written: {error}")

@@ -18,14 +18,18 @@ from tilewise.storage.stores.location import Location
 
 
 class AddedLevels(Output):
-    def __init__(self, pyramid: Multiscale, new: Sequence[Level], request: Request) -> None:
-        self._pyramid, self._new = pyramid, new
+    """`masks` are the new levels of its mask, if it has one."""
+
+    def __init__(
+        self, pyramid: Multiscale, new: Sequence[Level], masks: Sequence[Level], request: Request
+    ) -> None:
+        self._pyramid, self._new, self._masks = pyramid, new, masks
         self._documents: dict[str, Any] = {}
         super().__init__(pyramid.location, request)
         self._zarr_format = pyramid.zarr_format
 
     def _folders(self) -> list[Location]:
-        return [level.location for level in self._new]
+        return [level.location for level in (*self._new, *self._masks)]
 
     def _look(self) -> dict[Location, Found]:
         records = {folder: journal.inspect(folder).record for folder in self._folders()}
@@ -44,6 +48,10 @@ class AddedLevels(Output):
         keywords = {**keywords, "attributes": record, "zarr_format": self._zarr_format}
         array = zarr.create_array(MemoryStore(keys), **keywords)
         path = level.location.url.removeprefix(f"{self.location.url}/")
+        if group := path.rpartition("/")[0]:
+            found = documents.group_attributes(self.location / group) or (0, {})
+            own = documents.group_documents(self.location / group, self._zarr_format, found[1])
+            self._documents |= {f"{group}/{key}": document for key, document in own.items()}
         for key in sorted(keys, reverse=True):  # In v2, the attributes go before their array.
             self._documents[f"{path}/{key}"] = json.loads(keys[key].to_bytes())
         return ZarrArray(level.location, array, resuming=self.resuming, complete=True)

@@ -12,9 +12,11 @@ from zarr.storage import MemoryStore
 from tilewise.geometry.boxes import Shape
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.journal import Found
+from tilewise.storage.formats.known import OTHER_SUFFIXES
 from tilewise.storage.outputs.base import Output, Request, holds_files
 from tilewise.storage.sources.zarr import ZarrArray
 from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.remote import is_web
 
 
 class ZarrOutput(Output):
@@ -27,7 +29,7 @@ class ZarrOutput(Output):
     """
 
     def __init__(self, location: Location, request: Request, *, consolidate: bool = True) -> None:
-        if request.if_exists == "replace" and location.url.startswith("s3://"):
+        if request.if_exists == "replace" and location.local is None and not is_web(location.url):
             raise ValueError(
                 f'if_exists="replace" cannot swap {location} in one step on an object store. '
                 "Write to a new prefix, or delete the old one first."
@@ -69,6 +71,24 @@ class ZarrOutput(Output):
         self._record["sparse"] = {path: list(map(list, listed)) for path, listed in shards.items()}
         return True
 
+    def becomes_image(self) -> bool:
+        """Record that the result is stored as OME-Zarr, unless an earlier run is storing it as plain Zarr."""
+        if self.resuming and "ome" not in self._record:
+            return False
+        self._record["ome"] = True
+        return True
+
+    def _doubts(self) -> list[str]:
+        doubts, found = [], self._found.get(self._store)
+        if found is not None and found.state != "absent" and found.record is None:
+            doubts.append(replacing_foreign(self.location))
+        if suffix := next((s for s in OTHER_SUFFIXES if self.location.name.lower().endswith(s)), None):
+            doubts.append(
+                f"{self.location} will be a Zarr store, a folder: this job does not write {suffix} files. "
+                "Name it .zarr to say so."
+            )
+        return doubts
+
     def add_file(self, key: str, content: bytes) -> None:
         """A small file that is not Zarr's, to store at the commit."""
         self._keys[key] = cpu.Buffer.from_bytes(content)
@@ -81,7 +101,10 @@ class ZarrOutput(Output):
 
     def _commit(self) -> None:
         store = self.template.store
-        self.template.attrs[journal.ATTRIBUTE] = json.dumps(self._record)
+        # Opened anew, since xarray writes the root's attributes past `template`.
+        zarr.open_group(store, zarr_format=self._zarr_format).attrs[journal.ATTRIBUTE] = json.dumps(
+            self._record
+        )
         if self._consolidate:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*(not part in|does not have a) (the )?Zarr")
@@ -98,6 +121,10 @@ class ZarrOutput(Output):
             self.building.path.rename(path)
             self.building = self._store
             old.remove()
+
+
+def replacing_foreign(location: Location) -> str:
+    return f"Replacing {location}, which tilewise did not write. It stays until the job ends: stop that to keep it."
 
 
 def work_beside(location: Location, role: str) -> Found | None:

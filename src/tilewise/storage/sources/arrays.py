@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -56,7 +57,7 @@ class MappedSource(Source):
     def __init__(
         self, path: str, offset: int, shape: Shape, dtype: np.dtype, strides: Shape | None = None
     ) -> None:
-        self.path, self.shape, self.dtype = path, shape, native(dtype)
+        self.path, self.shape, self.dtype, self._offset = path, shape, native(dtype), offset
         self._layout = {"shape": shape, "dtype": dtype, "offset": offset, "strides": strides}
 
     @classmethod
@@ -69,6 +70,11 @@ class MappedSource(Source):
             return None
         offset = root.offset + array.ctypes.data - byte_bounds(root)[0]
         return cls(str(root.filename), offset, array.shape, array.dtype, array.strides)
+
+    def require_whole(self) -> None:
+        """For cells that lie side by side."""
+        if (size := os.path.getsize(self.path)) < self._offset + self.nbytes:
+            raise OSError(f"{self.path} is truncated: {size} bytes cannot hold {self.shape} cells.")
 
     def locations(self) -> Iterable[Location]:
         return [Location.of(self.path)]
@@ -100,6 +106,26 @@ def _copied(cells: np.ndarray, dtype: np.dtype, mapped: mmap.mmap) -> np.ndarray
     return values
 
 
+class WholeFile(Source):
+    """A file that can only be decoded whole, by `decode(path)`. So it is one chunk."""
+
+    def __init__(
+        self, path: Path, shape: Shape, dtype: np.dtype, decode: Callable[[Path], np.ndarray]
+    ) -> None:
+        self._path, self._decode = path, decode
+        self.shape, self.dtype, self.chunks = shape, native(dtype), shape
+
+    def locations(self) -> Iterable[Location]:
+        return [Location.of(self._path)]
+
+    def read(self, box: Box) -> np.ndarray:
+        try:
+            cells = self._decode(self._path).reshape(self.shape)
+        except Exception as error:
+            raise OSError(f"{self._path} cannot be read: {error}") from error
+        return cells[as_view(box)].astype(self.dtype, copy=box != whole(self.shape))
+
+
 class IndexedSource(Source):
     """Anything that takes slices. In another process, `reopen` gives a handle of that process's own."""
 
@@ -125,7 +151,14 @@ class IndexedSource(Source):
         handle = self._handle if os.getpid() == self._pid else self._own.get()
         # Outside the wheels, h5py shares its HDF5 library with netCDF.
         with alone_in_hdf5() if is_instance(handle, "h5py", "Dataset") else delaying_fork():
-            values = read_as(handle[box], self.dtype)
+            try:
+                cells = handle[box]
+            except (OSError, RuntimeError, ValueError) as error:
+                # A library's own error seldom names the file.
+                if (where := next(iter(self.locations()), None)) is None or where.url in str(error):
+                    raise
+                raise OSError(f"{where} cannot be read: {error}") from error
+            values = read_as(cells, self.dtype)
         require_still_stored(backing(handle))
         return values
 
@@ -144,6 +177,11 @@ def from_h5py(dataset: Any) -> Source:
         dataset.file.flush()
     path = os.path.abspath(dataset.file.filename)
     return IndexedSource(dataset, dataset.chunks, partial(_open_h5py, path, dataset.name), path)
+
+
+def from_h5py_path(path: str, name: str) -> Source:
+    dataset = _open_h5py(path, name)
+    return IndexedSource(dataset, dataset.chunks, partial(_open_h5py, path, name), path)
 
 
 def _open_h5py(path: str, name: str) -> Any:

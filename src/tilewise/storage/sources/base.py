@@ -34,6 +34,10 @@ class Source:
     def chunk_bytes(self) -> int:
         return math.prod(map(min, self.chunks, self.shape)) * self.dtype.itemsize if self.chunks else 0
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def version(self) -> str:
         """Text that changes with the cells, as far as that shows without reading them."""
         files = [where.local for where in self.locations() if where.local and where.local.is_file()]
@@ -71,6 +75,9 @@ class Sink(Protocol):
 
 
 def native(dtype: np.dtype) -> np.dtype:
+    """In native byte order. NumPy has two classes of 64-bit integer, and zarr-python knows only the usual one."""
+    if dtype.kind in "iu":
+        return np.dtype(dtype.name)
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 

@@ -8,6 +8,7 @@ import xarray as xr
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
+from tilewise.coords.frame import Frame
 from tilewise.geometry.boxes import box_shape, box_size
 from tilewise.storage.sources.base import Source
 
@@ -47,7 +48,22 @@ def lazy_variable(
 ) -> xr.Variable:
     encoding = {"preferred_chunks": dict(zip(dims, source.chunks, strict=True))} if source.chunks else {}
     lazy: Any = indexing.LazilyIndexedArray(_Backend(source))
-    return xr.Variable(dims, indexing.CopyOnWriteArray(lazy), attrs, encoding)
+    return xr.Variable(tuple(dims), indexing.CopyOnWriteArray(lazy), attrs, encoding)
+
+
+def lazy_array(
+    source: Source,
+    dims: Sequence[Hashable],
+    coords: Mapping[Any, Any] | None = None,
+    attrs: Mapping[Any, Any] | None = None,
+    name: Hashable = None,
+) -> xr.DataArray:
+    variable = lazy_variable(source, dims, attrs)
+    array = xr.DataArray(variable, coords, name=name)
+    array.encoding = variable.encoding
+    if (crs := Frame.of(array).grid_mapping) is not None:
+        array.encoding["grid_mapping"] = crs
+    return array
 
 
 def source_behind(variable: xr.Variable) -> Source | None:

@@ -16,7 +16,13 @@ from tilewise.storage.sources.base import Source
 from tilewise.storage.stores.bulk import vanished
 from tilewise.storage.stores.location import Location
 
-_WRAPPERS = ("xarray.", "rioxarray.", "dask.", "tilewise.storage.sources.lazy")
+_WRAPPERS = (
+    "xarray.",
+    "rioxarray.",
+    "dask.",
+    "tilewise.storage.sources.lazy",
+    "tilewise.storage.formats.netcdf",
+)
 #: The attributes under which xarray's lazy arrays and dask's tasks keep what they read from.
 _INNER = ("_data", "array", "_array", "source", "datastore", "_manager", "manager", "args", "value")
 

@@ -47,7 +47,7 @@ class ZarrArray(Source):
         self._only = only
         self.location, self.resuming, self._complete = location, resuming, complete
         self.shape, self.dtype, self.chunks = template.shape, native(template.dtype), template.chunks
-        self.waits = location.local is None
+        self.waits, self.fill = location.local is None, template.fill_value or 0
         self.shard: Shape = template.shards or template.chunks
         documents = template.metadata.to_buffer_dict(default_buffer_prototype())
         self._metadata = json.loads((documents.get("zarr.json") or documents[".zarray"]).to_bytes())
@@ -93,7 +93,14 @@ class ZarrArray(Source):
         return [self._zarr.metadata.encode_chunk_key(at) for at in tiles_touching(box, self.shard)]
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
-        arrays = self._bulk.call(bulk.read, boxes) if self._bulk else list(map(self._read_slowly, boxes))
+        try:
+            arrays = self._bulk.call(bulk.read, boxes) if self._bulk else list(map(self._read_slowly, boxes))
+        except PermissionError:
+            if self._bulk is None or self.location.local or not self.location.denies_missing_keys():
+                raise
+            # tensorstore takes the 403 for a failure. zarr-python asks for each chunk through the location.
+            self._bulk = None
+            arrays = list(map(self._read_slowly, boxes))
         if self._only is not None:
             stored = {at for box in boxes for at in tiles_touching(box, self.shard) if at in self._only}
             self._require([self._zarr.metadata.encode_chunk_key(at) for at in stored])
@@ -114,7 +121,7 @@ class ZarrArray(Source):
             return True
         picks = [[*range(0, n, side), n - 1] for n, side in zip(values.shape, self.chunks or (), strict=True)]
         cells = values[np.ix_(*picks)]
-        return bool(((cells == (self._zarr.fill_value or 0)) | (cells != cells)).any())
+        return bool(((cells == self.fill) | (cells != cells)).any())
 
     def _read_slowly(self, box: Box) -> np.ndarray:
         keys = self.keys(box)

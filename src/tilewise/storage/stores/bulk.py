@@ -20,11 +20,12 @@ import tensorstore as ts
 from tilewise.geometry.boxes import Box, box_size
 from tilewise.runtime.budget import cpu_count
 from tilewise.runtime.sidecar import call_unforked
-from tilewise.storage.stores.remote import kvstore_spec
+from tilewise.storage.stores.remote import QUERY, kvstore_spec
 
 T = TypeVar("T")
 
 _TIMEOUT = 60
+_DENIED = ("PERMISSION_DENIED", "UNAUTHENTICATED")
 _SLOWEST_BYTES_PER_SECOND = 250_000
 
 
@@ -43,18 +44,22 @@ class StoreSpec:
     def call(self, fn: Callable[..., T], *args: Any) -> T:
         """Run one of this module's functions on the store, turning tensorstore's errors into Python's."""
         try:
-            return call_unforked(fn, self, *args)
+            return call_unforked(_forgetting_failures, fn, self, *args)
         except TimeoutError:
-            raise TimeoutError(
-                f"{self.url}: the server did not answer, or kept failing. Check the endpoint, or allow more "
-                f'seconds than storage_options={{"timeout": {self.timeout}}}.'
-            ) from None
+            raise self.timed_out() from None
         except ValueError as error:
             # What follows in brackets is C++ source lines, the spec and the server's echo of the request.
             message = re.split(r" \[[\w -]+=|<\?xml|<Error>", str(error))[0]
-            denied = message.startswith(("PERMISSION_DENIED", "UNAUTHENTICATED"))
-            kind = PermissionError if denied else OSError
+            if QUERY in dict(self.options):
+                message = re.sub(r"\?\S*", "", message)
+            kind = PermissionError if message.startswith(_DENIED) else OSError
             raise kind(f"{self.url}: {message}") from None
+
+    def timed_out(self) -> TimeoutError:
+        return TimeoutError(
+            f"{self.url}: the server did not answer, or kept failing. Check the endpoint, or allow more "
+            f'seconds than storage_options={{"timeout": {self.timeout}}}.'
+        )
 
     def wait(self, future: Any, size: int = 0) -> Any:
         if "://" not in self.url:
@@ -63,6 +68,17 @@ class StoreSpec:
             return future.result(self.timeout + size / _SLOWEST_BYTES_PER_SECOND)
         finally:
             future.cancel()
+
+
+def _forgetting_failures(fn: Callable[..., T], where: StoreSpec, *args: Any) -> T:
+    """An open store remembers that it failed to look up its bucket's region, and would fail for ever."""
+    try:
+        return fn(where, *args)
+    except (ValueError, TimeoutError):
+        if "://" in where.url:
+            for opened in (_keys, _array, _context):
+                opened.cache_clear()
+        raise
 
 
 @cache
@@ -142,9 +158,37 @@ def get_parts(where: StoreSpec, key: str, parts: Sequence[slice]) -> list[bytes]
     ]
 
 
+def get_up_to(where: StoreSpec, key: str, part: slice) -> bytes | None:
+    """`get`, for a part that may reach past the value's end."""
+    try:
+        return get(where, key, part)
+    except ValueError as error:
+        if not str(error).startswith(("OUT_OF_RANGE", "FAILED_PRECONDITION")):
+            raise
+    try:
+        return get(where, key, slice(part.start, None))
+    except ValueError as error:
+        if not str(error).startswith("OUT_OF_RANGE"):
+            raise
+    return b""
+
+
 def exist(where: StoreSpec, keys: Sequence[str]) -> list[bool]:
     futures = [_keys(where).read(key, byte_range=slice(0, 0)) for key in keys]
     return [where.wait(future).state == "value" for future in futures]
+
+
+def states(where: StoreSpec, keys: Sequence[str]) -> list[str]:
+    """For each key, "value", "missing" or "denied". It asks for a byte, since a signed URL may allow only GET."""
+    found = []
+    for future in [_keys(where).read(key, byte_range=slice(0, 1)) for key in keys]:
+        try:
+            found.append(where.wait(future).state)
+        except ValueError as error:
+            if not str(error).startswith(_DENIED):
+                raise
+            found.append("denied")
+    return found
 
 
 def put(where: StoreSpec, key: str, value: bytes | None) -> None:

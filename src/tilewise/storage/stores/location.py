@@ -15,7 +15,11 @@ from urllib.request import url2pathname
 import numpy as np
 
 from tilewise.storage.stores import bulk
-from tilewise.storage.stores.remote import check_url, clean_options
+from tilewise.storage.stores.listing import s3_children
+from tilewise.storage.stores.remote import clean_options, split_url
+
+#: One of these is at the top of every store that tilewise reads.
+_ROOTS = ("zarr.json", ".zgroup", ".zarray", "datasource-properties.json", "attributes.json")
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,12 @@ class Location:
         text, options = os.fsdecode(path), clean_options(storage_options)
         if not text:
             raise ValueError("The path is empty.")
-        scheme, remote, rest = text.partition("://")
+        scheme, remote, _ = text.partition("://")
         if remote and scheme.lower() == "file":
             text = url2pathname(urlsplit(text).path)
         elif remote:
-            check_url(text)
-            return cls(f"{scheme.lower()}://{rest.rstrip('/')}", tuple(sorted(options.items())))
+            url, options = split_url(text, options)
+            return cls(url, tuple(sorted(options.items())))
         return cls(os.path.abspath(os.path.expanduser(text)))
 
     def __str__(self) -> str:
@@ -77,7 +81,12 @@ class Location:
     def get(self, key: str, part: slice | None = None) -> bytes | None:
         """The value of `key`, or None if there is none. `part` may start from the end: `slice(-16, None)`."""
         if self.local is None:
-            return self.spec().call(bulk.get, key, part)
+            try:
+                return self.spec().call(bulk.get, key, part)
+            except PermissionError:
+                if self.denies_missing_keys():
+                    return None
+                raise
         try:
             with (self.local / key).open("rb") as file:
                 start, stop, _ = (part or slice(None)).indices(os.fstat(file.fileno()).st_size)
@@ -85,6 +94,27 @@ class Location:
                 return file.read(stop - start)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
+
+    def denies_missing_keys(self) -> bool:
+        """Whether this store can be read, and its server answers 403 for a key that does not exist.
+
+        S3 does so to those who may not list the bucket. It is asked anew each time, since credentials may expire.
+        """
+        absent, folder = f"tilewise-{uuid.uuid4().hex}", self
+        if (known := _DENYING.get(self)) is not None:
+            return known[0].spec().call(bulk.states, [known[1]]) == ["value"]
+        while True:
+            *roots, other = folder.spec().call(bulk.states, [*_ROOTS, absent])
+            if "value" in roots and other == "denied":
+                _DENYING[self] = folder, _ROOTS[roots.index("value")]
+            if "value" in roots or other != "denied" or folder.is_top:
+                return self in _DENYING
+            folder = folder.parent
+
+    @property
+    def is_top(self) -> bool:
+        """Whether it is the top of a file system, a bucket or a server, or directly below that of a file system."""
+        return "/" not in self.url.rpartition("://")[2].strip("/")
 
     def starts_with(self, *signatures: bytes) -> bool:
         """Whether this is a local file that begins with one of `signatures`."""
@@ -100,7 +130,12 @@ class Location:
 
     def exist(self, keys: Sequence[str]) -> list[bool]:
         if self.local is None:
-            return self.spec().call(bulk.exist, keys)
+            try:
+                return self.spec().call(bulk.exist, keys)
+            except PermissionError:
+                if not self.denies_missing_keys():
+                    raise
+                return [state == "value" for state in self.spec().call(bulk.states, keys)]
         return [os.path.isfile(f"{self.url}/{key}") for key in keys]
 
     def read_into(self, key: str, parts: Sequence[tuple[int, np.ndarray]]) -> None:
@@ -167,6 +202,12 @@ class Location:
 
     def children(self) -> list[str]:
         """The names directly below here."""
+        if self.url.startswith("s3://"):
+            return s3_children(self.spec())
         if self.local is None:
             return sorted({key.partition("/")[0] for key in self.keys()})
         return sorted(os.listdir(self.local)) if self.local.is_dir() else []
+
+
+#: For stores whose server denies missing keys, a folder and a key in it that could be read.
+_DENYING: dict[Location, tuple[Location, str]] = {}

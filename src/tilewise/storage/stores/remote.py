@@ -1,12 +1,15 @@
 """`storage_options` and URLs, as tensorstore's key-value stores take them."""
 
+import os
 import tempfile
 from collections.abc import Mapping
 from functools import cache
 from typing import IO, Any
 from urllib.parse import urlsplit
 
-_NAMES = ("endpoint", "region", "anonymous", "profile", "key", "secret", "token", "timeout")
+_NAMES = ("endpoint", "region", "anonymous", "profile", "key", "secret", "token", "timeout", "requester_pays")
+#: The option that holds the query of a signed URL. It is a secret, so it is kept out of the URL that messages show.
+QUERY = "query"
 # What fsspec and boto3 call them.
 _SYNONYMS = {
     "endpoint_url": "endpoint",
@@ -34,26 +37,45 @@ def clean_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     return cleaned
 
 
-def check_url(url: str) -> None:
+def split_url(url: str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The URL as messages may show it, and the options with all else that reaching it takes."""
     parts = urlsplit(url)
-    if parts.scheme not in ("s3", "http", "https"):
-        raise ValueError(f"{parts.scheme}:// is not supported. Use a local path, s3://, http:// or https://.")
-    if "@" in parts.netloc or parts.query:
+    if parts.scheme not in ("s3", "gs", "http", "https"):
+        raise ValueError(
+            f"{parts.scheme}:// is not supported. Use a local path, s3://, gs://, http:// or https://."
+        )
+    if "@" in parts.netloc or (parts.query and not is_web(url)):
         raise ValueError(
             f"The {parts.scheme}:// URL holds a password or a query, which would end up in messages. "
             "Remove it; S3 credentials go in the environment, a profile or storage_options."
         )
+    shown = f"{parts.scheme}://{url.partition('://')[2].partition('?')[0].rstrip('/')}"
+    if parts.scheme != "s3":
+        return shown, {**options, **({QUERY: parts.query} if parts.query else {})}
+    # These are read now, so that workers on other machines ask the same server.
+    found = {"endpoint": os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")}
+    if found["endpoint"] or "endpoint" in options:
+        found["region"] = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    return shown, clean_options({name: value or None for name, value in found.items()} | dict(options))
+
+
+def is_web(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))
 
 
 def kvstore_spec(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    if not url.startswith("s3://"):
-        return {"driver": "http", "base_url": url + "/"}
-    bucket, _, path = url.removeprefix("s3://").partition("/")
+    if is_web(url):
+        return {"driver": "http", "base_url": f"{url}/?{options.get(QUERY, '')}".removesuffix("?")}
+    bucket, _, path = url.partition("://")[2].partition("/")
+    if url.startswith("gs://"):
+        return _gcs_spec(bucket, path and path + "/", options)
     spec: dict[str, Any] = {"driver": "s3", "bucket": bucket, "path": path and path + "/"}
     if "endpoint" in options:
         spec["endpoint"] = options["endpoint"].rstrip("/")
     if "region" in options:
         spec["aws_region"] = options["region"]
+    if options.get("requester_pays"):
+        spec["requester_pays"] = True
     if options.get("anonymous"):
         spec["aws_credentials"] = {"type": "anonymous"}
     elif "key" in options:
@@ -62,6 +84,17 @@ def kvstore_spec(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
         spec["aws_credentials"] = {"type": "profile", "profile": "tilewise", "credentials_file": path}
     elif "profile" in options:
         spec["aws_credentials"] = {"type": "profile", "profile": options["profile"]}
+    return spec
+
+
+def _gcs_spec(bucket: str, path: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    if options.get("anonymous"):  # tensorstore's own driver always looks for credentials.
+        return {"driver": "http", "base_url": f"https://storage.googleapis.com/{bucket}/", "path": path}
+    spec: dict[str, Any] = {"driver": "gcs", "bucket": bucket, "path": path}
+    if project := options.get("requester_pays"):
+        if not isinstance(project, str):
+            raise ValueError('For gs://, requester_pays names the project that pays, as in "my-project".')
+        spec["gcs_user_project"] = {"project_id": project}
     return spec
 
 

@@ -8,6 +8,7 @@ from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Sto
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.remote import is_web
 
 
 class LocationStore(Store):
@@ -59,6 +60,11 @@ class LocationStore(Store):
         await asyncio.to_thread(self.location.delete, key)
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        if is_web(self.location.url):
+            raise OSError(
+                f"{self.location} is a Zarr group without consolidated metadata, and a web server does not list "
+                "its arrays. Add one's name to the URL, or run zarr.consolidate_metadata on the store."
+            )
         for name in await asyncio.to_thread((self.location / prefix).children):
             yield name
 

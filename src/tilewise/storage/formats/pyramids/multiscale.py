@@ -1,22 +1,27 @@
 """Finding and opening pyramids: OME-Zarr images and webknossos layers."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
+import zarr
 from xarray.indexes import PandasIndex, RangeIndex
 
-from tilewise.coords.affine import moved_crs
-from tilewise.coords.frame import SPATIAL_ATTRIBUTE, Frame
+from tilewise.coords.frame import MASK, SPATIAL_ATTRIBUTE, Frame
+from tilewise.coords.regrid import Move, regrid
 from tilewise.geometry.boxes import box_shape
+from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats import journal
-from tilewise.storage.formats.pyramids import extras, ome, webknossos
+from tilewise.storage.formats.members import Members
+from tilewise.storage.formats.pyramids import display, extras, ome, webknossos
 from tilewise.storage.formats.pyramids.levels import LABELS_MARK, Level, Multiscale, require_level
 from tilewise.storage.formats.zarr import documents
-from tilewise.storage.sources.lazy import lazy_variable
+from tilewise.storage.sources.lazy import lazy_array, lazy_variable
 from tilewise.storage.sources.rearranged import Rearranged
 from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.zarr import LocationStore
 
 #: A longer axis gets a coordinate that is computed when asked for, since it could outweigh the job's whole budget.
 _LONGEST_COORDINATE = 2**21
@@ -59,24 +64,29 @@ def open_level(location: Location, level: int) -> Any:
     """A lazy `DataArray`, a mapping of them for a dataset of several layers, or None if this is no pyramid."""
     found = find(location)
     if isinstance(found, webknossos.Dataset):
-        return _Layers(found, level)
-    return found and dressed(found, level)
+        # A layer is opened when asked for, since the others may lack that level or be in another format.
+        return Members({name: partial(_open_layer, found, name, level) for name in found.layers})
+    if found is None:
+        paths = ome.images_in(location)
+        return (
+            Members({p: partial(_open_image, location / p, level) for p in paths}, "images")
+            if paths
+            else None
+        )
+    # xarray gives the finest level of such an image, with its coordinates to the last bit.
+    return None if "variable" in found.extras and not level else dressed(found, level)
 
 
-class _Layers(Mapping[str, xr.DataArray]):
-    """Opens a layer when asked for it, since the others may lack that level or be in another format."""
+def _open_layer(dataset: webknossos.Dataset, name: str, level: int) -> xr.DataArray:
+    return dressed(dataset.layer(name), level)
 
-    def __init__(self, dataset: webknossos.Dataset, level: int) -> None:
-        self._dataset, self._level = dataset, level
 
-    def __getitem__(self, name: str) -> xr.DataArray:
-        return dressed(self._dataset.layer(name), self._level)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._dataset.layers)
-
-    def __len__(self) -> int:
-        return len(self._dataset.layers)
+def _open_image(location: Location, level: int) -> xr.DataArray:
+    if (image := ome.read(location)) is None:
+        fields = ome.images_in(location)
+        fix = f" Open one of them, such as {location / fields[0]}." if fields else ""
+        raise ValueError(f"{location} holds {len(fields)} images: {fields}.{fix}")
+    return dressed(image, level)
 
 
 def describe(location: Location) -> dict[str, Any] | None:
@@ -85,7 +95,8 @@ def describe(location: Location) -> dict[str, Any] | None:
     if isinstance(found, webknossos.Dataset):
         return {"layout": webknossos.LAYOUT, "layers": list(found.layers), "levels": []}
     if found is None:
-        return None
+        paths = ome.images_in(location)
+        return {"layout": ome.LAYOUT, "images": paths, "levels": []} if paths else None
     levels = []
     for level in found.levels:
         array, cells = level.open()
@@ -103,8 +114,11 @@ def dressed(pyramid: Multiscale, number: int) -> xr.DataArray:
     dims: list[Hashable] = [own.get("dims", {}).get(name, name) for name in pyramid.names]
     coords, long = extras.coordinates(own), {}
     axes = zip(pyramid.axes, dims, cells, level.scale, level.translation, strict=True)
+    # Control points or a rotated transform place a raster whose source had no coordinates.
+    placed = Frame({}, coords).grid_mapping is not None
     for axis, dim, span, scale, start in axes:
-        if axis.kind in ("space", "time") and dim not in coords:
+        unmeasured = placed and axis.kind == "space" and dim not in own.get("axis_attrs", [dim])
+        if axis.kind in ("space", "time") and dim not in coords and not unmeasured:
             sign = -1 if axis.name in own.get("flipped", ()) else 1
             attrs = own.get("axis_attrs", {}).get(dim, {}) | ({"units": axis.unit} if axis.unit else {})
             if span.stop - span.start > _LONGEST_COORDINATE:
@@ -117,25 +131,61 @@ def dressed(pyramid: Multiscale, number: int) -> xr.DataArray:
             coords[dim] = xr.Variable([dim], sign * (start + scale * np.arange(span.start, span.stop)), attrs)
     spatial = tuple(dims[axis] for axis in pyramid.spatial)
     frame = Frame(dict(zip(dims, source.shape, strict=True)), coords, spatial)
-    if frame.grid_mapping is not None and number:
-        # The stored transform is that of level 0, which the coordinates of this level must not overrule.
-        finest = Frame(frame.sizes, {n: v for n, v in coords.items() if n == frame.grid_mapping})
-        plane = {dim: name for dim, name in zip(dims, pyramid.names, strict=True) if dim in spatial}
-        ratios = zip(pyramid.names, level.scale, pyramid.levels[0].scale, strict=True)
-        coords |= moved_crs(finest.renamed(plane), {name: (0, now / first) for name, now, first in ratios})
+    coords |= _from_finest(pyramid, number, frame)
     attrs = extras.attributes(own, source.dtype)
+    if not own:
+        channel = next(
+            (dim for dim, axis in zip(dims, pyramid.axes, strict=True) if axis.kind == "channel"), None
+        )
+        coords |= display.coordinates(pyramid.display, channel, frame.sizes.get(channel, 1))
+        attrs |= display.attributes(pyramid.display)
+    if pyramid.mask_axes is not None:
+        coords |= _mask(pyramid, number, dims)
     if pyramid.labels:
         attrs.update([LABELS_MARK])
     if not all(map(frame.direction, spatial)):
         attrs[SPATIAL_ATTRIBUTE] = " ".join(map(str, spatial))
     name = pyramid.location.name if pyramid.layout == webknossos.LAYOUT else own.get("name")
-    variable = lazy_variable(source, dims, attrs)
-    array = xr.DataArray(variable, {key: coords[key] for key in coords if key not in long}, name=name)
+    array = lazy_array(source, dims, {key: coords[key] for key in coords if key not in long}, attrs, name)
+    encoding = array.encoding | extras.encoding(own)
     for dim, (index, attrs) in long.items():
         array = array.assign_coords(xr.Coordinates.from_xindex(index))
         array[dim].attrs.update(attrs)
-    array.encoding = variable.encoding | ({"grid_mapping": frame.grid_mapping} if frame.grid_mapping else {})
-    return array
+    array.encoding = encoding
+    return array.transpose(*own["order"]) if "order" in own else array
+
+
+def _from_finest(pyramid: Multiscale, number: int, frame: Frame) -> dict[Hashable, xr.Variable]:
+    """For a level with this frame, what is stored for the finest alone: the transform, and 2-D coordinates."""
+    coords = {name: coord for name, coord in frame.coords.items() if name == frame.grid_mapping}
+    for name, entry in pyramid.extras.get("arrays", {}).items():
+        if ".." in entry["path"].split("/"):
+            raise ValueError(f"The path {entry['path']!r} leaves the image {pyramid.location}.")
+        values = zarr.open_array(LocationStore(pyramid.location / entry["path"]), mode="r")[...]
+        coords[name] = xr.Variable(entry["dims"], values, entry["attrs"])
+    if not coords:
+        return {}
+    finest, level = pyramid.levels[0], pyramid.levels[number]
+    boxes = [one.open()[1] for one in (finest, level)]
+    # With no coordinates of their own to tell, rows and columns are known by their names.
+    letters: dict[Hashable, Hashable] = dict(zip(frame.plane or (), "yx", strict=False))
+    moves: dict[Hashable, Move] = {}
+    for axis in pyramid.spatial:
+        factor, dim = round(level.scale[axis] / finest.scale[axis], 9), frame.dims[axis]
+        first = boxes[1][axis].start * factor + (factor - 1) / 2 - boxes[0][axis].start
+        moves[letters.get(dim, dim)] = Move(frame.sizes[dim], first, factor)
+    stored = Frame(dict(zip(frame.dims, box_shape(boxes[0]), strict=True)), coords).renamed(letters)
+    return regrid(stored, None, moves).renamed({letter: dim for dim, letter in letters.items()}).coords
+
+
+def _mask(pyramid: Multiscale, number: int, dims: Sequence[Hashable]) -> dict[Hashable, xr.Variable]:
+    try:
+        stored, cells = pyramid.mask_level(number).open()
+    except FileNotFoundError:
+        warn_user(f"Level {number} of {pyramid.location} has no mask, unlike those that tilewise wrote.")
+        return {}
+    source = Rearranged.of(stored, range(len(cells)), cells)
+    return {MASK: lazy_variable(source, [dims[axis] for axis in pyramid.mask_axes or ()])}
 
 
 def announce(pyramid: Multiscale, new: Sequence[Level], arrays: Mapping[str, Any]) -> None:

@@ -1,18 +1,25 @@
 """OME-Zarr metadata: 0.5 in Zarr v3, and 0.4 in Zarr v2. Older versions can be read."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
 
+from tilewise.coords.rulers import KINDS, level_factor
 from tilewise.storage.formats import journal
-from tilewise.storage.formats.pyramids import extras
-from tilewise.storage.formats.pyramids.levels import KINDS, Level, Multiscale, PyramidAxis
+from tilewise.storage.formats.pyramids import display, extras
+from tilewise.storage.formats.pyramids.levels import Level, Multiscale, PyramidAxis
 from tilewise.storage.formats.zarr import documents
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.locks import locked
 
 LAYOUT = "ome-zarr"
+#: The group that holds the coarser levels of an image that is an xarray group too.
+OVERVIEWS = "overviews"
+#: The attributes of an image's group, in 0.5 and before.
+KEYS = ("ome", "multiscales", display.OMERO, display.LABEL)
 
 
 def _body(attributes: Mapping[str, Any]) -> Any:
@@ -31,10 +38,8 @@ def read(location: Location) -> Multiscale | None:
     body = _body(attributes)
     if not isinstance(body, dict):
         return None
-    if "bioformats2raw.layout" in body and "multiscales" not in body:
-        if documents.group_attributes(location / "1") is not None:
-            raise ValueError(f"{location} holds several images. Open one of them, such as {location / '0'}.")
-        return read(location / "0")
+    if "multiscales" not in body and len(inner := _listed_images(location, body)) == 1:
+        return read(location / inner[0])
     entries: Any = body.get("multiscales")
     # Other conventions have a "multiscales" attribute too.
     listed = isinstance(entries, list) and entries
@@ -46,6 +51,8 @@ def read(location: Location) -> Multiscale | None:
     try:
         axes = tuple(map(_axis, entry.get("axes", "tczyx")))
         levels = tuple(_level(location, dataset, entry, len(axes)) for dataset in entry["datasets"])
+        if not any("coordinateTransformations" in dataset for dataset in entry["datasets"]):
+            levels = _by_shapes(levels)
         if not levels:
             raise ValueError("it lists no datasets")
     except (KeyError, TypeError, ValueError) as error:
@@ -55,8 +62,36 @@ def read(location: Location) -> Multiscale | None:
     siblings = label_names(parent.parent) if parent is not None and parent.name == "labels" else []
     labels = "image-label" in body or location.name in siblings
     own = extras.read(attributes, location)
-    method, complete = made.get("method"), made.get("levels", 0)
-    return Multiscale(LAYOUT, location, zarr_format, axes, levels, labels, method, own, complete)
+    method, complete = made.get("overviews") or own.get("method") or made.get("method"), made.get("levels", 0)
+    shown = {key: body[key] for key in (display.OMERO, display.LABEL) if isinstance(body.get(key), dict)}
+    return Multiscale(LAYOUT, location, zarr_format, axes, levels, labels, method, own, complete, shown)
+
+
+def images_in(location: Location) -> list[str]:
+    """The paths of the series of a bioformats2raw store, the wells of a plate or the fields of a well."""
+    group = documents.group_attributes(location)
+    return _listed_images(location, _body(group[1])) if group and isinstance(_body(group[1]), dict) else []
+
+
+def _listed_images(location: Location, body: Mapping[str, Any]) -> list[str]:
+    paths = []
+    for key, listing in {"plate": "wells", "well": "images"}.items():
+        if isinstance(body.get(key), dict):
+            paths += [entry["path"] for entry in body[key].get(listing, ())]
+    if not paths and "bioformats2raw.layout" in body:
+        paths = list(_body((documents.group_attributes(location / "OME") or (0, {}))[1]).get("series", ()))
+        numbered = takewhile(lambda name: documents.group_attributes(location / name), map(str, count()))
+        paths = paths or list(numbered)
+    return [path for path in paths if ".." not in path.split("/")]
+
+
+def _by_shapes(levels: Sequence[Level]) -> tuple[Level, ...]:
+    """Before 0.4, only their shapes tell how much coarser the levels are."""
+    shapes, placed = [level.open()[0].shape for level in levels], [levels[0]]
+    for level, finer, coarser in zip(levels[1:], shapes, shapes[1:], strict=False):
+        step = list(map(level_factor, finer, coarser))
+        placed.append(replace(placed[-1].coarser(level.location, step), nested=level.nested))
+    return tuple(placed)
 
 
 def _axis(axis: str | Mapping[str, Any]) -> PyramidAxis:
@@ -67,13 +102,13 @@ def _axis(axis: str | Mapping[str, Any]) -> PyramidAxis:
 
 def _level(image: Location, dataset: Mapping[str, Any], entry: Mapping[str, Any], ndim: int) -> Level:
     scale, translation = _composed([dataset, entry], ndim)
-    if "coordinateTransformations" not in dataset:  # Before 0.4, each level halved y and x.
-        scale[-2:] *= 2 ** entry["datasets"].index(dataset)
+
     if not (np.isfinite([scale, translation]).all() and scale.all()):
         raise ValueError(f"the scale is {scale.tolist()} and the translation {translation.tolist()}")
     if ".." in dataset["path"].split("/"):
         raise ValueError(f"the path {dataset['path']!r} leaves the image")
-    return Level(image / dataset["path"], tuple(scale.tolist()), tuple(translation.tolist()))
+    nested = entry.get("version") in ("0.2", "0.3")
+    return Level(image / dataset["path"], tuple(scale.tolist()), tuple(translation.tolist()), nested=nested)
 
 
 def _composed(holders: Sequence[Mapping[str, Any]], ndim: int) -> tuple[np.ndarray, np.ndarray]:
@@ -107,9 +142,13 @@ def attributes(image: Multiscale, name: str, attached: bool = False) -> dict[str
         "type": image.method,
         "metadata": {"method": "tilewise.pyramid", "kwargs": {"method": image.method}},
     }
-    body: dict[str, Any] = {"multiscales": [entry]}
+    entry = {key: value for key, value in entry.items() if image.method or key not in ("type", "metadata")}
+    body: dict[str, Any] = {"multiscales": [entry], **image.display}
     if image.labels:
-        body["image-label"] = {"version": "0.4" if image.zarr_format == 2 else "0.5"}
+        body["image-label"] = {
+            **body.get("image-label", {}),
+            "version": "0.4" if image.zarr_format == 2 else "0.5",
+        }
         body["image-label"] |= {"source": {"image": "../../"}} if attached else {}
     return _wrapped(body, image.zarr_format)
 
@@ -124,8 +163,11 @@ def with_levels(image: Multiscale, levels: Sequence[Level]) -> dict[str, Any]:
     return documents.group_documents(image.location, image.zarr_format, changed)
 
 
-def next_location(image: Location, levels: Sequence[Level]) -> Location:
+def next_location(pyramid: Multiscale, levels: Sequence[Level]) -> Location:
     """Count on from the last level's path, so that "s1" is followed by "s2"."""
+    image = pyramid.location
+    if "variable" in pyramid.extras:  # xarray could not open a group that had arrays of several sizes.
+        return image / OVERVIEWS / str(len(levels))
     last = levels[-1].location.url.removeprefix(f"{image.url}/").partition("/")[0]
     stem = last.rstrip("0123456789")
     taken = {level.location.url.removeprefix(f"{image.url}/").partition("/")[0] for level in levels}

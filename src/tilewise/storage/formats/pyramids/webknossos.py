@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.coords.units import unit_name
 from tilewise.geometry.boxes import Box, Shape, Tiling, shrink
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.pyramids import extras
 from tilewise.storage.formats.pyramids.levels import Level, Multiscale, PyramidAxis
-from tilewise.storage.formats.pyramids.units import unit_name
 from tilewise.storage.formats.zarr import documents
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.locks import locked
+from tilewise.storage.stores.remote import QUERY
 
 LAYOUT = "webknossos"
 PROPERTIES = "datasource-properties.json"
@@ -111,13 +112,15 @@ class Dataset:
     def _level(self, layer: Location, entry: Mapping[str, Any], bounds: Mapping[str, slice]) -> Level:
         mag = dict(zip("xyz", _mag(entry), strict=True))
         factors = [mag.get(axis, 1) for axis in bounds]
-        location = self._resolve(entry["path"]) if entry.get("path") else layer / mag_name(_mag(entry))
+        location = self._resolve(entry["path"]) if entry.get("path") else _mag_folder(layer, _mag(entry))
         finest = Level(location, tuple(self.voxel[0].get(axis, 1.0) for axis in bounds), (0.0,) * len(bounds))
         return replace(finest.coarser(location, factors), cells=shrink(tuple(bounds.values()), factors))
 
     def _resolve(self, path: str) -> Location:
         if "://" in path or path.startswith("/"):
-            elsewhere = Location.of(path, dict(self.location.options))
+            elsewhere = Location.of(
+                path, {name: value for name, value in self.location.options if name != QUERY}
+            )
             if elsewhere.local and not self.location.local:
                 raise ValueError(f"{path} is a local path in a remote dataset")
             return elsewhere
@@ -191,6 +194,12 @@ def list_label(layer: Multiscale, cells: Box, dtype: np.dtype) -> None:
 
 def _extras(layer: Location) -> dict[str, Any]:
     return extras.read((documents.group_attributes(layer) or (0, {}))[1], layer)
+
+
+def _mag_folder(layer: Location, mag: Shape) -> Location:
+    """A mag that is the same on all axes may be called "2" or "2-2-2"."""
+    short, long = mag_name(mag), "-".join(map(str, mag))
+    return layer / (long if short != long and any((layer / long).exist(["zarr.json", ".zarray"])) else short)
 
 
 def _mag(entry: Mapping[str, Any]) -> Shape:

@@ -46,16 +46,24 @@ def _consolidate(location: Location, documents: Mapping[str, Any]) -> bool:
         return False
     if (older := location.get_json(".zmetadata")) is not None:
         older["metadata"].update(documents)
+        older["metadata"] = dict(sorted(older["metadata"].items(), key=_by_depth))
         location.put(".zmetadata", encoded(older))
     if (root := location.get_json("zarr.json")) and root.get("consolidated_metadata"):
         for key, document in documents.items():
             if key.endswith("/zarr.json"):
                 node = {name: value for name, value in document.items() if name != "consolidated_metadata"}
                 root["consolidated_metadata"]["metadata"][key.removesuffix("/zarr.json")] = node
+        # zarr-python loses the children of a group that are not listed side by side.
+        nodes = root["consolidated_metadata"]["metadata"]
+        root["consolidated_metadata"]["metadata"] = dict(sorted(nodes.items(), key=_by_depth))
         location.put("zarr.json", encoded(root))
     return True
 
 
+def _by_depth(item: tuple[str, Any]) -> tuple[int, list[str]]:
+    return item[0].count("/"), item[0].split("/")
+
+
 def parent_of(location: Location) -> Location | None:
     """None at the top of a file system, a bucket or a server."""
-    return location.parent if "/" in location.url.rpartition("://")[2].strip("/") else None
+    return None if location.is_top else location.parent

@@ -2,8 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ import xarray as xr
 import zarr
 from xarray.backends.zarr import FillValueCoder
 
-from tilewise.coords.frame import Frame
-from tilewise.storage.formats.zarr.layout import compressors
+from tilewise.coords.bounds import with_bound_variables
+from tilewise.coords.frame import MASK, Frame
+from tilewise.coords.meaning import cf_flags
+from tilewise.storage.formats.zarr.layout import NESTED_KEYS, compressors
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class ResultArray:
         nodata: The value to declare as missing, if any.
         order: Groups of axes, for `choose_layout`.
         like: An array whose memory order a result in memory takes, so that nothing is transposed.
+        masked: Whether the result's array `MASK` applies to it.
     """
 
     frame: Frame
@@ -31,10 +34,17 @@ class ResultArray:
     nodata: Any = None
     order: list[list[int]] | None = None
     like: np.ndarray | None = None
+    masked: bool = False
 
     @property
     def nbytes(self) -> int:
         return int(np.prod(self.frame.shape, dtype=object)) * self.dtype.itemsize
+
+    def in_order(self, dims: Sequence[Hashable]) -> "ResultArray":
+        """With its dimensions in the order that they have among `dims`."""
+        frame = self.frame.only(dim for dim in dims if dim in self.frame.dims)
+        order = self.order and [[frame.dims.index(self.frame.dims[a]) for a in axes] for axes in self.order]
+        return replace(self, frame=frame, order=order)
 
     def stored_attrs(self) -> dict[str, Any]:
         """CF attributes for a file.
@@ -50,15 +60,31 @@ class ResultArray:
         if self.nodata is not None and self.dtype.kind != "b":
             masked = packed or self.nodata != self.nodata
             attrs["_FillValue" if masked else "nodata"] = self.dtype.type(self.nodata)
-        if others := [str(name) for name in self.frame.coords if name not in self.frame.dims]:
-            attrs["coordinates"] = " ".join(others)
+        others = [str(name) for name in self.frame.coords if name not in self.frame.dims]
+        if others or self.masked:
+            attrs["coordinates"] = " ".join([*others, MASK] if self.masked else others)
         if self.frame.grid_mapping is not None:
             attrs["grid_mapping"] = self.frame.grid_mapping
-        return attrs
+        return attrs | cf_flags(attrs, self.dtype)
+
+
+def json_safe(value: Any) -> Any:
+    """An attribute as JSON can hold it. What JSON has no type for becomes text."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = (value.astype(str) if value.dtype.kind in "mM" else value).tolist()
+    if isinstance(value, Mapping):
+        return {str(key): json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [json_safe(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def check_name(name: Hashable) -> None:
     """A variable's name becomes a folder's."""
+    if name == "__xarray_dataarray_variable__":  # What xarray calls an array that it saves without a name.
+        return
     if not isinstance(name, str) or name in ("", "zarr.json") or re.search(r"^\.|^__|[/\\\0]", name):
         raise ValueError(f"{name!r} cannot name a stored array. Use text with no slash and no leading dot.")
 
@@ -70,11 +96,24 @@ class ResultGroup:
     arrays: Mapping[Any, ResultArray]
     attrs: Mapping[Any, Any]
 
-    def coordinates(self) -> xr.Dataset:
+    @property
+    def masked(self) -> bool:
+        return any(array.masked for array in self.arrays.values())
+
+    @property
+    def data(self) -> dict[Any, ResultArray]:
+        """The arrays but for their mask."""
+        return {name: array for name, array in self.arrays.items() if not (self.masked and name == MASK)}
+
+    def coordinates(self, storable: Callable[[Mapping[Any, Any]], dict[Any, Any]]) -> xr.Dataset:
+        """`storable` turns attributes into what a format can hold."""
         coords = {name: coord for array in self.arrays.values() for name, coord in array.frame.coords.items()}
+        coords = {name: coord.copy(deep=False) for name, coord in with_bound_variables(coords).items()}
         for name in (*self.arrays, *coords):
             check_name(name)
-        return xr.Dataset(coords=coords, attrs=dict(self.attrs)).compute()
+        for coord in coords.values():
+            coord.attrs = storable(coord.attrs)
+        return xr.Dataset(coords=coords, attrs=storable(self.attrs)).compute()
 
 
 def describe_group(
@@ -83,19 +122,21 @@ def describe_group(
     layouts: Mapping[Any, Any],
     compression: str | None,
     fills: Mapping[Any, Any] | None = None,
+    nested: bool = False,
 ) -> None:
     """Fill `template` with the coordinates and the arrays' metadata. `layouts` has their chunks and shards.
 
-    `fills` has the value of the shards that are not stored, for arrays that leave some out.
+    `fills` has the value of the shards that are not stored, for arrays that leave some out. `nested` gives a
+    v2 array the chunk keys that OME-Zarr wants.
     """
     version = template.metadata.zarr_format
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*does not have a Zarr V3 specification")
-        group.coordinates().to_zarr(template.store, mode="a", zarr_format=version, consolidated=False)
+        how: Any = {"zarr_format": version, "consolidated": False, "write_empty_chunks": True}
+        group.coordinates(json_safe).to_zarr(template.store, mode="a", **how)
     for name, array in group.arrays.items():
         dims = [str(dim) for dim in array.frame.dims]
-        stored = array.stored_attrs()
-        stored |= {key: v.tolist() for key, v in stored.items() if isinstance(v, np.generic | np.ndarray)}
+        stored = json_safe(array.stored_attrs())
         # xarray takes a v2 fill value for nodata, and wants a v3 `_FillValue` encoded.
         fill = stored.pop("_FillValue", None)
         if version == 2:
@@ -113,4 +154,5 @@ def describe_group(
             overwrite=True,
             attributes=stored,
             dimension_names=dims if version == 3 else None,
+            chunk_key_encoding=NESTED_KEYS if nested and version == 2 else None,
         )

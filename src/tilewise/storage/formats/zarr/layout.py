@@ -12,6 +12,8 @@ from tilewise.runtime.budget import require_fits
 
 COMPRESSIONS = ("zstd", "gzip", "blosc", None)
 
+NESTED_KEYS: Any = {"name": "v2", "separator": "/"}
+
 _CHUNK_BYTES = 2**20
 _FEWEST_SHARDS = 8
 #: Up to these bytes in a chunk and chunks in a shard, they may reach past the array.

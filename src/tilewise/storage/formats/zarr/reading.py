@@ -1,4 +1,4 @@
-"""Zarr stores, zipped or not, as lazy xarray objects whose cells come through `ZarrArray`."""
+"""Zarr and N5 stores, and zipped Zarr, as lazy xarray objects whose cells come through `ZarrArray`."""
 
 import warnings
 import zipfile
@@ -9,9 +9,11 @@ import numpy as np
 import xarray as xr
 import zarr
 
-from tilewise.storage.formats import journal
-from tilewise.storage.formats.pyramids import multiscale
-from tilewise.storage.formats.pyramids.levels import require_level
+from tilewise.coords.bounds import keep_bounds
+from tilewise.storage.formats import journal, n5
+from tilewise.storage.formats.pyramids import extras, multiscale, ome
+from tilewise.storage.formats.pyramids.levels import as_stored, require_level
+from tilewise.storage.formats.rasters import reading as gdal
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.lazy import lazy_variable
 from tilewise.storage.sources.wrapping import as_source
@@ -19,25 +21,38 @@ from tilewise.storage.sources.zarr import ZarrArray
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.zarr import LocationStore
 
+_ROOTS = ("zarr.json", ".zgroup", ".zarray")
 _DECODED = ("scale_factor", "add_offset", "missing_value", "_Unsigned")
 
 
 def recognises(location: Location) -> bool:
-    return location.starts_with(b"PK") or not (location.local and location.local.is_file())
+    if location.starts_with(b"PK"):
+        return not gdal.recognises(location) or _top_folder(location) is not None
+    if location.local and location.local.is_dir() and not any(location.exist(_ROOTS)):
+        return not gdal.recognises(location)  # Some of its formats are folders.
+    return not (location.local and location.local.is_file())
+
+
+def _top_folder(location: Location) -> str | None:
+    """Where in a zip file the store is. Zipping a folder from outside puts its name before every key."""
+    with zipfile.ZipFile(location.path) as file:
+        roots = [name.rpartition("/") for name in file.namelist() if not name.startswith("__MACOSX/")]
+    return min((folder for folder, _, key in roots if key in _ROOTS), key=len, default=None)
 
 
 def open(location: Location, level: int) -> Any:
     if location.starts_with(b"PK"):
         require_level(location, level, 1)
-        with zipfile.ZipFile(location.path) as file:
-            if not {"zarr.json", ".zgroup", ".zarray"} & set(file.namelist()):
-                raise ValueError(
-                    "it is a zip file, but not of a Zarr store. Pass np.load(path)[name] for an .npz"
-                )
-        return _read(zarr.storage.ZipStore(location.path, mode="r"), None)
+        if (folder := _top_folder(location)) is None:
+            raise ValueError(
+                "it is a zip file, but not of a Zarr store. Pass np.load(path)[name] for an .npz"
+            )
+        return _read(zarr.storage.ZipStore(location.path, mode="r"), None, folder=folder)
     if (image := multiscale.open_level(location, level)) is not None:
         return image
     if (found := journal.inspect(location)).state == "absent":
+        if n5.recognises(location):
+            return n5.open(location, level)
         _explain_absence(location)
     require_level(location, level, 1)
     return _read(LocationStore(location), location, found.record)
@@ -45,34 +60,44 @@ def open(location: Location, level: int) -> Any:
 
 def _explain_absence(location: Location) -> NoReturn:
     if location.local is None:
-        raise FileNotFoundError(f"There is no Zarr store at {location}. Check the bucket and the path.")
+        raise FileNotFoundError(
+            f"There is no Zarr store or TIFF at {location}. Check the bucket and the path."
+        )
     # It may be an array of an unfinished store, or a file whose job has not come to writing it.
     in_unfinished = journal.inspect(location.parent).state == "unfinished"
     if in_unfinished or journal.inspect(location.beside("parts")).state != "absent":
         journal.refuse_unfinished(location)
     if location.local.exists():
         raise ValueError(
-            f"{location} is a folder, but not a Zarr store, OME-Zarr image or webknossos dataset."
+            f"{location} is a folder, but not a Zarr store, OME-Zarr image, N5 store or webknossos dataset."
         )
     raise FileNotFoundError(f"{location} does not exist.")
 
 
-def _read(store: Any, location: Location | None, record: Mapping[str, Any] | None = None) -> Any:
+def _read(
+    store: Any, location: Location | None, record: Mapping[str, Any] | None = None, folder: str = ""
+) -> Any:
     """An array, an xarray group, or the arrays of any other group by name. A zip file has no `location`."""
 
     def source(array: zarr.Array) -> Source:
         if location is None:
             return as_source(array)
         only = journal.stored_shards(record or {}, array.path)
-        return ZarrArray(location / array.path, array, complete=record is not None, only=only)
+        # Tasks store every shard. A coordinate that is all zeros may have none, as xarray wrote it.
+        by_tasks = record is not None and array.path in record["settings"].get("result", [array.path])
+        array = array if record or array.path else as_stored(location, array)
+        return ZarrArray(location / array.path, array, complete=by_tasks, only=only)
 
-    node = zarr.open(store, mode="r")
+    node = zarr.open(store, mode="r", path=folder)
     if isinstance(node, zarr.Array):
         return _array(node, source(node))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Failed to open Zarr store with consolidated metadata")
-            raw = xr.open_zarr(store, chunks=None, decode_cf=False, zarr_format=node.metadata.zarr_format)
+            version = node.metadata.zarr_format
+            # xarray looks for consolidated metadata at the top of the store, which is above a zipped folder.
+            how: Any = {"group": folder, "consolidated": False} if folder else {}
+            raw = xr.open_zarr(store, chunks=None, decode_cf=False, zarr_format=version, **how)
     except KeyError:  # Its arrays have no dimension names.
         raw = xr.Dataset()
     if not raw.variables:
@@ -81,16 +106,18 @@ def _read(store: Any, location: Location | None, record: Mapping[str, Any] | Non
     sources = {}
     for name, variable in list(raw.data_vars.variables.items()):
         if variable.dtype.kind in "biufc" and variable.ndim:
-            sources[name] = source(zarr.open_array(store, path=str(name), mode="r"))
+            sources[name] = source(zarr.open_array(store, path=f"{folder}/{name}", mode="r"))
             raw[name] = lazy_variable(sources[name], variable.dims, variable.attrs)
             raw.variables[name].encoding = variable.encoding
-    dataset = xr.decode_cf(raw, decode_coords="all")
+    dataset = keep_bounds(xr.decode_cf(raw, decode_coords="all"))
     for name in sources.keys() & dataset.data_vars.keys():
         if _is_unchanged(decoded := dataset.variables[name], sources[name].dtype):
             dataset[name] = lazy_variable(sources[name], decoded.dims, decoded.attrs)
             dataset.variables[name].encoding = decoded.encoding
-    dataset.attrs.pop(journal.ATTRIBUTE, None)
-    return dataset
+    own = dataset.attrs.get(extras.ATTRIBUTE, {})
+    for key in (journal.ATTRIBUTE, *((extras.ATTRIBUTE, *ome.KEYS) if own else ())):
+        dataset.attrs.pop(key, None)
+    return dataset.transpose(*own["order"], ...) if "order" in own else dataset
 
 
 def _is_unchanged(decoded: xr.Variable, dtype: np.dtype) -> bool:

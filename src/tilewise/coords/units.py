@@ -1,5 +1,7 @@
 """Units of length and time, by the names that OME-Zarr and webknossos use."""
 
+from collections.abc import Sequence
+
 _PREFIXES = {
     "y": ("yocto", -24), "z": ("zepto", -21), "a": ("atto", -18), "f": ("femto", -15), "p": ("pico", -12),
     "n": ("nano", -9), "u": ("micro", -6), "m": ("milli", -3), "c": ("centi", -2), "d": ("deci", -1),
@@ -15,7 +17,8 @@ METERS = {f"{name}meter": 10.0**power for name, power in _PREFIXES.values()} | {
     "mile": 1609.344,
     "parsec": 3.085677581491367e16,
 }
-_TIMES = {f"{name}second" for name, _ in _PREFIXES.values()} | {"minute", "hour", "day"}
+SECONDS = {f"{name}second": 10.0**power for name, power in _PREFIXES.values()}
+SECONDS |= {"minute": 60, "hour": 3600, "day": 86400}
 _SHORT = {
     **{f"{letter}m": f"{name}meter" for letter, (name, _) in _PREFIXES.items()},
     **{f"{letter}s": f"{name}second" for letter, (name, _) in _PREFIXES.items()},
@@ -28,6 +31,8 @@ _SHORT = {
     "mi": "mile",
     "pc": "parsec",
     "sec": "second",
+    "msec": "millisecond",
+    "usec": "microsecond",
     "min": "minute",
     "h": "hour",
     "d": "day",
@@ -39,4 +44,16 @@ def unit_name(text: object, kind: str | None) -> str | None:
     short = str(text).strip().replace("\N{MICRO SIGN}", "u").replace("\N{GREEK SMALL LETTER MU}", "u")
     long = short.lower().removesuffix("s").replace("metre", "meter")
     name = _SHORT.get(short) or (_SHORT.get(long, long) if len(long) > 2 else None)
-    return name if name in {"space": METERS, "time": _TIMES}.get(str(kind), ()) else None
+    return name if name in {"space": METERS, "time": SECONDS}.get(str(kind), ()) else None
+
+
+def symbol(name: str) -> str:
+    """The short spelling of what `unit_name` gives, as OME-XML wants it."""
+    short = next((short for short, long in _SHORT.items() if long == name), name)
+    return "\N{MICRO SIGN}" + short[1:] if name.startswith("micro") else short
+
+
+def comparable(sizes: Sequence[float], units: Sequence[str | None]) -> list[float]:
+    """Lengths in metres, or as they are if a unit is unknown."""
+    known = all(unit in METERS for unit in units)
+    return [size * (METERS[str(unit)] if known else 1) for size, unit in zip(sizes, units, strict=True)]

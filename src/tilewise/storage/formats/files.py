@@ -1,0 +1,98 @@
+"""What the formats of one file share."""
+
+import math
+import zlib
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewise.coords.frame import MASK
+from tilewise.geometry.boxes import Shape, Tiling, whole
+from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup
+from tilewise.storage.sources.zarr import ZarrArray
+from tilewise.storage.stores.location import Location
+
+#: Each array of a result by name, and then its overviews.
+Levels = Mapping[Any, Sequence[ZarrArray]]
+
+
+@dataclass(frozen=True)
+class FileRequest:
+    """
+    Attributes:
+        compression: As the user gave it, or "default" to leave it to the format.
+        chunks: The lengths that the user gave, by dimension.
+        overviews: Whether the arrays come with coarser levels.
+    """
+
+    out: Path
+    group: ResultGroup
+    compression: str | None
+    chunks: Mapping[Hashable, int]
+    overviews: bool = False
+
+    def only_array(self, form: str) -> tuple[Any, ResultArray]:
+        if len(arrays := self.group.data) > 1:
+            raise ValueError(
+                f"{form} holds one array, not {list(arrays)}. Write Zarr or NetCDF, or keep one."
+            )
+        return next(iter(arrays.items()))
+
+    def lacking(self, form: str, things: Iterable[str]) -> list[str]:
+        """The warning, if any is due, that `form` has no place for these things."""
+        listed = ", ".join(things)
+        return [f"{form} has no place for {listed}. Write Zarr or NetCDF to keep all."] if listed else []
+
+    @property
+    def mask(self) -> list[str]:
+        return [f"the mask {MASK!r}"] if self.group.masked else []
+
+
+def first_bytes(location: Location, count: int) -> bytes:
+    """Of a local file, unzipped if it is gzipped."""
+    start = (location.local and location.parent.get(location.name, slice(2**14))) or b""
+    try:
+        return (
+            zlib.decompressobj(31).decompress(start, count)
+            if start.startswith(b"\x1f\x8b")
+            else start[:count]
+        )
+    except zlib.error:
+        return b""
+
+
+def stored_dtype(dtype: np.dtype) -> np.dtype:
+    """For the formats that lack booleans and half floats."""
+    return np.dtype({"bool": "uint8", "float16": "float32"}.get(dtype.name, dtype.name))
+
+
+def write_cells(path: Path, offset: int, source: ZarrArray, order: Sequence[int], dtype: np.dtype) -> None:
+    """Put the cells in the file from `offset`, in C order of the axes `order`, reading each shard once."""
+    shape = [source.shape[axis] for axis in order]
+    with path.open("r+b", buffering=0) as file:
+        file.truncate(offset + math.prod(shape) * dtype.itemsize)
+        for box in Tiling(whole(source.shape), _long_rows(source, order)):
+            values = np.ascontiguousarray(source.read(box).transpose(order), dtype)
+            # A run is the last axes that the box spans, and its part of the one before.
+            partial = [i for i, axis in enumerate(order) if box[axis] != slice(0, shape[i])]
+            outer = max(partial, default=0)
+            starts = np.indices(values.shape[:outer] + (1,) * (len(order) - outer)).reshape(len(order), -1)
+            corner = np.array([box[axis].start for axis in order], np.int64)[:, None]
+            firsts = np.ravel_multi_index(tuple(starts + corner), shape).tolist() if order else [0]
+            for first, run in zip(firsts, values.reshape(len(firsts), -1).view(np.uint8), strict=True):
+                file.seek(offset + first * dtype.itemsize)
+                rest = run.data
+                while rest:  # A write that fills the disk comes back short, and the next one fails.
+                    rest = rest[file.write(rest) :]
+
+
+def _long_rows(source: ZarrArray, order: Sequence[int]) -> Shape:
+    """Whole chunks, as many as a shard has, joined along the last axes of `order` first."""
+    block = list(map(min, source.chunks or (), source.shape))
+    for axis in reversed(order):
+        room = max(math.prod(source.shard) // max(math.prod(block), 1), 1)
+        block[axis] = max(min(block[axis] * room, source.shape[axis]), 1)
+    return tuple(block)

@@ -1,0 +1,88 @@
+"""HDF5 files that are not NetCDF, through h5py: datasets at any depth, by their paths."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tilewise.runtime.extras import require
+from tilewise.storage.formats import voxels
+from tilewise.storage.formats.members import Members
+from tilewise.storage.sources.arrays import from_h5py_path
+from tilewise.storage.sources.hdf5_lock import alone_in_hdf5
+from tilewise.storage.stores.location import Location
+
+#: Deflate, shuffle, checksums and szip, which every netCDF library has.
+_COMMON_FILTERS = {1, 2, 3, 4}
+_OF_DIMENSIONS = ("DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST")
+
+
+@contextmanager
+def _opened(location: Location) -> Iterator[Any]:
+    """Through a file object, HDF5 does not wait for a writer's lock."""
+    with (
+        alone_in_hdf5(),
+        location.path.open("rb") as handle,
+        require("h5py", "netcdf").File(handle, "r") as file,
+    ):
+        yield file
+
+
+def _datasets(file: Any) -> list[str]:
+    paths: list[str] = []
+    file.visititems(lambda path, item: paths.append(path) if hasattr(item, "dtype") else None)
+    return paths
+
+
+def is_netcdf(location: Location) -> bool:
+    """NetCDF marks its files, or at least ties its variables to their dimensions."""
+    if b"_NCProperties" in (location.parent.get(location.name, slice(2**16)) or b""):
+        return True  # It is usually near the start, and then h5py is not needed.
+    with _opened(location) as file:
+        return "_NCProperties" in file.attrs or any(
+            "DIMENSION_LIST" in file[path].attrs for path in _datasets(file)
+        )
+
+
+def members(location: Location, as_netcdf: Callable[[], xr.Dataset]) -> Members:
+    """Datasets at the top that netCDF can read come from `as_netcdf`, which decodes CF attributes."""
+    with _opened(location) as file:
+        paths = _datasets(file)
+        top = [path for path in paths if "/" not in path]
+        by_netcdf = {path for path in top if _suits_netcdf(file[path])}
+
+    def member(path: str) -> xr.DataArray:
+        return as_netcdf()[path] if path in by_netcdf else _read(location, path)
+
+    def together(names: Sequence[str]) -> xr.Dataset | None:
+        return as_netcdf()[list(names)] if set(names) <= by_netcdf else None
+
+    openers = {path: partial(member, path) for path in paths}
+    return Members(openers, "datasets", top[0] if len(top) == 1 else None, together=together)
+
+
+def _suits_netcdf(dataset: Any) -> bool:
+    settings = dataset.id.get_create_plist()
+    filters = {settings.get_filter(i)[0] for i in range(settings.get_nfilters())}
+    described = any(key in dataset.attrs for key in (*voxels.KEYS, *_OF_DIMENSIONS))
+    known_type = dataset.dtype.kind in "iu" or dataset.dtype in (np.float32, np.float64)
+    return filters <= _COMMON_FILTERS and known_type and not described and not dataset.file.userblock_size
+
+
+def _read(location: Location, path: str) -> xr.DataArray:
+    with _opened(location) as file:
+        dataset = file[path]
+        attrs = {key: _plain(dataset.attrs[key]) for key in dataset.attrs if key not in _OF_DIMENSIONS}
+        names = [dimension.label or None for dimension in dataset.dims]
+    with alone_in_hdf5():
+        source = from_h5py_path(location.url, path)
+    return voxels.dressed(source, names, attrs, False, path.rpartition("/")[2])
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SO":
+        return [_plain(item) for item in value.tolist()]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,0 +1,138 @@
+"""NetCDF as xarray reads it, with the variables of its groups by their paths."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from xarray.backends import BackendArray, CachingFileManager, NetCDF4DataStore
+from xarray.core import indexing
+
+from tilewise.coords.bounds import keep_bounds
+from tilewise.runtime.extras import require
+from tilewise.storage.formats import journal
+from tilewise.storage.formats.members import Members
+from tilewise.storage.formats.netcdf import hdf5
+from tilewise.storage.formats.pyramids.levels import require_level
+from tilewise.storage.sources.hdf5_lock import LOCK, alone_in_hdf5
+from tilewise.storage.stores.location import Location
+
+_CLASSIC, _HDF5 = (b"CDF\x01", b"CDF\x02", b"CDF\x05"), b"\x89HDF\r\n\x1a\n"
+_CHUNK_CACHE = 2**21
+#: MATLAB and others put a block of their own before HDF5's signature.
+_USER_BLOCKS = (0, 512, 1024, 2048)
+
+
+def recognises(location: Location) -> bool:
+    start = (
+        location.local and location.parent.get(location.name, slice(_USER_BLOCKS[-1] + len(_HDF5)))
+    ) or b""
+    return start.startswith(_CLASSIC) or any(start.startswith(_HDF5, offset) for offset in _USER_BLOCKS)
+
+
+def open(location: Location, level: int) -> Any:
+    require_level(location, level, 1)
+    netcdf4, path = require("netCDF4", "netcdf"), location.path
+    group = cache(partial(_open_group, location))
+    if not location.starts_with(*_CLASSIC) and not hdf5.is_netcdf(location):
+        return hdf5.members(location, partial(group, ""))
+    with alone_in_hdf5(), netcdf4.Dataset(path) as file:
+        # The library reads what is missing from a classic file as zeros.
+        if file.data_model.startswith("NETCDF3") and path.stat().st_size < (least := _classic_size(file)):
+            raise OSError(f"it is truncated: {path.stat().st_size} bytes of at least {least}")
+        inner = [
+            f"{g.path[1:]}/{name}" for g in _groups(file) for name in g.variables if name not in g.dimensions
+        ]
+    root = group("")
+    if not inner:
+        return root
+
+    def member(path: str) -> xr.DataArray:
+        parents = path.split("/")[:-1]
+        array = group("/".join(parents))[path.rpartition("/")[2]]
+        for depth in reversed(range(len(parents))):  # A group shares the dimensions of those above it.
+            above = group("/".join(parents[:depth]))
+            lacking = [
+                d for d in array.dims if d not in array.coords and above.sizes.get(d) == array.sizes[d]
+            ]
+            array = array.assign_coords({dim: above.variables[dim] for dim in lacking if dim in above.coords})
+        return array
+
+    def together(names: Sequence[str]) -> xr.Dataset | None:
+        return root[list(names)] if set(names) <= set(root) else None
+
+    top = list(map(str, root))
+    openers = {name: partial(member, name) for name in (*top, *inner)}
+    return Members(openers, default=top[0] if len(top) == 1 else None, together=together)
+
+
+def _groups(parent: Any) -> Iterator[Any]:
+    for group in parent.groups.values():
+        yield group
+        yield from _groups(group)
+
+
+class _Named(BackendArray):
+    """A variable whose errors name its file. For a damaged chunk, the library says only "HDF error"."""
+
+    def __init__(self, array: xr.Variable, where: str) -> None:
+        self.array, self.shape, self.dtype, self._where = array, array.shape, array.dtype, where
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
+        try:
+            return self.array[key].values
+        except RuntimeError as error:
+            raise OSError(
+                f"{self._where} cannot be read: {error}. A chunk is damaged, or its filter is unknown."
+            ) from error
+
+
+class _Store(NetCDF4DataStore):
+    __slots__ = ()
+
+    def open_store_variable(self, name: str, var: Any) -> xr.Variable:
+        found = super().open_store_variable(name, var)
+        lazy: Any = indexing.LazilyIndexedArray(_Named(found, found.encoding["source"]))
+        return xr.Variable(found.dims, lazy, found.attrs, found.encoding)
+
+
+def _open_group(location: Location, group: str) -> xr.Dataset:
+    with alone_in_hdf5():
+        manager = CachingFileManager(_open_file, location.url, mode="r", lock=LOCK)
+        store = _Store(manager, group=group or None, mode="r", lock=LOCK)
+        dataset = keep_bounds(xr.open_dataset(store, engine="store", decode_coords="all", cache=False))
+    dataset.set_close(store.close)
+    dataset.attrs.pop(journal.ATTRIBUTE, None)
+    dataset.encoding["source"] = location.url
+    return dataset
+
+
+def _open_file(path: str, mode: str) -> Any:
+    """The library would keep up to 64 MB of each variable's chunks, beside our own cache and outside its budget."""
+    file = require("netCDF4", "netcdf").Dataset(path, mode)
+    if file.data_model.startswith("NETCDF4"):
+        for group in (file, *_groups(file)):
+            for variable in group.variables.values():
+                variable.set_var_chunk_cache(size=_CHUNK_CACHE)
+    return file
+
+
+def _classic_size(file: Any) -> int:
+    """The header and the cells of a classic file, without any spare room after the header."""
+
+    def padded(value: Any) -> int:
+        size = len(value.encode("ascii", "replace")) if isinstance(value, str) else np.asarray(value).nbytes
+        return 4 + size + -size % 4
+
+    def attributes(owner: Any) -> int:
+        return 8 + sum(padded(name) + 4 + padded(owner.getncattr(name)) for name in owner.ncattrs())
+
+    size = 24 + sum(padded(name) + 4 for name in file.dimensions) + attributes(file)
+    for name, v in file.variables.items():
+        size += padded(name) + 16 + 4 * v.ndim + attributes(v) + math.prod(v.shape) * v.dtype.itemsize
+    return size

@@ -1,0 +1,75 @@
+"""OME-Zarr's entries for viewers: `omero` on an image's channels, and `image-label` on the colours and names of ids."""
+
+import json
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tilewise.coords import bands, meaning
+from tilewise.coords.frame import Frame
+
+OMERO, LABEL = "omero", "image-label"
+#: The attribute that holds, as JSON text, what an `image-label` says of its ids besides their names.
+PROPERTIES = "label_properties"
+
+
+def entries(
+    frame: Frame, attrs: Mapping[Any, Any], dtype: np.dtype, channel: Hashable | None, labels: bool
+) -> dict[str, Any]:
+    """For an array whose channels, if it has several, are along `channel`."""
+    if labels:
+        shades = [{"label-value": v, "rgba": list(c)} for v, c in meaning.colormap_of(attrs).items()]
+        names = [{"label-value": v, "name": name} for v, name in meaning.class_names(attrs).items()]
+        names = json.loads(attrs[PROPERTIES]) if PROPERTIES in attrs else names
+        return {
+            LABEL: {key: listed for key, listed in {"colors": shades, "properties": names}.items() if listed}
+        }
+    if bands.OMERO in attrs:
+        return {OMERO: json.loads(attrs[bands.OMERO])}
+    described, given = bands.Bands.of(frame, attrs, channel), frame.coords.get(bands.COLOR)
+    titles = [
+        name or (kind if kind in bands.PRIMARIES else "")
+        for name, kind in zip(described.names, described.interpretations, strict=True)
+    ]
+    if given is None and not (any(titles) and (channel is not None or bands.NAME in frame.coords)):
+        return {}
+    usual = [bands.PRIMARIES.get(kind, "FFFFFF") for kind in described.interpretations]
+    colours = bands.as_words(given.values) if given is not None and given.size == len(usual) else usual
+    # Each channel must have a colour and a range to be shown in. White and the whole type claim nothing.
+    low, high = (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) if dtype.kind in "iu" else (0, 1)
+    window = {"min": low, "max": high, "start": low, "end": high}
+    channels = [
+        {"label": t, "color": c, "window": window, "active": True}
+        for t, c in zip(titles, colours, strict=True)
+    ]
+    return {OMERO: {"channels": channels}}
+
+
+def attributes(found: Mapping[str, Any]) -> dict[str, str]:
+    """Another writer's entries, as an array's attributes."""
+    label = found.get(LABEL) or {}
+    colours = {
+        entry["label-value"]: entry["rgba"] for entry in label.get("colors") or () if entry.get("rgba")
+    }
+    names = {
+        entry["label-value"]: entry["name"] for entry in label.get("properties") or () if "name" in entry
+    }
+    tables = {meaning.COLORMAP: colours, meaning.NAMES: names}
+    attrs = {key: meaning.as_text(table) for key, table in tables.items() if table}
+    if any(set(entry) - {"label-value", "name"} for entry in label.get("properties") or ()):
+        attrs[PROPERTIES] = json.dumps(label["properties"])
+    return attrs | ({bands.OMERO: json.dumps(found[OMERO])} if found.get(OMERO) else {})
+
+
+def coordinates(
+    found: Mapping[str, Any], channel: Hashable | None, count: int
+) -> dict[Hashable, xr.Variable]:
+    channels = (found.get(OMERO) or {}).get("channels") or []
+    coords: dict[Hashable, xr.Variable] = {}
+    for name, key in {bands.NAME: "label", bands.COLOR: "color"}.items():
+        values = [str(entry.get(key) or "") for entry in channels]
+        if len(values) == count and any(values):
+            coords[name] = xr.Variable((), values[0]) if channel is None else xr.Variable([channel], values)
+    return coords

@@ -1,0 +1,83 @@
+"""A raster's cells and mask, read through GDAL."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tilewise.geometry.boxes import Box
+from tilewise.runtime.extras import require
+from tilewise.runtime.forks import delaying_fork
+from tilewise.storage.sources.base import Source
+from tilewise.storage.stores.location import Location
+
+_FILTERS = threading.RLock()
+#: GDAL shows these as single rows, but decodes them from their start, or a whole band at once.
+_DECODED_WHOLE = ("PNG", "JPEG", "GIF", "WEBP", "GRIB", "AAIGrid", "XYZ")
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """rasterio warns whenever it opens a raster that has no place. Threads take turns, as they share the filters."""
+    with delaying_fork(), _FILTERS, warnings.catch_warnings():
+        warnings.simplefilter("ignore", require("rasterio.errors", "geo").NotGeoreferencedWarning)
+        yield
+
+
+def open_raster(name: Any, *how: str, **options: Any) -> Any:
+    with quietly():
+        return require("rasterio", "geo").open(name, *how, **options)
+
+
+class RasterCells(Source):
+    """Each read opens the file anew. That is safe after a fork, and frees GDAL's cache, which knows no budget.
+
+    Args:
+        file: The raster, opened with `options`.
+        strip: The rows of a compressed strip. GDAL shows a long one as single rows, but decodes it from its start.
+    """
+
+    batched = True
+
+    def __init__(self, file: Any, options: Mapping[str, Any] = {}, strip: int = 0) -> None:
+        if len(set(file.dtypes)) > 1:
+            raise ValueError(f"its bands differ in type: {file.dtypes}. Convert them with gdal_translate -ot")
+        self._name, self._options = file.name, {"driver": file.driver, **options}
+        self._files, self._placed = file.files, bool(file.crs) and not file.transform.is_identity
+        self.shape = (file.count, *file.shape)
+        self.dtype = np.dtype(file.dtypes[0].replace("complex_int16", "complex64"))
+        bands = file.count if file.interleaving and file.interleaving.name == "pixel" else 1
+        rows, columns = file.shape if file.driver in _DECODED_WHOLE else file.block_shapes[0]
+        self.chunks = (bands, max(rows, strip), columns)
+
+    def locations(self) -> list[Location]:
+        return [Location.of(path) for path in self._files if os.path.exists(path)] or [
+            Location.of(self._name)
+        ]
+
+    def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
+        rasterio = require("rasterio", "geo")
+        open_file = rasterio.open if self._placed else open_raster
+        try:
+            with delaying_fork(), open_file(self._name, **self._options) as file:
+                return [self._read(file, box, [(s.start, s.stop) for s in box[-2:]]) for box in boxes]
+        except rasterio.errors.RasterioIOError as error:
+            raise OSError(f"{self._name} cannot be read: {error.__cause__ or error}") from error
+
+    def _read(self, file: Any, box: Box, window: Any) -> np.ndarray:
+        return file.read(range(box[0].start + 1, box[0].stop + 1), window=tuple(window))
+
+
+class RasterMask(RasterCells):
+    """The mask band, which is for all bands: true where cells are valid."""
+
+    def __init__(self, file: Any, options: Mapping[str, Any] = {}, strip: int = 0) -> None:
+        super().__init__(file, options, strip)
+        self.shape, self.dtype, self.chunks = self.shape[1:], np.dtype(bool), self.chunks and self.chunks[1:]
+
+    def _read(self, file: Any, box: Box, window: Any) -> np.ndarray:
+        return file.read_masks(1, window=tuple(window)) != 0

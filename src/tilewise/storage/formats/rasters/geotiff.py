@@ -1,0 +1,124 @@
+"""GeoTIFF outputs. With overviews they are Cloud-Optimised."""
+
+import math
+from collections.abc import Hashable
+from pathlib import Path
+
+import numpy as np
+
+from tilewise.coords.affine import transform_of
+from tilewise.coords.control import is_numbered_from_zero
+from tilewise.coords.frame import MASK, Frame
+from tilewise.geometry.boxes import ceil_div
+from tilewise.runtime.extras import require
+from tilewise.storage.formats import journal
+from tilewise.storage.formats.files import FileRequest, Levels, stored_dtype
+from tilewise.storage.formats.rasters.cells import open_raster
+from tilewise.storage.formats.rasters.header import beside
+from tilewise.storage.formats.rasters.tags import Model, model_of
+from tilewise.storage.formats.tiff import reading, tiles
+from tilewise.storage.formats.tiff.tiles import Encoding, Image, numbers
+from tilewise.storage.stores.location import Location
+
+NAME = "GeoTIFF"
+MEMORY = tiles.MEMORY
+recognises = reading.recognises
+
+#: The tags that say what cells are, which overviews repeat: also the palette, extra samples and nodata.
+_OF_CELLS = (tiles.BITS, tiles.PHOTOMETRIC, tiles.SAMPLES, tiles.PLANAR, tiles.SAMPLE_FORMAT, 320, 338, 42113)
+_REDUCED, _MASK = 1, 4
+_MOST_INTERLEAVED = 4
+
+
+def read_record(location: Location) -> str | None:
+    with open_raster(location.path) as file:
+        return file.tags().get(journal.ATTRIBUTE)
+
+
+def sidecars(out: Path) -> list[Path]:
+    """Those named after its stem may be another file's, unless there is an old `out` for them to belong to."""
+    endings = (".aux.xml", ".ovr", ".ovr.aux.xml", ".msk", ".msk.ovr", ".aux", ".vat.dbf", ".vat.cpg")
+    by_stem = beside(out, ".tfw", ".tifw", ".tiffw", ".rpb", "_rpc.txt") if out.exists() else []
+    return [*(out.with_name(out.name + ending) for ending in endings), *by_stem]
+
+
+def _plane(frame: Frame) -> tuple[Hashable, ...]:
+    return frame.plane or frame.dims[-2:]
+
+
+def _order(frame: Frame, plane: tuple[Hashable, ...]) -> list[int]:
+    """The axes that become the bands, then the rows and the columns."""
+    return [*(axis for axis, dim in enumerate(frame.dims) if dim not in plane), *map(frame.dims.index, plane)]
+
+
+def _bands(frame: Frame) -> list[int]:
+    return [n for dim, n in frame.sizes.items() if dim not in _plane(frame)]
+
+
+def _encoding(request: FileRequest, frame: Frame) -> Encoding:
+    return Encoding.of(request, {dim: frame.sizes[dim] for dim in _plane(frame)})
+
+
+def _is_interleaved(request: FileRequest, frame: Frame) -> bool:
+    """So that a viewer gets a picture's colours with one request."""
+    return request.overviews and 1 < math.prod(_bands(frame)) <= _MOST_INTERLEAVED
+
+
+def _model(request: FileRequest, record: str) -> Model:
+    _, array = request.only_array(f"A {NAME}")
+    return model_of(
+        array, request.group.attrs, _plane(array.frame), _is_interleaved(request, array.frame), record
+    )
+
+
+def _holds_mask(request: FileRequest, frame: Frame) -> bool:
+    return request.group.masked and set(request.group.arrays[MASK].frame.dims) == set(_plane(frame))
+
+
+def check(request: FileRequest) -> list[str]:
+    require("rioxarray", "geo")
+    _, array = request.only_array(f"A {NAME}")
+    frame = array.frame
+    if len(frame.dims) < 2 or 0 in frame.shape or sum(n > 1 for n in _bands(frame)) > 1:
+        raise ValueError(f"A GeoTIFF holds rows, columns and bands, not {frame.sizes}. Write Zarr or NetCDF.")
+    if math.prod(_bands(frame)) > 65535:
+        raise ValueError(f"A GeoTIFF holds at most 65535 bands, not {frame.sizes}. Write Zarr or NetCDF.")
+    if array.dtype.kind not in "biufc" or array.dtype.char in "gG":
+        raise ValueError(f"A GeoTIFF cannot hold {array.dtype}. Convert it, or write Zarr.")
+    placed = frame.has_crs or any(frame.index(dim) is not None for dim in frame.plane or ())
+    affine = "gcps" in frame.placing or not placed or transform_of(frame) is not None
+    if not affine or not is_numbered_from_zero(frame):
+        raise ValueError(
+            f"The result {frame.sizes} is not on evenly spaced x and y coordinates, as a GeoTIFF must be. For one "
+            'value per window use edge="drop" or edge="pad", or expand=True; otherwise write Zarr or NetCDF.'
+        )
+    lacking = [*_model(request, "").lacking, *([] if _holds_mask(request, frame) else request.mask)]
+    return [*_encoding(request, frame).refused, *request.lacking(f"A {NAME}", lacking)]
+
+
+def overview_steps(request: FileRequest) -> list[dict[Hashable, int]]:
+    """Halvings, until the image fits one tile."""
+    frame = request.only_array(f"A {NAME}")[1].frame
+    across = max(
+        ceil_div(frame.sizes[d], side)
+        for d, side in zip(_plane(frame), _encoding(request, frame).tile, strict=True)
+    )
+    return [dict.fromkeys(_plane(frame), 2)] * (across - 1).bit_length()
+
+
+def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
+    name, array = request.only_array(f"A {NAME}")
+    frame, model, plane = array.frame, _model(request, record), _plane(array.frame)
+    planes = "interleaved" if _is_interleaved(request, frame) else "samples"
+    repeated = {code: tag for code, tag in model.tags.items() if code in _OF_CELLS}
+    bits = {tiles.BITS: numbers(1), tiles.PHOTOMETRIC: numbers(4), tiles.SAMPLES: numbers(1)}
+    images = []
+    for level, source in enumerate(cells[name]):
+        own = {tiles.SUBFILE: numbers(_REDUCED, dtype="<u4")} if level else model.tags
+        images.append(Image(source, _order(frame, plane), stored_dtype(array.dtype), planes, repeated, own))
+        if _holds_mask(request, frame) and not model.has_alpha:
+            own = {tiles.SUBFILE: numbers(_MASK | (_REDUCED if level else 0), dtype="<u4")}
+            order = _order(request.group.arrays[MASK].frame, plane)
+            images.append(Image(cells[MASK][level], order, np.dtype(bool), "samples", bits, own))
+    tiles.write_tiff(path, images, _encoding(request, frame))
+    return {} if model.notes is None else {request.out.with_name(f"{request.out.name}.aux.xml"): model.notes}

@@ -1,0 +1,179 @@
+"""All that GDAL knows of a raster but its cells: what rioxarray gives, and what it leaves out."""
+
+import json
+import warnings
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import xarray as xr
+
+from tilewise.coords import bands, meaning
+from tilewise.coords.control import numbering
+from tilewise.coords.frame import CONTROL_KEYS, MASK
+from tilewise.runtime.extras import require
+from tilewise.runtime.warning import warn_user
+from tilewise.storage.formats import journal
+from tilewise.storage.formats.pyramids.levels import require_level
+from tilewise.storage.formats.rasters.cells import open_raster, quietly
+from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.derived import Opaque
+from tilewise.storage.sources.lazy import lazy_array, lazy_variable
+
+WORLD_FILES = (".tfw", ".tifw", ".tiffw", ".pgw", ".pngw", ".jgw", ".jpgw", ".jpegw", ".wld")
+_NO_COLOUR = (0, 0, 0, 255)
+#: In GDAL's attribute tables: a column's type if it is text, and its usages as the name and as the cell value.
+_TEXT, _NAME, _VALUE = "2", "2", "5"
+
+
+def beside(path: Path, *suffixes: str) -> list[Path]:
+    """The files of `path`'s stem with these endings, in lower or upper case, that exist."""
+    names = [path.with_name(path.stem + cased) for suffix in suffixes for cased in (suffix, suffix.upper())]
+    return [name for name in names if name.is_file()]
+
+
+def is_placed_by_sidecar(path: Path) -> bool:
+    """A `.aux.xml` that holds only statistics, as GIS programs leave beside any image, does not count."""
+    notes = path.with_name(f"{path.name}.aux.xml")
+    marks = (b"<GeoTransform", b"<SRS", b"<GCPList", b'domain="RPC"', b"<NoDataValue", b"<CategoryNames")
+    noted = notes.is_file() and any(mark in notes.read_bytes() for mark in marks)
+    return noted or bool(beside(path, *WORLD_FILES, ".rpb", "_rpc.txt", ".tab"))
+
+
+@dataclass(frozen=True)
+class Header:
+    """
+    Attributes:
+        like: The raster as rioxarray gives it, with all its attributes. Its cells must not be read.
+        mask: "band" or "alpha" if one of those hides cells in all bands.
+    """
+
+    like: xr.DataArray
+    mask: str | None
+
+    def dress(self, source: Source, mask_band: Source | None = None) -> xr.DataArray:
+        like = self.like
+        coords: dict[Hashable, xr.Variable] = dict(like.coords.variables)
+        mask = Opaque(source, 0, source.shape[0] - 1) if self.mask == "alpha" else mask_band
+        if mask is not None:
+            coords[MASK] = lazy_variable(mask, like.dims[1:])
+        array = lazy_array(source, like.dims, coords, like.attrs, like.name)
+        array.encoding = like.encoding | array.encoding
+        return array
+
+
+def overview_options(level: int) -> dict[str, int]:
+    return {"overview_level": level - 1} if level else {}
+
+
+def read_header(name: str, level: int, shown: object) -> Header:
+    """`name` is for GDAL, and `shown` for messages."""
+    like = _as_rioxarray_gives(name, 0)
+    record = like.attrs.pop(journal.ATTRIBUTE, None)
+    with open_raster(name) as file:
+        require_level(shown, level, 1 + len(file.overviews(1)))
+        attrs, lost = like.attrs | _of_bands(file), list[str]()
+        if file.count == 1 and file.dtypes[0].startswith(("int", "uint")):
+            attrs |= _of_classes(file, lost)
+        flags = {flag.name for flag in file.mask_flag_enums[0]}
+        mask = "alpha" if "alpha" in flags else "band" if flags == {"per_dataset"} else None
+        if len(set(map(str, file.nodatavals))) > 1:
+            lost.append(f"the bands' own nodata values {file.nodatavals}, of which the first stands for all")
+        if "GEOLOCATION" in file.tag_namespaces():
+            lost.append("its geolocation arrays")
+    # The first release, whose records lack "place", let GDAL mark any three or four bytes as colours and alpha.
+    if record is not None and '"place"' not in str(record):
+        mask = None
+        attrs.pop(bands.INTERPRETATION, None)
+    like = _as_rioxarray_gives(name, level) if level else like
+    like.attrs = attrs
+    like.encoding["source"] = str(shown)
+    with open_raster(name, **overview_options(level)) as file:
+        like = _with_whole_place(like, file)
+    if lost:
+        warn_user(f"{shown} is opened without {' and '.join(lost)}.")
+    return Header(like, mask)
+
+
+def _as_rioxarray_gives(name: str, level: int) -> xr.DataArray:
+    rioxarray = require("rioxarray", "geo")
+    with quietly():
+        warnings.filterwarnings(
+            "ignore", "(Scales|Offsets) differ across bands"
+        )  # They are carried all the same.
+        # Without a lock, rioxarray stays out of xarray's cache of open files. There it could push out a
+        # NetCDF file, which would then be closed while another thread is in that library.
+        with rioxarray.open_rasterio(name, cache=False, lock=False, **overview_options(level)) as like:
+            return like
+
+
+def _with_whole_place(like: xr.DataArray, file: Any) -> xr.DataArray:
+    path = Path(file.name)
+    if file.crs is None and beside(path, *WORLD_FILES) and (found := beside(path, ".prj")):
+        like = like.rio.write_crs(found[0].read_text("utf-8-sig", "replace"), inplace=True)
+    placing = like.coords[like.encoding.get("grid_mapping", "spatial_ref")].variable.attrs
+    if file.rpcs is not None:
+        placing["rpcs"] = json.dumps(file.rpcs.to_dict())
+    if any(key in placing for key in CONTROL_KEYS):
+        like.coords.update(numbering(like.sizes, ("y", "x")))
+    return like
+
+
+def _of_bands(file: Any) -> dict[str, Any]:
+    attrs = {}
+    colours = [colour.name for colour in file.colorinterp]
+    if set(colours) - {"gray", "grey", "undefined", "palette"}:
+        attrs[bands.INTERPRETATION] = " ".join(colours)
+    tags = [
+        {k: v for k, v in file.tags(band).items() if not k.startswith("STATISTICS_")} for band in file.indexes
+    ]
+    same = {key for key, value in tags[0].items() if all(other.get(key) == value for other in tags)}
+    if any(set(own) - same for own in tags):
+        attrs[bands.TAGS] = json.dumps([{key: own[key] for key in own if key not in same} for own in tags])
+    return attrs
+
+
+def _of_classes(file: Any, lost: list[str]) -> dict[str, str]:
+    attrs = {}
+    if file.colorinterp[0].name == "palette":
+        colours = file.colormap(1)
+        last = max((value for value, colour in colours.items() if colour != _NO_COLOUR), default=0)
+        attrs[meaning.COLORMAP] = meaning.as_text({value: colours[value] for value in range(last + 1)})
+    if file.driver == "GTiff" and len(file.files) == 1:  # It can have names only in a sidecar.
+        return attrs
+    # rasterio has no call for class names, but GDAL writes them into a VRT.
+    with quietly(), require("rasterio", "geo").MemoryFile(ext="vrt") as memory:
+        require("rasterio.shutil", "geo").copy(file, memory.name, driver="VRT")
+        band = ElementTree.fromstring(memory.read()).find("VRTRasterBand")
+    assert band is not None
+    names = dict(enumerate(entry.text for entry in band.iterfind("CategoryNames/Category")))
+    if (table := band.find("GDALRasterAttributeTable")) is not None:
+        names |= _names_in(table, lost)
+    if named := {value: name for value, name in names.items() if name}:
+        attrs[meaning.NAMES] = meaning.as_text(named)
+    return attrs
+
+
+def _names_in(table: ElementTree.Element, lost: list[str]) -> dict[int, str | None]:
+    columns = [
+        [column.findtext(key, "") for key in ("Name", "Type", "Usage")] for column in table.iter("FieldDefn")
+    ]
+    values = next(
+        (i for i, (title, _, usage) in enumerate(columns) if usage == _VALUE or title.lower() == "value"),
+        None,
+    )
+    texts = sorted(
+        (i for i, column in enumerate(columns) if column[1] == _TEXT), key=lambda i: columns[i][2] != _NAME
+    )
+    # Other usages are counts of cells and colours.
+    others = [
+        title for i, (title, _, usage) in enumerate(columns) if usage == "0" and i not in (values, *texts[:1])
+    ]
+    if others := [title for title in others if title.lower() not in ("count", "histogram")]:
+        lost.append(f"the columns {others} of its attribute table")
+    first, step = float(table.get("Row0Min", 0)), float(table.get("BinSize", 1))
+    rows = [[field.text for field in row] for row in table.iter("Row")] if texts else []
+    numbers = [first + step * i if values is None else float(row[values] or 0) for i, row in enumerate(rows)]
+    return {int(number): row[texts[0]] for number, row in zip(numbers, rows, strict=True)}

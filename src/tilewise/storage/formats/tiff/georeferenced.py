@@ -1,0 +1,109 @@
+"""GeoTIFF. GDAL reads the header. It also reads the cells, unless they are uncompressed or on a server."""
+
+import tempfile
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tilewise.coords.frame import Frame
+from tilewise.runtime.warning import warn_user
+from tilewise.storage.formats.rasters import reading as gdal
+from tilewise.storage.formats.rasters.header import is_placed_by_sidecar, read_header
+from tilewise.storage.formats.tiff.segments import Segments
+from tilewise.storage.sources.arrays import MappedSource
+from tilewise.storage.sources.base import Source
+from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.ranges import RemoteHeader, remote_bytes
+from tilewise.storage.stores.remote import QUERY
+
+#: A pixel scale, tie points, a transformation, the keys of a CRS, and rational polynomial coefficients.
+PLACING_TAGS = (33550, 33922, 34264, 34735, 50844)
+#: GDAL's metadata and nodata.
+GDAL_TAGS = (42112, 42113)
+_PALETTE, _YCBCR, _JPEG = 3, 6, 7
+_LARGEST_SIDECAR = 2**26
+
+
+def has_tags(page: Any, codes: tuple[int, ...]) -> bool:
+    return any(code in page.tags for code in codes)
+
+
+@contextmanager
+def on_disk(location: Location, file: Any, header: RemoteHeader | None) -> Iterator[Path]:
+    """The file, or for a remote one a stand-in with its header and sidecars, but not its cells.
+
+    GDAL could ask the server itself, but would log a signed URL, and remember a request that failed.
+    """
+    if header is None:
+        yield location.path
+        return
+    for page in file.pages if has_tags(file.pages.first, PLACING_TAGS + GDAL_TAGS) else file.pages[:1]:
+        for tag in page.aspage().tags:
+            _ = tag.value  # tifffile reads long values only now.
+    stem = location.name.rpartition(".")[0] or location.name
+    sidecars = {"a.tif.aux.xml": f"{location.name}.aux.xml"}
+    if not has_tags(file.pages.first, PLACING_TAGS):
+        sidecars |= {"a.tfw": f"{stem}.tfw", "a.prj": f"{stem}.prj"}
+    with tempfile.TemporaryDirectory() as folder:
+        header.save(path := Path(folder, "a.tif"))
+        for local, remote in sidecars.items() if QUERY not in dict(location.options) else ():
+            with suppress(PermissionError):  # Some servers say so of any missing file.
+                if content := remote_bytes(location.parent / remote, slice(0, _LARGEST_SIDECAR)):
+                    path.with_name(local).write_bytes(content)
+        yield path
+
+
+def is_placed(page: Any, path: Path) -> bool:
+    return has_tags(page, PLACING_TAGS) or is_placed_by_sidecar(path)
+
+
+def read(location: Location, file: Any, path: Path, level: int) -> xr.DataArray:
+    first = file.pages.first
+    if location.local:
+        compressed_strips = not (level or first.is_tiled or first.compression == 1)
+        strip = min(first.rowsperstrip, first.imagelength) if compressed_strips else 0
+        return gdal.read(location.url, level, location, None if level else _mapped(location, file), strip)
+    if first.photometric > _PALETTE and (first.photometric, first.compression) != (_YCBCR, _JPEG):
+        raise ValueError(
+            f"its colours are {first.photometric.name}, which is read only from disk. Download it"
+        )
+    header = read_header(str(path), level, location)
+    like = header.like
+    pages = [page for page in (frame.aspage() for frame in file.pages) if page.shaped[2:4] == like.shape[1:]]
+    image = next(page for page in pages if not page.is_mask)
+    cells = Segments.of_page(location, image, True, like.dtype, like.attrs.get("_FillValue", 0))
+    masks = [page for page in pages if page.is_mask and header.mask == "band"]
+    return header.dress(
+        cells, Segments.of_page(location, masks[0], False, np.dtype(bool), 0) if masks else None
+    )
+
+
+def _mapped(location: Location, file: Any) -> Source | None:
+    """Its bands, rows and columns, if they lie uncompressed in one run."""
+    page = file.pages.first
+    # GDAL converts the other colour models.
+    if not page.is_final or page.photometric > _PALETTE or page.imagedepth > 1 or page.dtype is None:
+        return None
+    size, (planes, _, rows, columns, samples) = page.dtype.itemsize, page.shaped
+    band = size if planes == 1 else rows * columns * size
+    strides = band, columns * samples * size, samples * size
+    dtype = np.dtype(file.byteorder + page.dtype.char)
+    return MappedSource(location.url, page.dataoffsets[0], (planes * samples, rows, columns), dtype, strides)
+
+
+def place_of_series(location: Location, series: Any, path: Path) -> dict[Hashable, xr.Variable]:
+    """The coordinates of a stack of pages, which are its first page's."""
+    first, last = series.keyframe, series[-1] and series[-1].aspage()
+    if last is not None and has_tags(last, PLACING_TAGS):
+        places = [[str(page.tags.valueof(code)) for code in PLACING_TAGS] for page in (first, last)]
+        if places[0] != places[1]:
+            warn_user(
+                f"The pages of {location} lie in different places, so it is opened without its georeferencing."
+            )
+            return {}
+    name = f"GTIFF_DIR:off:{first.offset}:{path}"
+    return Frame.of(read_header(name, 0, location).like).only(("y", "x")).coords

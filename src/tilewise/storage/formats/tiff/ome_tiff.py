@@ -1,0 +1,121 @@
+"""OME-TIFF outputs: a tiled page for each plane, in the order t, c, z."""
+
+import json
+from pathlib import Path
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+import numpy as np
+
+from tilewise.coords import bands, meaning
+from tilewise.coords.rulers import KINDS
+from tilewise.coords.units import symbol, unit_name
+from tilewise.storage.formats import journal
+from tilewise.storage.formats.files import FileRequest, Levels, stored_dtype
+from tilewise.storage.formats.lettered import Lettered
+from tilewise.storage.formats.rasters import geotiff
+from tilewise.storage.formats.tiff import georeferenced, reading, tiles
+from tilewise.storage.formats.tiff.segments import open_tiff
+from tilewise.storage.formats.tiff.tiles import Encoding, Image, numbers
+from tilewise.storage.formats.zarr.groups import ResultArray
+from tilewise.storage.stores.location import Location
+
+NAME = "OME-TIFF"
+MEMORY = tiles.MEMORY
+recognises, sidecars = reading.recognises, geotiff.sidecars
+
+_SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
+_TYPES = {"float32": "float", "float64": "double", "complex64": "complex", "complex128": "double-complex"}
+_SAMPLE_FORMATS = {"u": 1, "i": 2, "f": 3, "c": 6}
+_COLOUR_MAP = 320
+
+
+def read_record(location: Location) -> str | None:
+    with open_tiff(location) as file:
+        notes, by_gdal = (
+            reading.own_notes(file),
+            georeferenced.has_tags(file.pages.first, georeferenced.GDAL_TAGS),
+        )
+    # The first release wrote a GeoTIFF under this suffix.
+    return geotiff.read_record(location) if by_gdal else notes.get(journal.ATTRIBUTE)
+
+
+def _encoding(request: FileRequest, array: ResultArray, lettered: Lettered) -> Encoding:
+    return Encoding.of(request, {lettered.named[a]: array.frame.sizes[lettered.named[a]] for a in "yx"})
+
+
+def check(request: FileRequest) -> list[str]:
+    lettered, (_, array) = Lettered.of(request, NAME), request.only_array(NAME)
+    doubts = [*lettered.doubts, *_encoding(request, array, lettered).refused]
+    if array.dtype.kind in "iu" and array.dtype.itemsize == 8:
+        doubts.append(f"OME has no {array.dtype}, so Bio-Formats will not read the file. Convert to 32 bits.")
+    return doubts
+
+
+def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
+    lettered, (name, array) = Lettered.of(request, NAME), request.only_array(NAME)
+    letters, dtype = (
+        "".join(letter for letter in KINDS if letter in lettered.named),
+        stored_dtype(array.dtype),
+    )
+    flipped = [letter for letter, ruler in lettered.rulers.items() if ruler.flipped]
+    notes = {journal.ATTRIBUTE: record, **lettered.notes(request, array, letters, flipped)}
+    first = {
+        tiles.DESCRIPTION: tiles.text(_ome_xml(name, array, lettered)),
+        reading.OWN_TAG: tiles.text(json.dumps(notes)),
+    }
+    tags = {
+        tiles.BITS: numbers(8 * dtype.itemsize),
+        tiles.SAMPLE_FORMAT: numbers(_SAMPLE_FORMATS[dtype.kind]),
+    }
+    tags |= {tiles.PHOTOMETRIC: numbers(1), tiles.SAMPLES: numbers(1)}
+    if (colours := meaning.colormap_of(array.attrs)) and dtype == np.uint8:
+        table = np.array([colours.get(value, (0, 0, 0))[:3] for value in range(256)]).T * 257
+        tags |= {tiles.PHOTOMETRIC: numbers(3), _COLOUR_MAP: numbers(table)}
+    order = [array.frame.dims.index(lettered.named[letter]) for letter in letters]
+    image = Image(cells[name][0], order, dtype, "pages", tags, first)
+    tiles.write_tiff(path, [image], _encoding(request, array, lettered))
+    return {}
+
+
+def _ome_xml(name: str, array: ResultArray, lettered: Lettered) -> str:
+    frame, dtype = array.frame, stored_dtype(array.dtype).name
+    sizes = dict.fromkeys(KINDS, 1) | {letter: frame.sizes[dim] for letter, dim in lettered.named.items()}
+    root = Element("OME", xmlns=_SCHEMA, Creator="tilewise")
+    layout = {"ID": "Pixels:0", "DimensionOrder": "XYZCT", "Type": _TYPES.get(dtype, dtype)}
+    layout |= {f"Size{letter.upper()}": str(n) for letter, n in sizes.items()}
+    position: dict[str, str] = {}
+    for letter, ruler in lettered.rulers.items():
+        axis, unit = letter.upper(), symbol(ruler.unit) if ruler.unit else "reference frame"
+        if letter != "t":
+            layout |= {f"PhysicalSize{axis}": repr(ruler.step), f"PhysicalSize{axis}Unit": unit}
+            position |= (
+                {f"Position{axis}": repr(ruler.start), f"Position{axis}Unit": unit} if ruler.start else {}
+            )
+        elif ruler.unit:
+            layout |= {"TimeIncrement": repr(ruler.step), "TimeIncrementUnit": unit}
+    pixels = SubElement(SubElement(root, "Image", ID="Image:0", Name=name), "Pixels", layout)
+    described = bands.Bands.of(frame, array.attrs, lettered.named.get("c"))
+    along = {key: np.ravel(coord.values) for key, coord in frame.coords.items() if coord.size == sizes["c"]}
+    for number, (title, kind) in enumerate(zip(described.names, described.interpretations, strict=True)):
+        channel = SubElement(pixels, "Channel", ID=f"Channel:0:{number}", SamplesPerPixel="1")
+        if title:
+            channel.set("Name", title)
+        if (
+            colour := str(along[bands.COLOR][number]).lstrip("#")
+            if bands.COLOR in along
+            else bands.PRIMARIES.get(kind)
+        ):
+            channel.set("Color", str(int.from_bytes(bytes.fromhex(f"{colour}FF")[:4], signed=True)))
+        for key, attribute in zip(
+            bands.WAVELENGTHS, ("ExcitationWavelength", "EmissionWavelength"), strict=True
+        ):
+            if (
+                key in along
+                and along[key][number] > 0
+                and (known := unit_name(frame.coords[key].attrs.get("units"), "space"))
+            ):
+                channel.attrib |= {attribute: str(along[key][number]), f"{attribute}Unit": symbol(known)}
+    SubElement(pixels, "TiffData", IFD="0", PlaneCount=str(sizes["t"] * sizes["c"] * sizes["z"]))
+    if position:
+        SubElement(pixels, "Plane", position, TheZ="0", TheC="0", TheT="0")
+    return '<?xml version="1.0" encoding="UTF-8"?>' + tostring(root, "us-ascii").decode()

@@ -1,0 +1,165 @@
+"""TIFF, with its series and their levels. One image with GDAL's tags or sidecars is left to `georeferenced`."""
+
+import json
+import struct
+import weakref
+from collections.abc import Hashable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+import zarr
+
+from tilewise.coords.frame import MASK, Frame
+from tilewise.coords.regrid import Move, regrid
+from tilewise.coords.rulers import level_factor
+from tilewise.runtime.extras import require
+from tilewise.storage.formats.members import Members
+from tilewise.storage.formats.pyramids import extras
+from tilewise.storage.formats.pyramids.levels import require_level
+from tilewise.storage.formats.tiff import georeferenced
+from tilewise.storage.formats.tiff.described import describe
+from tilewise.storage.formats.tiff.segments import Segments, open_tiff
+from tilewise.storage.sources.arrays import IndexedSource, MappedSource
+from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.derived import Opaque
+from tilewise.storage.sources.lazy import lazy_variable
+from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.ranges import RemoteHeader
+
+SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+SERIES = "series"
+#: A private tag of our OME-TIFFs: JSON text with the job's record, and what OME has no place for.
+OWN_TAG = 65000
+#: The small pictures that come with a scanned slide.
+_ASIDES = ("thumbnail", "label", "macro", "overview", "map", "label image", "macro image")
+_ALL = "all"
+
+
+def recognises(location: Location) -> bool:
+    return location.starts_with(*SIGNATURES)
+
+
+def open(location: Location, level: int) -> Any:
+    header = None if location.local else RemoteHeader(location)
+    with open_tiff(location, header) as file:
+        if location.local:
+            _require_whole(file)
+        first = file.pages.first
+        if not any(page.index and not page.aspage().subfiletype & 5 for page in file.pages):
+            # It has one image, and perhaps overviews and masks.
+            with georeferenced.on_disk(location, file, header) as path:
+                if georeferenced.has_tags(first, georeferenced.GDAL_TAGS) or georeferenced.is_placed(
+                    first, path
+                ):
+                    return georeferenced.read(location, file, path, level)
+        if len(file.series) == 1:
+            return _read_series(location, file, header, 0, level)
+        return _members(location, file.series, level)
+
+
+def _members(location: Location, series: list[Any], level: int) -> Members:
+    titles = [one.name for one in series]
+    names = [title if title and titles.count(title) == 1 else str(i) for i, title in enumerate(titles)]
+    openers = {name: partial(_open_series, location, number, level) for number, name in enumerate(names)}
+    if len({(one.shape, one.keyframe.hash) for one in series}) == 1:
+        openers.setdefault(_ALL, partial(_open_series, location, None, level))
+    others = [
+        one for one in series[1:] if one.name.lower() not in _ASIDES and not one.keyframe.subfiletype & 5
+    ]
+    return Members(openers, SERIES, names[0], bool(others), {str(i): name for i, name in enumerate(names)})
+
+
+def _require_whole(file: Any) -> None:
+    """tifffile only logs a broken chain of pages, and gives those before the break."""
+    handle, size = file.filehandle, file.filehandle.size
+    if not len(file.pages):
+        raise OSError("it is truncated: it has no image")
+    handle.seek(file.pages.next_page_offset)
+    link, first = handle.read(file.tiff.offsetsize), file.pages.first
+    ends = [np.add(page.dataoffsets, page.databytecounts) for page in (first, file.pages[-1])]
+    end = max(max(some, default=size + 1) for some in ends)
+    if (
+        file.is_imagej and len(file.pages) == 1 and first.is_final
+    ):  # Above 4 GB, ImageJ lists only the first image.
+        images = file.imagej_metadata.get("images", 1) // first.shaped[0]
+        end = max(end, first.dataoffsets[0] + first.nbytes * images)
+    cut = len(link) < file.tiff.offsetsize or struct.unpack(file.tiff.offsetformat, link)[0] >= size
+    if cut or end > size:
+        raise OSError(f"it is truncated: its images go on past its {size} bytes")
+
+
+def own_notes(file: Any) -> dict[str, Any]:
+    text = file.pages.first.tags.valueof(OWN_TAG)
+    return json.loads(text) if isinstance(text, str) and text.startswith('{"tilewise"') else {}
+
+
+def _open_series(location: Location, number: int | None, level: int) -> xr.DataArray:
+    header = None if location.local else RemoteHeader(location)
+    with open_tiff(location, header) as file:
+        return _read_series(location, file, header, number, level)
+
+
+def _read_series(
+    location: Location, file: Any, header: RemoteHeader | None, number: int | None, level: int
+) -> xr.DataArray:
+    """With no `number`, all the series, which are alike, along a new first axis."""
+    finest = file.series[number or 0]
+    require_level(location, level, len(finest.levels))
+    series, notes = finest.levels[level], own_notes(file)
+    # tifffile leaves out the axes of length 1, which our own files have noted.
+    letters, shape = (notes["axes"], tuple(notes["shape"])) if notes else (series.axes.lower(), series.shape)
+    if number is None:
+        letters, shape = f"q{letters}", (len(file.series), *shape)
+        pages = [page for one in file.series for page in one.levels[level]]
+        series = require("tifffile", "tiff").TiffPageSeries(
+            pages, shape, series.dtype, letters.upper(), parent=file
+        )
+    source = _cells(location, series, shape, number, level)
+    dims = [letter if letters.count(letter) == 1 else f"{letter}{i}" for i, letter in enumerate(letters)]
+    sizes = dict(zip(dims, shape, strict=True))
+    found = describe(file, number or 0, sizes)
+    full = sizes | {
+        a: n for a, n in zip(finest.axes.lower(), finest.shape, strict=True) if a in "zyx" and a in sizes
+    }
+    factors = {dim: level_factor(full[dim], n) for dim, n in sizes.items()}
+    coords: dict[Hashable, xr.Variable] = dict(found.coords)
+    for dim in sizes.keys() & found.rulers.keys():
+        coords[dim] = found.rulers[dim].coarser(factors[dim]).coordinate(dim, sizes[dim])
+    with georeferenced.on_disk(location, file, header) as path:
+        if georeferenced.is_placed(finest.keyframe, path):
+            place = Frame(
+                {dim: full[dim] for dim in "yx"}, georeferenced.place_of_series(location, finest, path)
+            )
+            moves = {dim: Move(sizes[dim], (factors[dim] - 1) / 2, factors[dim]) for dim in "yx"}
+            coords |= regrid(place, None, moves).coords
+    if found.alpha is not None:
+        coords[MASK] = lazy_variable(
+            Opaque(source, dims.index("s"), found.alpha), [d for d in dims if d != "s"]
+        )
+    own = extras.read(notes, location)
+    return extras.restored(source, dims, coords, found.attrs, own)
+
+
+def _cells(location: Location, series: Any, shape: tuple[int, ...], number: int | None, level: int) -> Source:
+    if location.local and series.dataoffset is not None and not series.is_multifile:
+        dtype = np.dtype(series.parent.byteorder + series.dtype.char)
+        return MappedSource(location.url, series.dataoffset, shape, dtype)
+    if (segments := Segments.of_series(location, series, shape)) is not None:
+        return segments
+    if location.local is None or number is None:
+        raise ValueError(
+            "its pages are laid out so that only one series at a time can be read, and only from disk"
+        )
+    reopen = partial(_as_zarr, location.path, number, level)
+    pages = reopen()
+    return IndexedSource(pages, pages.chunks, reopen, location.path)
+
+
+def _as_zarr(path: Path, number: int, level: int) -> zarr.Array:
+    store = require("tifffile", "tiff").imread(path, aszarr=True, series=number, level=level)
+    pages = zarr.open_array(store, mode="r")
+    weakref.finalize(pages, store.close)
+    return pages

@@ -1,0 +1,153 @@
+"""The cells of TIFF pages, decoded a strip or a tile at a time from wherever the file is."""
+
+import itertools
+import math
+import uuid
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, intersect, relative, tiles_touching
+from tilewise.runtime.extras import require
+from tilewise.storage.sources.base import Source, native
+from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.ranges import RemoteHeader, read_ranges
+
+#: tifffile gives every page five axes: samples in planes, depth, rows, columns, and samples side by side.
+PLANES, ROWS, COLUMNS, SAMPLES = 0, 2, 3, 4
+#: For an axis that is none of those: it counts pages.
+PAGES = -1
+
+
+@contextmanager
+def open_tiff(location: Location, header: RemoteHeader | None = None) -> Iterator[Any]:
+    handle = location.local or header or RemoteHeader(location)
+    with require("tifffile", "tiff").TiffFile(handle) as file:
+        yield file
+
+
+@lru_cache(16)
+def _decoder(location: Location, offset: int, opening: uuid.UUID) -> Any:
+    """For the page at `offset`. It holds no handle. `opening` keeps it from serving a new file of that name."""
+    with open_tiff(location) as file:
+        file.filehandle.seek(offset)
+        page = require("tifffile", "tiff").TiffPage(file, 0)
+        return partial(page.decode, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
+
+
+class Segments(Source):
+    """
+    Args:
+        key: The page whose shape, type and compression all share.
+        axes: For each axis of `shape`, which of a page's it is, or `PAGES`.
+        ranges: For each page in C order, the offsets of its strips or tiles, and their lengths.
+        fill: For those of length 0, which a sparse file leaves out.
+    """
+
+    batched = True
+
+    def __init__(
+        self,
+        location: Location,
+        key: Any,
+        shape: Shape,
+        axes: Sequence[int],
+        ranges: np.ndarray,
+        dtype: np.dtype | None = None,
+        fill: Any = 0,
+    ) -> None:
+        self._location, self._key, self._axes, self._fill = location, (key.offset, uuid.uuid4()), axes, fill
+        self.shape, self.dtype, self.waits = shape, native(dtype or key.dtype), location.local is None
+        strip = (1, min(key.rowsperstrip or key.imagelength, key.imagelength), key.imagewidth)
+        sides = (key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else strip
+        self._segment = (1, *sides, key.shaped[SAMPLES])
+        self.chunks = tuple(1 if axis == PAGES else self._segment[axis] for axis in axes)
+        self._grid = tuple(map(ceil_div, key.shaped, self._segment))
+        self._ranges = ranges.reshape(
+            *(n for n, axis in zip(shape, axes, strict=True) if axis == PAGES), 2, -1
+        )
+
+    @classmethod
+    def of_series(cls, location: Location, series: Any, shape: Shape) -> "Segments | None":
+        """None for a series in several files, or whose last axes are not its pages'."""
+        key, axes = series.keyframe, [PAGES] * len(shape)
+        wanted = [axis for axis, n in enumerate(key.shaped) if n > 1]
+        for number in reversed(range(len(shape))):
+            if shape[number] > 1 and wanted and shape[number] == key.shaped[wanted[-1]]:
+                axes[number] = wanted.pop()
+            elif shape[number] > 1:
+                break
+        if wanted or series.is_multifile:
+            return None
+        count, first = math.prod(shape) // key.size, np.array([key.dataoffsets, key.databytecounts], np.int64)
+        ranges = np.zeros((count, *first.shape), np.int64)
+        if series.dataoffset is not None:  # The pages follow one another, and only the first may be listed.
+            ranges[:] = first
+            ranges[:, 0] += series.dataoffset - first[0, 0] + key.nbytes * np.arange(count)[:, None]
+            return cls(location, key, shape, axes, ranges)
+        pages = list(series)
+        if len(pages) != count or any(page and len(page.dataoffsets) != first.shape[1] for page in pages):
+            return None
+        for number, page in enumerate(pages):
+            ranges[number] = 0 if page is None else (page.dataoffsets, page.databytecounts)
+        return cls(location, key, shape, axes, ranges, fill=key.nodata)
+
+    @classmethod
+    def of_page(
+        cls, location: Location, page: Any, with_bands: bool, dtype: np.dtype, fill: Any
+    ) -> "Segments":
+        """As GDAL has it: bands, rows and columns."""
+        axes = [PLANES if page.shaped[PLANES] > 1 else SAMPLES] if with_bands else []
+        axes += [ROWS, COLUMNS]
+        ranges = np.array([page.dataoffsets, page.databytecounts], np.int64)
+        return cls(location, page, tuple(page.shaped[axis] for axis in axes), axes, ranges, dtype, fill)
+
+    def locations(self) -> list[Location]:
+        return [self._location]
+
+    def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
+        assert self.chunks is not None
+        results = [np.empty(box_shape(box), self.dtype) for box in boxes]
+        wanted: dict[Shape, list[int]] = {}
+        for number, box in enumerate(boxes):
+            for at in tiles_touching(box, self.chunks):
+                wanted.setdefault(at, []).append(number)
+        found = sorted((*self._find(at), at) for at in wanted)
+        stored = read_ranges(self._location, [(offset, length) for offset, length, _, _ in found if length])
+        for _, length, index, at in found:
+            cells = tuple(slice(i * n, i * n + n) for i, n in zip(at, self.chunks, strict=True))
+            values = self._decoded(next(stored), length, index) if length else None
+            for number in wanted[at]:
+                common = intersect(boxes[number], cells)
+                part = self._fill if values is None else values[relative(common, cells)]
+                results[number][relative(common, boxes[number])] = part
+        return results
+
+    def _find(self, at: Shape) -> tuple[int, int, int]:
+        """The offset and length of the chunk at this position, and its number within its page."""
+        within = dict(zip(self._axes, at, strict=True))
+        index = 0
+        for axis, count in enumerate(self._grid):
+            index = index * count + within.get(axis, 0)
+        page = tuple(itertools.compress(at, (axis == PAGES for axis in self._axes)))
+        offset, length = self._ranges[page][:, index].tolist()
+        return offset, length, index
+
+    def _decoded(self, data: bytes, length: int, index: int) -> np.ndarray:
+        if len(data) < length:
+            raise OSError(f"{self._location} cannot be read: it is truncated.")
+        decode = _decoder(self._location, *self._key)
+        try:
+            values = decode(data, index)[0][None]
+        except (RuntimeError, ValueError, NotImplementedError, zlib.error) as error:
+            raise OSError(f"{self._location} cannot be read: strip or tile {index}: {error}") from error
+        own = [axis for axis in self._axes if axis != PAGES]
+        # An axis of length 1 is left out of the array, but a tile may be longer there.
+        values = values[tuple(slice(None if axis in own else 1) for axis in range(5))]
+        values = values.transpose(own + [axis for axis in range(5) if axis not in own])
+        sizes = iter(values.shape)
+        return values.reshape([1 if axis == PAGES else next(sizes) for axis in self._axes])

@@ -1,0 +1,224 @@
+"""Writing a tiled TIFF: all its directories first, as a Cloud-Optimised GeoTIFF has them, and then the tiles.
+
+GDAL and tifffile want tiles in one order and on one thread. Here they are compressed side by side, in the order that
+reads each chunk of the result once.
+"""
+
+import math
+import struct
+from collections import deque
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from tilewise.geometry.boxes import Box, Shape, Tiling, ceil_div, relative, whole
+from tilewise.runtime.budget import cpu_count
+from tilewise.runtime.extras import require
+from tilewise.runtime.prefetch import DECODERS
+from tilewise.storage.formats.files import FileRequest
+from tilewise.storage.sources.zarr import ZarrArray
+
+#: By a tag's code: its TIFF type, how many values it has, and their little-endian bytes.
+Tags = dict[int, tuple[int, int, bytes]]
+#: Bytes that writing holds, besides a few shards.
+MEMORY = 2**25
+
+SUBFILE, BITS, PHOTOMETRIC, DESCRIPTION, SAMPLES, PLANAR, SAMPLE_FORMAT = 254, 258, 262, 270, 277, 284, 339
+_WIDTH, _LENGTH, _COMPRESSION, _TILE_WIDTH, _TILE_LENGTH, _OFFSETS, _COUNTS = (
+    256,
+    257,
+    259,
+    322,
+    323,
+    324,
+    325,
+)
+_TYPES = {"<u2": 3, "<u4": 4, "<u8": 16}
+_SCHEMES = {None: 1, "gzip": 8, "zstd": 50000}
+_TILE, _LEAST_BLOCK, _MOST_IN_FLIGHT = 256, 2**21, 2**23
+#: Compression can add a little, and a classic TIFF's offsets end at 4 GiB.
+_LARGEST_CLASSIC = 4 * 10**9
+
+
+def numbers(*values: Any, dtype: str = "<u2") -> tuple[int, int, bytes]:
+    array = np.asarray(values, dtype).ravel()
+    return _TYPES[dtype], array.size, array.tobytes()
+
+
+def text(value: str) -> tuple[int, int, bytes]:
+    return 2, len(encoded := value.encode() + b"\0"), encoded
+
+
+@dataclass(frozen=True)
+class Encoding:
+    tile: tuple[int, int]
+    compression: str | None
+    #: Warnings of what the user asked for and does not get.
+    refused: list[str]
+
+    @classmethod
+    def of(cls, request: FileRequest, sizes: Mapping[Hashable, int]) -> "Encoding":
+        """`sizes` are of the rows and columns."""
+        require("imagecodecs", "tiff")
+        refused, sides = [], []
+        for dim, n in sizes.items():
+            asked = request.chunks.get(dim, n) if request.chunks.keys() & sizes.keys() else None
+            sides.append(_TILE if asked is None else ceil_div(min(asked, n), 16) * 16)
+            if asked is not None and asked < n and asked % 16:
+                refused.append(
+                    f"A TIFF's tiles are multiples of 16, so chunks of {asked} became {sides[-1]}."
+                )
+        if request.compression not in (*_SCHEMES, "default"):
+            refused.append(
+                f'A TIFF cannot be compressed with {request.compression}, so it is deflated. Use "zstd".'
+            )
+        return cls(
+            (sides[0], sides[1]), request.compression if request.compression in _SCHEMES else "gzip", refused
+        )
+
+    def encode(self, tile: np.ndarray) -> bytes:
+        if self.compression is None:
+            return tile.tobytes()
+        codecs = require("imagecodecs", "tiff")
+        return bytes(
+            (codecs.zstd_encode if self.compression == "zstd" else codecs.deflate_encode)(tile, level=1)
+        )
+
+
+@dataclass(frozen=True)
+class Image:
+    """An array to write, and the tags that say what its cells are.
+
+    Attributes:
+        order: Its axes: those that count planes, then rows and columns.
+        dtype: As stored. Booleans are packed into bits.
+        planes: What the planes become: "pages", "samples" of one page, or samples "interleaved" in each tile.
+        first_tags: For its first page only.
+    """
+
+    cells: ZarrArray
+    order: Sequence[int]
+    dtype: np.dtype
+    planes: str
+    tags: Tags
+    first_tags: Tags
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.cells.shape[axis] for axis in self.order)
+
+    def grid(self, tile: tuple[int, int]) -> Shape:
+        """How many tiles it has along each axis."""
+        *planes, rows, columns = self.shape
+        down, across = ceil_div(rows, tile[0]), ceil_div(columns, tile[1])
+        return (*(1 if self.planes == "interleaved" else n for n in planes), down, across)
+
+
+def write_tiff(path: Path, images: Sequence[Image], encoding: Encoding) -> None:
+    """The last image's tiles come first, so that a reader gets the coarsest overview with the header."""
+    ranges = [np.zeros((2, *image.grid(encoding.tile)), np.int64) for image in images]
+    depths = [math.prod(image.shape[:-2]) if image.planes == "interleaved" else 1 for image in images]
+    sizes = (r[0].size * n * image.dtype.itemsize for r, n, image in zip(ranges, depths, images, strict=True))
+    big = sum(sizes) * math.prod(encoding.tile) > _LARGEST_CLASSIC
+    with path.open("wb") as file:
+        file.seek(len(_header(images, ranges, encoding, big)))
+        for image, found in reversed(list(zip(images, ranges, strict=True))):
+            _append_tiles(file, image, encoding, found)
+        file.seek(0)
+        file.write(_header(images, ranges, encoding, big))
+
+
+def _header(
+    images: Sequence[Image], ranges: Sequence[np.ndarray], encoding: Encoding, big: bool
+) -> bytearray:
+    """All the directories. Their size does not depend on the values of `ranges`."""
+    offset, count, wide = ("Q", "Q", "<u8") if big else ("I", "H", "<u4")
+    width = struct.calcsize(offset)
+    header = bytearray(b"II+\0\x08\0\0\0" if big else b"II*\0") + bytes(width)
+    link = len(header) - width
+    for image, found in zip(images, ranges, strict=True):
+        layout = dict(
+            zip(
+                (_LENGTH, _WIDTH, _TILE_LENGTH, _TILE_WIDTH), (*image.shape[-2:], *encoding.tile), strict=True
+            )
+        )
+        shared = image.tags | {code: numbers(n, dtype="<u4") for code, n in layout.items()}
+        shared[_COMPRESSION] = numbers(_SCHEMES[encoding.compression])
+        pages = found.reshape(2, math.prod(image.shape[:-2]) if image.planes == "pages" else 1, -1)
+        for page in range(pages.shape[1]):
+            tags = ({} if page else image.first_tags) | shared
+            tags |= {
+                _OFFSETS: numbers(pages[0, page], dtype=wide),
+                _COUNTS: numbers(pages[1, page], dtype=wide),
+            }
+            struct.pack_into(f"<{offset}", header, link, len(header))
+            header += struct.pack(f"<{count}", len(tags))
+            link, values = len(header) + len(tags) * (4 + 2 * width), bytearray()
+            for code, (kind, n, value) in sorted(tags.items()):
+                inline = len(value) <= width
+                header += struct.pack(f"<HH{offset}", code, kind, n)
+                header += (
+                    value.ljust(width, b"\0")
+                    if inline
+                    else struct.pack(f"<{offset}", link + width + len(values))
+                )
+                values += b"" if inline else value + bytes(len(value) % 2)
+            header += bytes(width) + values
+    return header
+
+
+def _append_tiles(file: BinaryIO, image: Image, encoding: Encoding, ranges: np.ndarray) -> None:
+    block = _block(image, encoding.tile)
+    at_once = max(1, min(cpu_count() + 1, _MOST_IN_FLIGHT // (math.prod(block) * image.dtype.itemsize)))
+    for tiles in _side_by_side(
+        partial(_encoded, image, encoding), Tiling(whole(image.shape), block), at_once
+    ):
+        for at, data in tiles:
+            ranges[(slice(None), *at)] = file.tell(), len(data)
+            file.write(data)
+
+
+def _side_by_side(fn: Any, boxes: Tiling, at_once: int) -> Iterator[Any]:
+    running: deque[Future[Any]] = deque()
+    try:
+        for box in boxes:
+            if len(running) == at_once:
+                yield running.popleft().result()
+            running.append(DECODERS.get().submit(fn, box))
+        while running:
+            yield running.popleft().result()
+    finally:
+        wait(running)
+
+
+def _block(image: Image, tile: tuple[int, int]) -> Shape:
+    """Whole tiles and, as far as a shard's size allows, whole chunks; along a row first."""
+    cells, shape = image.cells, image.shape
+    *depths, rows, columns = (min((cells.chunks or ())[axis], cells.shape[axis]) for axis in image.order)
+    block = [*depths, ceil_div(rows, tile[0]) * tile[0], ceil_div(columns, tile[1]) * tile[1]]
+    least = _LEAST_BLOCK // image.dtype.itemsize
+    for axis in range(len(depths)):
+        fitting = max(1, block[axis] * max(math.prod(cells.shard), least) // math.prod(block))
+        block[axis] = shape[axis] if image.planes == "interleaved" else min(block[axis], fitting)
+    block[-1] *= max(1, min(least // math.prod(block), ceil_div(shape[-1], block[-1])))
+    return tuple(block)
+
+
+def _encoded(image: Image, encoding: Encoding, box: Box) -> list[tuple[Shape, bytes]]:
+    """The position and the bytes of each tile in `box`."""
+    values = image.cells.read(tuple(box[i] for i in np.argsort(image.order))).transpose(image.order)
+    interleaved, tiles = image.planes == "interleaved", []
+    side = (*(n if interleaved else 1 for n in image.shape[:-2]), *encoding.tile)
+    for part in Tiling(box, side):
+        cells = values[relative(part, box)]
+        cells = np.moveaxis(cells.reshape(-1, *cells.shape[-2:]), 0, -1)
+        tile = np.zeros((*encoding.tile, cells.shape[-1]), image.dtype.newbyteorder("<"))
+        tile[: len(cells), : cells.shape[1]] = cells
+        at = tuple(span.start // n for span, n in zip(part, side, strict=True))
+        tiles.append((at, encoding.encode(np.packbits(tile) if image.dtype == bool else tile)))
+    return tiles

@@ -1,0 +1,89 @@
+"""Voxel sizes in the attributes of HDF5 and N5 arrays, by the conventions of Fiji, BigDataViewer and EM datasets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tilewise.coords.rulers import Ruler
+from tilewise.coords.units import unit_name
+from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.lazy import lazy_array
+
+#: The attributes that the rulers stand for.
+KEYS = (
+    "element_size_um",
+    "pixelResolution",
+    "resolution",
+    "voxel_size",
+    "offset",
+    "transform",
+    "downsamplingFactors",
+)
+
+
+def _numbers(value: Any) -> list[float]:
+    values = np.ravel(value if isinstance(value, list | tuple | np.ndarray) else [])
+    return values.astype(float).tolist() if values.dtype.kind in "iuf" and np.isfinite(values).all() else []
+
+
+def rulers_in(attrs: Mapping[Any, Any], ndim: int, x_first: bool) -> list[Ruler]:
+    """For the last axes of an array in C order. N5 lists its sizes with `x_first`."""
+    turned = slice(None, None, -1 if x_first else 1)
+    transform, pixel = attrs.get("transform"), attrs.get("pixelResolution")
+    if isinstance(transform, Mapping) and "scale" in transform:  # It is in C order, and for this level.
+        steps, starts, units = (
+            _numbers(transform["scale"]),
+            _numbers(transform.get("translate")),
+            transform.get("units"),
+        )
+    else:
+        pixel = pixel if isinstance(pixel, Mapping) else {"dimensions": pixel}
+        sizes = (pixel.get("dimensions"), attrs.get("resolution"), attrs.get("voxel_size"))
+        steps, units = (
+            next(filter(None, map(_numbers, sizes)), [])[turned],
+            pixel.get("unit") or attrs.get("units"),
+        )
+        units = list(units)[turned] if isinstance(units, list | tuple | np.ndarray) else units
+        if microns := _numbers(attrs.get("element_size_um")):
+            steps, units = microns[-ndim:], "micrometer"
+        starts = _numbers(attrs.get("offset"))[turned]
+        if len(factors := _numbers(attrs.get("downsamplingFactors"))[turned]) == len(steps or factors) > 0:
+            finest = np.array(steps or [1.0] * len(factors))
+            steps, starts = (
+                (finest * factors).tolist(),
+                starts or (finest * np.subtract(factors, 1) / 2).tolist(),
+            )
+    if not 0 < len(steps) <= ndim or min(steps) <= 0:
+        return []
+    starts = starts if len(starts) == len(steps) else [0.0] * len(steps)
+    units = units if isinstance(units, list) and len(units) == len(steps) else [units] * len(steps)
+    return [
+        Ruler(step, start, unit_name(unit, "space"))
+        for step, start, unit in zip(steps, starts, units, strict=True)
+    ]
+
+
+def dimension_names(given: list[Any], rulers: list[Ruler]) -> list[str]:
+    """The axes that have a voxel size and no name are z, y and x."""
+    letters = list("zyx"[-len(rulers) :]) if 1 < len(rulers) < 4 else []
+    usual = [*(f"dim_{axis}" for axis in range(len(given) - len(letters))), *letters]
+    names = [str(name or default) for name, default in zip(given, usual, strict=True)]
+    return names if len(set(names)) == len(names) else usual
+
+
+def dressed(
+    source: Source, names: list[Any], attrs: Mapping[Any, Any], x_first: bool, name: str | None
+) -> xr.DataArray:
+    """`names` has None for an axis that the file does not name."""
+    rulers = rulers_in(attrs, len(names), x_first)
+    dims = dimension_names(names, rulers)
+    axes = zip(reversed(rulers), reversed(dims), reversed(source.shape), strict=False)
+    coords: dict[Any, xr.Variable] = {dim: ruler.coordinate(dim, n) for ruler, dim, n in axes}
+    stood_for = (
+        *KEYS,
+        *(["units"] if any(ruler.unit for ruler in rulers) and "element_size_um" not in attrs else []),
+    )
+    kept = {key: value for key, value in attrs.items() if not rulers or key not in stood_for}
+    return lazy_array(source, dims, coords, kept, name)
