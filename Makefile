@@ -2,7 +2,7 @@
 PYTHON ?= python3
 # The webknossos package needs Python 3.12. With pyenv, any installed 3.12 will do.
 PYTHON312 ?= PYENV_VERSION=3.12 python3.12
-SUITES ?= windows predict streaming layouts downsample pyramid webknossos samples xbatcher_compat scaling
+SUITES ?= windows predict streaming layouts files downsample pyramid webknossos samples xbatcher_compat scaling
 
 # Without cached bytecode, each of the tests' many processes takes seconds longer to start.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,12 +14,12 @@ INSTALL = $(UV) pip install --quiet --python $(@D)/bin/python
 # In the side environments, other packages warn of one another.
 OTHER_VERSIONS = -W default::DeprecationWarning -W default::FutureWarning -W default::pytest.PytestDeprecationWarning
 
-.PHONY: test lint docs demo bench test-tensorflow test-webknossos test-oldest test-packaging test-all
+.PHONY: test lint docs demo bench test-tensorflow test-webknossos test-oldest test-packaging test-s3 test-all
 
 test: lint docs
 	.venv/bin/pytest --numprocesses 2 --dist loadfile --timeout 600
 
-test-all: test test-webknossos test-tensorflow test-oldest test-packaging
+test-all: test test-webknossos test-tensorflow test-oldest test-packaging test-s3
 
 lint: .venv/ready
 	.venv/bin/ruff check
@@ -48,6 +48,12 @@ test-webknossos: .venv-webknossos/ready
 
 test-oldest: .venv-oldest/ready
 	.venv-oldest/bin/pytest $(OTHER_VERSIONS) --numprocesses 2 --dist loadfile --timeout 600 --ignore tests/test_docs.py
+
+test-s3: .venv/ready .venv-s3/bin/weed
+	TILEWISE_WEED=$(abspath .venv-s3/bin/weed) .venv/bin/pytest --timeout 120 tests/storage/stores tests/runtime/executors -k "stores or s3"
+
+.venv-s3/bin/weed:
+	micromamba create --yes --quiet --prefix $(abspath .venv-s3) --override-channels --channel conda-forge seaweedfs
 
 test-packaging: $(UV)
 	tests/packaging.sh $(abspath $(UV))

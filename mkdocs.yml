@@ -38,6 +38,7 @@ nav:
       - cli.md
       - sources.md
       - outputs.md
+      - metadata.md
       - layouts.md
       - scaling.md
       - xbatcher.md

@@ -14,6 +14,7 @@ TITLES = {
     "predict": "Prediction in memory",
     "streaming": "Prediction from store to store",
     "layouts": "Awkward layouts",
+    "files": "GeoTIFF",
     "downsample": "Downsampling kernels",
     "pyramid": "Downsampling from store to store",
     "webknossos": "Beside webknossos",

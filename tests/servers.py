@@ -1,15 +1,20 @@
 """Real servers for tests and benchmarks: on loopback, with telemetry and cloud-metadata look-ups off."""
 
+import http.client
+import json
 import os
+import socket
+import subprocess
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
 from werkzeug.serving import WSGIRequestHandler, make_server
-from werkzeug.wrappers import Response
+from werkzeug.utils import send_file
+from werkzeug.wrappers import Request, Response
 
 AWS_ENVIRONMENT = {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -95,7 +100,7 @@ class Server:
     """
 
     def __init__(self, app):
-        self._app, self._under_way, self._released = app, [], threading.Event()
+        self.app, self._under_way, self._released = app, [], threading.Event()
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True, request_handler=_Quiet)
         self.url = f"http://127.0.0.1:{self._server.port}"
         self.reset()
@@ -118,7 +123,7 @@ class Server:
         self.busiest = max(self.busiest, len(self._under_way))
         time.sleep(self.delay)
         self._under_way.remove(request)
-        return ((self.fault and self.fault(*request)) or self._app)(environ, start_response)
+        return ((self.fault and self.fault(*request)) or self.app)(environ, start_response)
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
@@ -135,14 +140,110 @@ def s3_error(status, code, more=""):
     return Response(body, status, mimetype="application/xml")
 
 
+def files(folder, missing=404):
+    """A WSGI application that serves ranges of a folder's files."""
+
+    @Request.application
+    def app(request):
+        path = Path(folder, request.path.lstrip("/"))
+        return send_file(path, request.environ) if path.is_file() else Response(status=missing)
+
+    return app
+
+
 @contextmanager
 def s3_server():
-    """moto's S3, with a bucket called "bucket". `options` are the `storage_options` that reach it."""
-    with mock.patch.dict(os.environ, AWS_ENVIRONMENT):
-        from moto.server import create_backend_app
+    """An S3 server with a bucket called "bucket". `options` are the `storage_options` that reach it.
 
-        app = create_backend_app("s3")
-        with Server(app) as server:
-            assert app.test_client().put(f"{server.url}/bucket").status_code == 200
-            server.options = {"endpoint": server.url, "region": "us-east-1"}
-            yield server
+    It is moto's, unless TILEWISE_WEED names SeaweedFS's program.
+    """
+    with mock.patch.dict(os.environ, AWS_ENVIRONMENT), ExitStack() as stack:
+        if weed := os.environ.get("TILEWISE_WEED"):
+            app = _forwarding(stack.enter_context(_seaweedfs(weed)))
+        else:
+            from moto.server import create_backend_app
+
+            app = create_backend_app("s3")
+        server = stack.enter_context(Server(app))
+        server.options = {"endpoint": server.url, "region": "us-east-1"}
+        _make_bucket(server.url)
+        yield server
+
+
+def _make_bucket(endpoint):
+    import botocore.exceptions
+    import botocore.session
+
+    client = botocore.session.Session().create_client("s3", "us-east-1", endpoint_url=endpoint)
+    for _ in range(120):  # SeaweedFS answers before its volumes are ready.
+        with suppress(botocore.exceptions.ClientError):
+            with suppress(client.exceptions.BucketAlreadyOwnedByYou, client.exceptions.BucketAlreadyExists):
+                client.create_bucket(Bucket="bucket")
+            return client.put_object(Bucket="bucket", Key="ready", Body=bytes(2**16))
+        time.sleep(0.5)
+    raise TimeoutError("The S3 server did not become ready.")
+
+
+@contextmanager
+def _seaweedfs(weed):
+    """Yields the port of its S3 gateway, which checks signatures."""
+    services = [
+        f"{name}.port{kind}" for name in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
+    ]
+    with ExitStack() as stack:
+        ports = {
+            name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for name in services
+        }
+    keys = [
+        {"accessKey": key, "secretKey": secret}
+        for key, secret in [("testing", "testing"), ("KEY4TEST", "SECRET4TEST")]
+    ]
+    identities = [{"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}]
+    with tempfile.TemporaryDirectory(prefix="weed", dir="/tmp") as folder:
+        Path(folder, "s3.json").write_text(json.dumps({"identities": identities}))
+        flags = dict.fromkeys(("ip", "ip.bind", "s3.ip.bind"), "127.0.0.1") | ports
+        flags |= {
+            "master.telemetry": "false",
+            "master.peers": "none",
+            "s3.port.iceberg": 0,
+            "master.volumeSizeLimitMB": 64,
+            "volume.max": 100,
+        }
+        flags |= {"dir": folder, "s3.config": f"{folder}/s3.json"}
+        flags |= {f"{name}.localSocket": f"{folder}/{name}.sock" for name in ("s3", "filer")}
+        command = [weed, "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
+        with subprocess.Popen(
+            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as process:
+            try:
+                while not _listens(ports["s3.port"]):
+                    assert process.poll() is None, f"{command} stopped."
+                    time.sleep(0.2)
+                yield ports["s3.port"]
+            finally:
+                process.kill()
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _forwarding(port):
+    """A WSGI application that passes requests on as they are, since their path and host are signed."""
+
+    @Request.application
+    def app(request):
+        headers = {
+            name: value for name, value in request.headers if name not in ("Expect", "Transfer-Encoding")
+        }
+        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request(request.method, request.environ["RAW_URI"], request.get_data(), headers)
+            answer = connection.getresponse()
+            kept = [
+                pair for pair in answer.getheaders() if pair[0] not in ("Transfer-Encoding", "Date", "Server")
+            ]
+            return Response([answer.read()], answer.status, kept)
+
+    return app

@@ -1,7 +1,10 @@
 """One array as every kind of source."""
 
+import gzip
+
 import dask.array
 import h5py
+import nibabel
 import numpy as np
 import rioxarray
 import tensorstore as ts
@@ -67,6 +70,13 @@ SOURCES = {
     "zarr path": _written(_group),
     "netcdf path": _written(_netcdf),
     "geotiff path": _written(_geotiff),
+    "hdf5 path": _written(lambda array, path: _h5py(array, path).file.close()),
+    "nifti path": _written(
+        lambda a, path: path.write_bytes(
+            gzip.compress(nibabel.Nifti1Image(a, np.eye(4), dtype=a.dtype).to_bytes())
+        )
+    ),
+    "envi path": _written(lambda array, path: _labelled(array).rio.to_raster(path, driver="ENVI")),
     "tiff path": _written(
         lambda a, path: tifffile.imwrite(path, a, photometric="minisblack", compression="zlib")
     ),

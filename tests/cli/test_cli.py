@@ -9,43 +9,11 @@ import rioxarray  # noqa: F401
 import tifffile
 import torch
 import xarray as xr
+from commands import CELLS, SCENE
 from PIL import Image
 
 import tilewise as tw
-from tilewise.cli import main
 from tilewise.cli.values import per_dimension
-
-CELLS = np.random.default_rng(0).integers(1, 255, (3, 40, 52)).astype("u1")
-SCENE = xr.DataArray(CELLS, {"y": 900 - 30.0 * np.arange(40), "x": 30.0 * np.arange(52)}, ("band", "y", "x"))
-CODE = """
-import numpy as np
-def bright(batch): return batch.max(axis=1)
-def broken(batch): return batch[999]
-def row(path): return {"stem": path.stem, "size": path.stat().st_size}
-class Net: pass
-"""
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder with a scene and some code, and gives its status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    SCENE.rio.write_crs(32618).rio.write_nodata(0).rio.to_raster("my scène.TIF")
-    (tmp_path / "my code.py").write_text(CODE)
-
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        try:
-            code = main([str(argument) for argument in arguments]) or 0
-        except SystemExit as stop:
-            code = stop.code
-        out, err = capsys.readouterr()
-        assert code == status, err
-        return err if status else out + err
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -232,3 +200,25 @@ def test_help_imports_nothing_heavy(arguments):
     )
     assert done.returncode == 0 and done.stdout and "cyclopts" in done.stderr
     assert not any(name in done.stderr for name in ("numba", "xarray"))
+
+
+def test_convert_with_overviews_and_colours(cli):
+    classes = np.kron(CELLS[0] % 3, np.ones((9, 9), "u1"))
+    tifffile.imwrite("classes.tif", classes)
+    assert "y 360, x 468" in cli(
+        "convert",
+        "classes.tif",
+        "o.tif",
+        "--overviews",
+        "mode",
+        "--colormap",
+        "1=#ff8000",
+        "--colormap",
+        "2 = 1,2,3",
+    )
+    with tifffile.TiffFile("o.tif") as file:
+        assert (file.pages.first.colormap[:, 1:3].T >> 8).tolist() == [[255, 128, 0], [1, 2, 3]]
+        assert [page.shape for page in file.pages] == [(360, 468), (180, 234)]
+    cli("convert", "my scène.TIF", "o.nc", "--compression", "zstd")
+    np.testing.assert_array_equal(tw.open("o.nc").rio.crs.to_epsg(), 32618)
+    assert "1=#ff8000" in cli("convert", "classes.tif", "p.tif", "--colormap", "forest", status=1)

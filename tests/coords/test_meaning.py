@@ -240,7 +240,9 @@ def test_attributes_of_any_type(tmp_path, out):
         "when": datetime.date(2020, 1, 2),
         "mixed": [1, "a"],
     }
-    grid = xr.DataArray(CELLS[0], {"x": ("x", np.arange(56.0), attrs)}, ("y", "x"), attrs=attrs)
+    grid = xr.DataArray(
+        CELLS[0], {"y": np.arange(40.0), "x": ("x", np.arange(56.0), attrs)}, ("y", "x"), attrs=attrs
+    )
     found = tw.save(xr.Dataset({"a": grid}, attrs=attrs) if out == "o.nc" else grid, tmp_path / out)
     found = (found.a if out == "o.nc" else found).attrs
     read = {

@@ -20,7 +20,9 @@ import tilewise as tw
 JOBS = ["downsample", "pyramid", "predict"]
 OUTS = [None, "o.tif", "o.nc", "o.zarr", "o.ome.zarr"]
 POINTS = [
-    GroundControlPoint(r, c, 10 + c / 100 + r / 900, 50 - r / 100, 0) for r in (0, 17, 40) for c in (0, 56)
+    GroundControlPoint(r, c, 10 + c / 100 + r / 900, 50 - r / 100, 0)
+    for r in (0, 17, 40)
+    for c in (0, 30, 56)
 ]
 
 
@@ -87,6 +89,7 @@ def test_the_real_control_points(real_data, tmp_path):
         assert max(point.col for point in points) == pytest.approx(640, abs=0.1)
 
 
+@pytest.mark.filterwarnings("ignore:Variable.s. referenced in bounds")
 @pytest.mark.parametrize("job", JOBS)
 def test_kilometres_under_a_crs_in_metres(real_data, tmp_path, job):
     path = real_data / "netcdf/lcc_km.nc"
@@ -208,7 +211,8 @@ def test_cell_bounds_follow_slices_and_blocks(tmp_path, name, through):
 
 
 MICROSCOPES = {
-    "ome": {"ome": True, "metadata": {"axes": "ZYX", "PhysicalSizeZ": 2, "PhysicalSizeY": 0.25, "PhysicalSizeX": 250, "PhysicalSizeXUnit": "nm"}},
+    "ome": {"ome": True, "metadata": {"axes": "ZYX", "PhysicalSizeZ": 2, "PhysicalSizeY": 0.25,
+                                      "PhysicalSizeX": 250, "PhysicalSizeXUnit": "nm"}},
     "imagej": {"imagej": True, "resolution": (4, 4), "metadata": {"axes": "ZYX", "spacing": 2, "unit": "\\u00B5m"}},
 }  # fmt: skip
 

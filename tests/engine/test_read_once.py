@@ -4,6 +4,7 @@ import re
 import tempfile
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 import rasterio
@@ -166,11 +167,13 @@ def test_a_chunk_larger_than_the_budget_is_decoded_once_with_a_warning(job, tmp_
     path = geotiff(tmp_path / "a.tif", values, compress="packbits", blockysize=values.shape[1])
     with tifffile.TiffFile(path) as file:
         assert len(file.pages.first.dataoffsets) == 1
-    scene, opened, plain = tw.open(path), [], rasterio.open
-    monkeypatch.setattr(rasterio, "open", lambda *given, **named: opened.append(1) or plain(*given, **named))
+    scene, decoded, plain = tw.open(path), [], imagecodecs.packbits_decode
+    monkeypatch.setattr(
+        imagecodecs, "packbits_decode", lambda *given, **named: decoded.append(1) or plain(*given, **named)
+    )
     with pytest.warns(UserWarning, match=r"One chunk of the source, \(1, 3840, 2048\), .* budget of 20 MB"):
         found = job(scene, {"size": 128}, tmp_path / "out", memory="20MB")
-    assert len(opened) == 1
+    assert len(decoded) == 1
     np.testing.assert_array_equal(found, job(xr.DataArray(values, dims=scene.dims), {"size": 128}, None))
 
 

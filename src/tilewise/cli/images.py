@@ -39,7 +39,7 @@ class ImageRows:
 
     @property
     def _field_hints(self) -> dict[str, Field]:
-        return {} if self.folders is None else {"label": Field("int64", names=self.folders)}
+        return {} if self.folders is None else {"label": Field("int64", names=list(self.folders))}
 
     def __call__(self, path: Path) -> dict[str, Any]:
         pages = [self._resized(self._in_mode(page, path)) for page in self._pages(path)]

@@ -93,7 +93,8 @@ def test_transparency_in_a_picture_and_turning_it_off(tmp_path):
 def test_variables_share_their_mask(tmp_path):
     source = tw.open(masked_raster(tmp_path / "in.tif", "band"))
     both = xr.Dataset({"a": source, "b": source[0].drop_vars("band"), "gain": ("band", [1.0, 2, 3])})
-    half = tw.downsample(both, 2, method="mean", out=tmp_path / "o.nc")
+    with pytest.warns(UserWarning, match="without 'color_interpretation'"):  # Nothing tells which band b is.
+        half = tw.downsample(both, 2, method="mean", out=tmp_path / "o.nc")
     np.testing.assert_array_equal(half.b, halve(CELLS[0], VALID)[0])
     assert list(half) == ["a", "b", "gain"] and half.valid_mask.shape == (20, 28)
 

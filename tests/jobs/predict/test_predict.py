@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
@@ -264,3 +265,10 @@ def test_memory_is_the_result_and_a_few_batches(classes):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak <= result.nbytes + 8 * batch
+
+
+def test_a_mask_of_one_band_fits_a_result_without_bands():
+    cells = np.random.default_rng(0).random((3, 8, 8))
+    scene, mask = (xr.DataArray(a, dims=("band", "y", "x")) for a in (cells, cells[:1] > 0.5))
+    result = tw.predict(lambda b: b[:, 0], tw.windows(scene, 4), mask=mask)
+    np.testing.assert_array_equal(result, np.where(mask[0], cells[0], np.nan))

@@ -159,3 +159,19 @@ def test_a_second_webknossos_layer(tmp_path):
     xr.testing.assert_identical(tw.open(tmp_path / "o", "cells", level=1), levels[1])
     with pytest.raises(ValueError, match=r"\['color', 'cells'\]"):
         tw.open(tmp_path / "o")
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_levels_added_inside_a_consolidated_store_reach_its_labels_too(tmp_path, zarr_format):
+    cells, store = np.arange(32 * 32).reshape(32, 32).astype("u2"), tmp_path / "s"
+    zarr.create_group(store, zarr_format=zarr_format)
+    for name in "ab":
+        tw.pyramid(cells, store / name, method="max", levels=2, zarr_format=zarr_format)
+    tw.pyramid(cells // 99, store / "a", label="ids")
+    zarr.consolidate_metadata(store)
+    tw.pyramid(store / "a", levels=3)
+    group = zarr.open_group(store, mode="r", use_consolidated=True)
+    assert [group[key].shape[0] for key in ("a/0", "a/2", "b/0", "a/labels/ids/2")] == [32, 8, 32, 8]
+    twice = tw.downsample(tw.downsample(cells // 99, 2, method="mode"), 2, method="mode")
+    np.testing.assert_array_equal(tw.open(store / "a/labels/ids", level=2), twice)

@@ -200,3 +200,8 @@ def test_plot_shows_windows_halos_and_skips():
     assert drawn["halo"][1].get_extents().bounds == (2.5, -3.5, 14, 14)
     assert len(tw.windows(np.arange(9.0), 3).plot().collections[0].get_paths()) == 3
     assert "the first" in tw.windows(np.zeros((9000, 9000), "u1"), 64, overlap=63).plot().get_title()
+
+
+def test_one_size_leaves_out_a_depth_of_one(real_data):
+    sst = tw.open(real_data / "netcdf/reduced.nc", "sst")
+    np.testing.assert_array_equal(tw.windows(sst, 16)[0], sst[..., :16, :16])

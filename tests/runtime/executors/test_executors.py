@@ -63,6 +63,10 @@ def downsample(source, **how):
     return [tw.downsample(source, (2, 3), method="median", chunks=8, shards=16, **how)]
 
 
+def save(source, **how):
+    return [tw.save(source, **LAYOUT, **how)]
+
+
 def pyramid(source, **how):
     return tw.pyramid(source, **LAYOUT, **how)
 
@@ -92,7 +96,7 @@ def stream(source, **how):
     return table["x"][:]
 
 
-@pytest.mark.parametrize("job", [predict, downsample, pyramid, transform, one_to_one, stream])
+@pytest.mark.parametrize("job", [predict, downsample, save, pyramid, transform, one_to_one, stream])
 def test_identical_arrays_from_and_to_s3(job, executor, s3, tmp_path):
     source = f"s3://bucket/{uuid.uuid4().hex}"
     for where, options in ((tmp_path / "in", None), (source, s3.options)):

@@ -339,3 +339,24 @@ def test_a_damaged_chunk_is_blamed_on_its_file(tmp_path, name):
     for read in (lambda: tw.open(path).load(), lambda: tw.save(path, tmp_path / "o", if_exists="replace")):
         with pytest.raises(OSError, match=f"{name} cannot be read: ."):
             read()
+
+
+@given(st.data())
+def test_any_geotiff_layout_reads_as_in_gdal(tmp_path_factory, data):
+    def one_of(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    cells = (VOLUME[: one_of(1, 3), :37] * 1.5 - 99).astype("i8").astype(one_of("u1", "i2", "u8", "f4", "f8"))
+    layout = one_of(
+        {"blockysize": 5}, {"blockysize": 37}, {"tiled": True, "blockxsize": 32, "blockysize": 16}
+    )
+    layout |= {
+        "compress": one_of("none", "lzw", "deflate", "zstd", "packbits"),
+        "endianness": one_of("little", "big"),
+    }
+    layout |= {
+        "predictor": one_of(1, 2, 3 if cells.dtype.kind == "f" else 2),
+        "interleave": one_of("band", "pixel"),
+    }
+    path = write(tmp_path_factory.mktemp("g") / "a.tif", cells, **layout, **UTM)
+    np.testing.assert_array_equal(tw.open(path), cells, strict=True)

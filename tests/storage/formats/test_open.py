@@ -101,7 +101,12 @@ def test_odd_zarr_stores(real_data):
 @pytest.mark.filterwarnings("ignore:.*referenced in bounds not in")
 def test_real_files(real_data):
     for path in real_data.glob("geotiff/*.tif"):
-        xr.testing.assert_identical(tw.open(path), rioxarray.open_rasterio(path))
+        opened, expected = tw.open(path), rioxarray.open_rasterio(path)
+        more = ("color_interpretation", "colormap", "names")
+        expected.attrs |= {key: opened.attrs[key] for key in more if key in opened.attrs}
+        xr.testing.assert_identical(
+            opened.drop_vars(["valid_mask", "row", "column"], errors="ignore"), expected
+        )
     for path in real_data.glob("netcdf/*.nc"):
         expected = xr.open_dataset(path, decode_coords="all")
         xr.testing.assert_identical(tw.open(path, list(expected)), expected[list(expected)])

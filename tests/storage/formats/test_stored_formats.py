@@ -40,19 +40,33 @@ def transform(out, stop=None, **how):
     )
 
 
+FILES = ["masked.ome.zarr", "masked.zarr", "masked.tif", "volume.ome.tif", "volume.nii.gz"]
+MASKED = SCENE.pad(x=(0, 600), mode="wrap").assign_coords(x=30.0 * np.arange(616))
+MASKED.coords["valid_mask"] = MASKED.variable > 5
+VOLUME = xr.DataArray(CELLS.reshape(2, 6, 16), {"z": [3.0, 5]}, ("z", "y", "x"), "a", {"note": "é"})
+
+
+def save(out, **how):
+    if out.name.startswith("masked"):
+        return tw.save(MASKED, out, overviews=None if out.name == "masked.zarr" else "max", **how)
+    return tw.save(VOLUME, out, **how)
+
+
 def write_all(folder):
     for name, zarr_format in {"v3.zarr": 3, "v2.zarr": 2, "result.tif": 3, "result.nc": 3}.items():
         predict(folder / name, zarr_format=zarr_format)
     for name, how in {"ome3": {}, "ome2": {"zarr_format": 2}, "webknossos": {"layout": "webknossos"}}.items():
         tw.pyramid(SCENE, folder / name, method="max", levels=2, **how)
     transform(folder / "table", stop=4, on_error="skip")
+    for name in FILES:
+        save(folder / name)
     with suppress(ZeroDivisionError):
         predict(folder / "unfinished", calls=2, shards=4)
     with suppress(ZeroDivisionError):
         transform(folder / "unfinished table", stop=7, workers=1)
 
 
-@pytest.fixture(params=["formats_v1"])
+@pytest.fixture(params=["formats_v1", "formats_v1_masks"])
 def folder(request, stored_fixture):
     return stored_fixture(request.param)
 
@@ -71,6 +85,18 @@ def test_pyramids_open_and_grow(folder, name):
             level.squeeze().transpose("y", "x"), SCENE.coarsen(y=factor, x=factor).max()
         )
         assert level.attrs["nodata"] == 0
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_masks_overviews_and_volumes(stored_fixture, name):
+    path = stored_fixture("formats_v1_masks") / name
+    opened = save(path, if_exists="resume").squeeze(drop=True)
+    if name.startswith("masked"):
+        xr.testing.assert_equal(opened, MASKED)
+        assert name == "masked.zarr" or tw.open(path, level=1).valid_mask.shape == (6, 308)
+    else:
+        np.testing.assert_array_equal(opened.transpose("z", "y", "x"), VOLUME)
+        assert (opened.z.values.tolist(), opened.note) == ([3, 5], "é")
 
 
 def test_table(folder):

@@ -11,6 +11,8 @@ from rasterio.control import GroundControlPoint
 
 import tilewise as tw
 
+pytestmark = pytest.mark.filterwarnings("ignore:A TIFF's tiles")
+
 CELLS = np.random.default_rng(0).random((32, 32))
 SCENE = xr.DataArray(CELLS, {"y": 900 - 30.0 * np.arange(32), "x": 30.0 * np.arange(32)}, ("y", "x"), "a")
 SCENE = SCENE.rio.write_crs(32618).assign_coords(time=np.datetime64("2020-01-01", "s"))

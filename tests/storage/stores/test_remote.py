@@ -1,6 +1,7 @@
 """S3 and HTTP, with a network that fails."""
 
 import itertools
+import os
 import pickle
 import signal
 import subprocess
@@ -12,11 +13,14 @@ import uuid
 import numpy as np
 import pytest
 import servers
+import tensorstore as ts
+import xarray as xr
 from werkzeug.middleware.shared_data import SharedDataMiddleware
 from werkzeug.wrappers import Response
 
 import tilewise as tw
 from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.remote import kvstore_spec
 
 CELLS = np.random.default_rng(0).random((96, 128), "float32")
 
@@ -84,7 +88,9 @@ def test_a_missing_bucket(s3):
 
 
 def test_credentials_are_used_and_never_shown(s3):
-    options = s3.options | {"key": "KEY4TEST", "secret": "SECRET4TEST", "token": "TOKEN4TEST"}
+    options = s3.options | {"key": "KEY4TEST", "secret": "SECRET4TEST"}
+    if "TILEWISE_WEED" not in os.environ:  # SeaweedFS takes only tokens that it has issued.
+        options["token"] = "TOKEN4TEST"
     how = {"out": f"{s3.store}-out", "storage_options": options}
     shown = [repr(tw.plan(tw.downsample, s3.store, 2, **how)), repr(tw.downsample(s3.store, 2, **how))]
     assert s3.signatures == {"KEY4TEST"}
@@ -162,3 +168,79 @@ def test_http(tmp_path):
             tw.open(f"{web.url}/nothing")
         with pytest.raises(ValueError, match="can only be read"):
             tw.downsample(CELLS, 2, out=f"{web.url}/out")
+
+
+def test_the_endpoint_may_come_from_the_environment(s3, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.url)
+    monkeypatch.setenv("AWS_REGION", "us-east-1")
+    assert (
+        dict(Location.of(s3.store).options) == s3.options
+    )  # Checked first, so that no other server is asked.
+    np.testing.assert_array_equal(tw.open(s3.store), CELLS)
+
+
+def test_the_requester_can_pay(s3):
+    def paid_only(app):
+        return lambda environ, start: (
+            app
+            if environ.get("HTTP_X_AMZ_REQUEST_PAYER") == "requester"
+            else servers.s3_error(403, "AccessDenied")
+        )(environ, start)
+
+    s3.fault = lambda method, path: paid_only(s3.app)
+    with pytest.raises(PermissionError):
+        opened(s3)
+    how = {"storage_options": s3.options | {"requester_pays": True}, "chunks": 16, "shards": 64}
+    np.testing.assert_array_equal(tw.save(s3.store, f"{s3.store}-out", **how)[20:, 3:], CELLS[20:, 3:])
+
+
+def test_a_group_opens_without_listing_its_chunks(s3, tmp_path):
+    grid = xr.DataArray(CELLS, {"x": np.arange(128)}, ("y", "x"), "a")
+    grid.to_zarr(tmp_path, consolidated=False, encoding={"a": {"chunks": (32, 32)}})
+    local, remote, listings = Location.of(tmp_path), Location.of(f"{s3.store}-group", s3.options), []
+    for key in local.keys():  # noqa: SIM118
+        remote.put(key, local.get(key))
+    s3.fault = lambda *_: (
+        lambda environ, start: (listings.append(environ["QUERY_STRING"]), s3.app(environ, start))[1]
+    )
+    xr.testing.assert_identical(tw.open(remote.url, storage_options=s3.options), grid)
+    listings = [query for query in listings if "list-type" in query]
+    assert listings and all("delimiter" in query for query in listings)
+
+
+def test_a_failed_look_up_is_not_remembered(s3):
+    options = {"endpoint": s3.url, "timeout": 0.5}  # Without a region, the server is asked for the bucket's.
+    s3.fault = lambda method, path: servers.s3_error(500, "InternalError")
+    with pytest.raises(OSError, match="s3://bucket"):
+        tw.open(s3.store, storage_options=options)
+    s3.reset()
+    np.testing.assert_array_equal(tw.open(s3.store, storage_options=options), CELLS)
+
+
+def test_a_server_that_denies_missing_keys(tmp_path):
+    sparse = xr.DataArray(np.where(np.arange(128) < 64, CELLS, np.nan), dims=("y", "x"), name="a")
+    sparse.to_zarr(
+        tmp_path / "s", zarr_format=2, encoding={"a": {"chunks": (32, 32), "write_empty_chunks": False}}
+    )
+    tw.pyramid(CELLS, tmp_path / "image", chunks=32)
+    with servers.Server(servers.files(tmp_path, missing=403)) as web:
+        array = tw.open(f"{web.url}/s")
+        np.testing.assert_array_equal(array, sparse)
+        np.testing.assert_array_equal(tw.open(f"{web.url}/image"), CELLS)
+        web.fault = lambda method, path: Response(status=403)  # As when credentials expire.
+        with pytest.raises(PermissionError):
+            array[:9, :9].load()
+
+
+@pytest.mark.parametrize(
+    ("options", "url"),
+    [
+        ({}, "gs://bucket/a/b/"),
+        ({"requester_pays": "p"}, "gs://bucket/a/b/"),
+        ({"anonymous": True}, "https://storage.googleapis.com/bucket/a/b/"),
+    ],
+)
+def test_google_storage_is_described_as_tensorstore_wants(options, url):
+    """Nothing is opened, since that would ask for cloud metadata."""
+    where = Location.of("gs://bucket/a/b/", options)
+    assert ts.KvStore.Spec(kvstore_spec(where.url, dict(where.options))).url == url

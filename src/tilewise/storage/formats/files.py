@@ -79,7 +79,9 @@ def write_cells(path: Path, offset: int, source: ZarrArray, order: Sequence[int]
             # A run is the last axes that the box spans, and its part of the one before.
             partial = [i for i, axis in enumerate(order) if box[axis] != slice(0, shape[i])]
             outer = max(partial, default=0)
-            starts = np.indices(values.shape[:outer] + (1,) * (len(order) - outer)).reshape(len(order), -1)
+            starts = np.indices(values.shape[:outer] + (1,) * (len(order) - outer)).reshape(
+                len(order), math.prod(values.shape[:outer])
+            )
             corner = np.array([box[axis].start for axis in order], np.int64)[:, None]
             firsts = np.ravel_multi_index(tuple(starts + corner), shape).tolist() if order else [0]
             for first, run in zip(firsts, values.reshape(len(firsts), -1).view(np.uint8), strict=True):

@@ -21,6 +21,7 @@ from tilewise.geometry.boxes import Box, box_size
 from tilewise.runtime.budget import cpu_count
 from tilewise.runtime.sidecar import call_unforked
 from tilewise.storage.stores.remote import QUERY, kvstore_spec
+from tilewise.storage.stores.s3 import Prefix
 
 T = TypeVar("T")
 
@@ -89,6 +90,11 @@ def _context() -> ts.Context:
     return ts.Context({"data_copy_concurrency": {"limit": cpu_count()}, **retrying})
 
 
+def _is_paid_for(where: StoreSpec) -> bool:
+    """Then every request goes through botocore."""
+    return where.url.startswith("s3://") and bool(dict(where.options).get("requester_pays"))
+
+
 def _kvstore_spec(where: StoreSpec) -> dict[str, Any]:
     if "://" in where.url:
         return kvstore_spec(where.url, dict(where.options))
@@ -97,6 +103,8 @@ def _kvstore_spec(where: StoreSpec) -> dict[str, Any]:
 
 @lru_cache(64)
 def _keys(where: StoreSpec) -> Any:
+    if _is_paid_for(where):
+        return Prefix(where.url, where.options, where.timeout)
     return ts.KvStore.open(_kvstore_spec(where), context=_context()).result()
 
 
@@ -108,6 +116,8 @@ def _array(where: StoreSpec) -> Any:
 
 def can_open(where: StoreSpec) -> bool:
     """Whether tensorstore knows this array's dtype and codecs. It reads nothing."""
+    if _is_paid_for(where):
+        return False
     try:
         _array(where)
     except ValueError:
@@ -137,13 +147,30 @@ def write(where: StoreSpec, parts: Sequence[tuple[Box, np.ndarray]]) -> None:
         for box, values in parts:
             if len(running) * size + size > in_flight:
                 where.wait(running.popleft(), in_flight)
-            running.append(store[box].write(values, can_reference_source_data_indefinitely=True).commit)
+            if "://" in where.url:
+                running.append(_keys(where).write(*_encoded(where, box, values)))
+            else:
+                running.append(store[box].write(values, can_reference_source_data_indefinitely=True).commit)
         while running:
             where.wait(running.popleft(), in_flight)
     finally:
         if "://" not in where.url:  # These still read the caller's buffer.
             for future in running:
                 future.exception()
+
+
+def _encoded(where: StoreSpec, box: Box, values: np.ndarray) -> tuple[str, bytes]:
+    """The key and the bytes of one shard.
+
+    Left to store a shard at an array's edge, tensorstore first makes a conditional request. SeaweedFS answers that
+    otherwise than AWS does, and tensorstore then tries again for ever.
+    """
+    spec = json.loads(where.spec) | {"kvstore": "memory://"}
+    context = ts.Context({"memory_key_value_store": {}}, parent=_context())
+    store: Any = ts.open(spec, open=True, assume_metadata=True, context=context).result()
+    store[box].write(values, can_reference_source_data_indefinitely=True).result()
+    (key,) = store.kvstore.list().result()
+    return key.decode(), store.kvstore[key]
 
 
 def get(where: StoreSpec, key: str, part: slice | None) -> bytes | None:
@@ -195,8 +222,12 @@ def put(where: StoreSpec, key: str, value: bytes | None) -> None:
     where.wait(_keys(where).write(key, value), len(value or b""))
 
 
-def list_keys(where: StoreSpec) -> list[str]:
-    return [key.decode() for key in where.wait(_keys(where).list())]
+def list_keys(where: StoreSpec, deep: bool) -> list[str]:
+    """Every key, or only the names directly below."""
+    if where.url.startswith("s3://"):
+        return Prefix(where.url, where.options, where.timeout).names(deep)
+    keys = [key.decode() for key in where.wait(_keys(where).list())]
+    return keys if deep else sorted({key.partition("/")[0] for key in keys})
 
 
 @lru_cache(16)

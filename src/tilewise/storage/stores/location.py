@@ -15,7 +15,6 @@ from urllib.request import url2pathname
 import numpy as np
 
 from tilewise.storage.stores import bulk
-from tilewise.storage.stores.listing import s3_children
 from tilewise.storage.stores.remote import clean_options, split_url
 
 #: One of these is at the top of every store that tilewise reads.
@@ -197,15 +196,13 @@ class Location:
     def keys(self) -> list[str]:
         """Every key below here, at any depth."""
         if self.local is None:
-            return self.spec().call(bulk.list_keys)
+            return self.spec().call(bulk.list_keys, True)
         return [p.relative_to(self.local).as_posix() for p in self.local.rglob("*") if p.is_file()]
 
     def children(self) -> list[str]:
         """The names directly below here."""
-        if self.url.startswith("s3://"):
-            return s3_children(self.spec())
         if self.local is None:
-            return sorted({key.partition("/")[0] for key in self.keys()})
+            return self.spec().call(bulk.list_keys, False)
         return sorted(os.listdir(self.local)) if self.local.is_dir() else []
 
 

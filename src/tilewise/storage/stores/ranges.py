@@ -37,7 +37,12 @@ def read_ranges(file: Location, ranges: Sequence[tuple[int, int]]) -> Iterator[b
         else:
             requests.append(slice(offset, offset + length))
         served_by.append(len(requests) - 1)
-    answers = file.parent.spec().call(bulk.get_parts, _key(file), requests)
+    try:
+        answers = file.parent.spec().call(bulk.get_parts, _key(file), requests)
+    except OSError as error:
+        if "OUT_OF_RANGE" not in str(error):
+            raise
+        raise OSError(f"{file} cannot be read: it is truncated.") from None
     for (offset, length), number in zip(ranges, served_by, strict=True):
         start = offset - requests[number].start
         yield answers[number][start : start + length]

@@ -74,8 +74,6 @@ def kvstore_spec(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
         spec["endpoint"] = options["endpoint"].rstrip("/")
     if "region" in options:
         spec["aws_region"] = options["region"]
-    if options.get("requester_pays"):
-        spec["requester_pays"] = True
     if options.get("anonymous"):
         spec["aws_credentials"] = {"type": "anonymous"}
     elif "key" in options:

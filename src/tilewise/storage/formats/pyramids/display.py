@@ -20,12 +20,7 @@ def entries(
 ) -> dict[str, Any]:
     """For an array whose channels, if it has several, are along `channel`."""
     if labels:
-        shades = [{"label-value": v, "rgba": list(c)} for v, c in meaning.colormap_of(attrs).items()]
-        names = [{"label-value": v, "name": name} for v, name in meaning.class_names(attrs).items()]
-        names = json.loads(attrs[PROPERTIES]) if PROPERTIES in attrs else names
-        return {
-            LABEL: {key: listed for key, listed in {"colors": shades, "properties": names}.items() if listed}
-        }
+        return {LABEL: _of_labels(attrs)}
     if bands.OMERO in attrs:
         return {OMERO: json.loads(attrs[bands.OMERO])}
     described, given = bands.Bands.of(frame, attrs, channel), frame.coords.get(bands.COLOR)
@@ -45,6 +40,20 @@ def entries(
         for t, c in zip(titles, colours, strict=True)
     ]
     return {OMERO: {"channels": channels}}
+
+
+def _of_labels(attrs: Mapping[Any, Any]) -> dict[str, Any]:
+    """Validators want both lists to have the same ids, so an id may be listed with nothing said of it."""
+    colours = {value: list(colour) for value, colour in meaning.colormap_of(attrs).items()}
+    said = {value: {"name": name} for value, name in meaning.class_names(attrs).items()}
+    if PROPERTIES in attrs:
+        said = {entry["label-value"]: entry for entry in json.loads(attrs[PROPERTIES])}
+    ids, label = sorted({*colours, *said}), dict[str, list[dict[str, Any]]]()
+    if colours:
+        label["colors"] = [{"label-value": value, "rgba": colours.get(value)} for value in ids]
+    if said:
+        label["properties"] = [{"label-value": value, **said.get(value, {})} for value in ids]
+    return label
 
 
 def attributes(found: Mapping[str, Any]) -> dict[str, str]:

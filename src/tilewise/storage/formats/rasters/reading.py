@@ -37,12 +37,12 @@ def open(location: Location, level: int) -> Any:
     )
 
 
-def read(name: str, level: int, shown: object, mapped: Source | None = None, strip: int = 0) -> xr.DataArray:
-    """`mapped` has the same cells, if they can be read without GDAL. `strip` is for `RasterCells`."""
+def read(name: str, level: int, shown: object, direct: Source | None = None, strip: int = 0) -> xr.DataArray:
+    """`direct` has the same cells, if they can be read without GDAL. `strip` is for `RasterCells`."""
     header, options = read_header(name, level, shown), overview_options(level)
     with open_raster(name, **options) as file:
         cells: Source = RasterCells(file, options, strip)
         mask = RasterMask(file, options, strip) if header.mask == "band" else None
-    if mapped is not None and (mapped.shape, mapped.dtype) == (cells.shape, cells.dtype):
-        cells = mapped
+    if direct is not None and (direct.shape, direct.dtype) == (cells.shape, cells.dtype):
+        cells = direct
     return header.dress(cells, mask)

@@ -1,4 +1,4 @@
-"""GeoTIFF. GDAL reads the header. It also reads the cells, unless they are uncompressed or on a server."""
+"""GeoTIFF. GDAL reads the header. It also reads a local file's cells, unless their codec is a plain one."""
 
 import tempfile
 from collections.abc import Hashable, Iterator
@@ -13,7 +13,7 @@ from tilewise.coords.frame import Frame
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats.rasters import reading as gdal
 from tilewise.storage.formats.rasters.header import is_placed_by_sidecar, read_header
-from tilewise.storage.formats.tiff.segments import Segments
+from tilewise.storage.formats.tiff.segments import PlainCodec, Segments
 from tilewise.storage.sources.arrays import MappedSource
 from tilewise.storage.sources.base import Source
 from tilewise.storage.stores.location import Location
@@ -66,7 +66,9 @@ def read(location: Location, file: Any, path: Path, level: int) -> xr.DataArray:
     if location.local:
         compressed_strips = not (level or first.is_tiled or first.compression == 1)
         strip = min(first.rowsperstrip, first.imagelength) if compressed_strips else 0
-        return gdal.read(location.url, level, location, None if level else _mapped(location, file), strip)
+        return gdal.read(
+            location.url, level, location, None if level else cells_without_gdal(location, file), strip
+        )
     if first.photometric > _PALETTE and (first.photometric, first.compression) != (_YCBCR, _JPEG):
         raise ValueError(
             f"its colours are {first.photometric.name}, which is read only from disk. Download it"
@@ -80,6 +82,17 @@ def read(location: Location, file: Any, path: Path, level: int) -> xr.DataArray:
     return header.dress(
         cells, Segments.of_page(location, masks[0], False, np.dtype(bool), 0) if masks else None
     )
+
+
+def cells_without_gdal(location: Location, file: Any) -> Source | None:
+    """Its bands, rows and columns, if they are plain enough. That saves opening the file for each read."""
+    page = file.pages.first
+    if (mapped := _mapped(location, file)) is not None:
+        return mapped
+    # GDAL knows what the tiles that a sparse file leaves out stand for.
+    if PlainCodec.of(page) is None or not all(page.databytecounts):
+        return None
+    return Segments.of_page(location, page, True, page.dtype, 0)
 
 
 def _mapped(location: Location, file: Any) -> Source | None:

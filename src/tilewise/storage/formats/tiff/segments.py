@@ -6,7 +6,9 @@ import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache, partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,16 @@ from tilewise.storage.stores.ranges import RemoteHeader, read_ranges
 PLANES, ROWS, COLUMNS, SAMPLES = 0, 2, 3, 4
 #: For an axis that is none of those: it counts pages.
 PAGES = -1
+_PALETTE = 3
+_HAS_CODECS = find_spec("imagecodecs") is not None
+_LOSSLESS = {
+    1: None,
+    5: "lzw_decode",
+    8: "deflate_decode",
+    32946: "deflate_decode",
+    32773: "packbits_decode",
+    50000: "zstd_decode",
+}
 
 
 @contextmanager
@@ -37,6 +49,50 @@ def _decoder(location: Location, offset: int, opening: uuid.UUID) -> Any:
         file.filehandle.seek(offset)
         page = require("tifffile", "tiff").TiffPage(file, 0)
         return partial(page.decode, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
+
+
+@dataclass(frozen=True)
+class PlainCodec:
+    """Decodes the usual lossless pages. It needs no open file, and takes fewer steps in Python than tifffile does."""
+
+    compression: int
+    predictor: int
+    #: As stored.
+    dtype: np.dtype
+    #: The columns and the samples of a strip or tile.
+    row: tuple[int, int]
+
+    @classmethod
+    def of(cls, page: Any) -> "PlainCodec | None":
+        whole_numbers = (
+            page.dtype is not None
+            and page.dtype.kind in "iuf"
+            and page.bitspersample == 8 * page.dtype.itemsize
+        )
+        as_stored = page.photometric <= _PALETTE and page.fillorder == 1 and page.imagedepth == 1
+        if not (whole_numbers and as_stored and page.compression in _LOSSLESS and page.predictor in (1, 2)):
+            return None
+        if page.compression == 1 and page.predictor != 1:
+            return None
+        dtype = page.dtype.newbyteorder(page.parent.byteorder)
+        return cls(
+            int(page.compression),
+            int(page.predictor),
+            dtype,
+            (page.tilewidth or page.imagewidth, page.shaped[SAMPLES]),
+        )
+
+    def __call__(self, data: bytes, rows: int) -> np.ndarray:
+        """Rows, columns and samples. `rows` is the most that it can have: the last strip may be shorter."""
+        codecs, row = require("imagecodecs", "tiff"), math.prod(self.row) * self.dtype.itemsize
+        decode = _LOSSLESS[self.compression]
+        stored = getattr(codecs, decode)(data, out=bytearray(rows * row)) if decode else data
+        cells = np.frombuffer(stored, self.dtype, min(len(stored) // row, rows) * math.prod(self.row))
+        cells = cells.reshape(-1, *self.row).astype(native(self.dtype), copy=False)
+        if self.predictor == 2:
+            differences = cells.view(f"u{cells.itemsize}")
+            codecs.delta_decode(differences, axis=1, out=differences)
+        return cells
 
 
 class Segments(Source):
@@ -64,8 +120,10 @@ class Segments(Source):
         self.shape, self.dtype, self.waits = shape, native(dtype or key.dtype), location.local is None
         strip = (1, min(key.rowsperstrip or key.imagelength, key.imagelength), key.imagewidth)
         sides = (key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else strip
+        self._rows = key.imagelength
         self._segment = (1, *sides, key.shaped[SAMPLES])
         self.chunks = tuple(1 if axis == PAGES else self._segment[axis] for axis in axes)
+        self._plain = PlainCodec.of(key) if _HAS_CODECS else None
         self._grid = tuple(map(ceil_div, key.shaped, self._segment))
         self._ranges = ranges.reshape(
             *(n for n, axis in zip(shape, axes, strict=True) if axis == PAGES), 2, -1
@@ -140,9 +198,14 @@ class Segments(Source):
     def _decoded(self, data: bytes, length: int, index: int) -> np.ndarray:
         if len(data) < length:
             raise OSError(f"{self._location} cannot be read: it is truncated.")
-        decode = _decoder(self._location, *self._key)
         try:
-            values = decode(data, index)[0][None]
+            if self._plain is None:
+                values = _decoder(self._location, *self._key)(data, index)[0][None]
+            else:
+                values = self._plain(data, self._segment[ROWS])[None, None]
+                first_row = index // self._grid[COLUMNS] % self._grid[ROWS] * self._segment[ROWS]
+                if values.shape[ROWS] < min(self._segment[ROWS], self._rows - first_row):
+                    raise ValueError("it is cut short")
         except (RuntimeError, ValueError, NotImplementedError, zlib.error) as error:
             raise OSError(f"{self._location} cannot be read: strip or tile {index}: {error}") from error
         own = [axis for axis in self._axes if axis != PAGES]
