@@ -2,7 +2,7 @@
 PYTHON ?= python3
 # The webknossos package needs Python 3.12. With pyenv, any installed 3.12 will do.
 PYTHON312 ?= PYENV_VERSION=3.12 python3.12
-SUITES ?= windows predict streaming layouts files downsample pyramid webknossos samples xbatcher_compat scaling
+SUITES ?= windows predict streaming layouts files views downsample pyramid webknossos samples xbatcher_compat scaling
 
 # Without cached bytecode, each of the tests' many processes takes seconds longer to start.
 unexport PYTHONDONTWRITEBYTECODE
@@ -69,9 +69,10 @@ $(UV):
 	$(INSTALL) --editable ".[$(EXTRAS)]" -r requirements/dev.txt
 	touch $@
 
+# TorchGeo needs torchvision, which must be the one that was built for its torch.
 .venv-bench/ready: pyproject.toml requirements/bench.txt | $(UV)
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $(TORCH)
+	$(@D)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1
 	$(INSTALL) --editable ".[$(EXTRAS)]" -r requirements/bench.txt
 	touch $@
 

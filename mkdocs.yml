@@ -37,6 +37,7 @@ nav:
   - Guides:
       - cli.md
       - sources.md
+      - views.md
       - outputs.md
       - metadata.md
       - layouts.md

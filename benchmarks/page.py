@@ -15,6 +15,7 @@ TITLES = {
     "streaming": "Prediction from store to store",
     "layouts": "Awkward layouts",
     "files": "GeoTIFF",
+    "views": "Many files and grids",
     "downsample": "Downsampling kernels",
     "pyramid": "Downsampling from store to store",
     "webknossos": "Beside webknossos",

@@ -18,7 +18,7 @@ import pytest
 import rioxarray  # noqa: F401
 import xarray as xr
 import zarr
-from conftest import count_traffic
+from counting import count_traffic
 
 import tilewise as tw
 from tilewise.cli import app

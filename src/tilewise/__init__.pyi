@@ -14,5 +14,9 @@ from .jobs.transform.api import transform as transform
 from .jobs.windows.api import Windows as Windows
 from .jobs.windows.api import windows as windows
 from .storage.opening import open as open
+from .views.mosaic import mosaic as mosaic
+from .views.rasterize import rasterize as rasterize
+from .views.resample import resample as resample
+from .views.stack import stack as stack
 
 __version__: str

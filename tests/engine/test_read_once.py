@@ -11,7 +11,7 @@ import rasterio
 import tifffile
 import xarray as xr
 import zarr
-from conftest import count_traffic
+from counting import count_traffic
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -163,6 +163,7 @@ def test_a_transform_decodes_each_chunk_once_within_its_budget(tmp_path, traffic
     "layout", [{"chunks": 10**6}, {"chunks": 16, "shards": 16 * 10**6}, {"chunks": (7, 10**9)}]
 )
 @pytest.mark.parametrize("out", ["o", "o.tif", "o.nc"])
+@pytest.mark.filterwarnings("ignore:A TIFF's tiles are multiples of 16")
 def test_chunks_far_longer_than_the_result(tmp_path, out, layout):
     predicted = tw.predict(abs, tw.windows(SCENE, 32), blend="nearest", out=tmp_path / f"p{out}", **layout)
     np.testing.assert_array_equal(predicted.squeeze(), CELLS)

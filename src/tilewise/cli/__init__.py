@@ -15,6 +15,13 @@ from tilewise.cli.commands import app
 # The library's messages suggest keywords, which here are flags.
 _FLAGS = "axes|device|edge|executor|if_exists|layout|memory|method|scratch|variable"
 _KEYWORD = re.compile(rf"""\b({_FLAGS})=(["'])(.+?)\2""")
+_AS_FLAGS = {
+    "scratch=False": "--scratch none",
+    'like="finest"': "--stack-method linear",
+    'tw.stack(files, "time")': "--stack DIM",
+    "tw.mosaic(files)": "tilewise mosaic",
+    "tw.windows(files, size)": "tilewise predict",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -45,7 +52,8 @@ def _explained(error: Exception) -> str:
 
 def _say(kind: str, text: str) -> None:
     flags = _KEYWORD.sub(lambda found: f"--{found[1].replace('_', '-')} {found[3]}", text)
-    flags = flags.replace("scratch=False", "--scratch none")
+    for call, flag in _AS_FLAGS.items():
+        flags = flags.replace(call, flag)
     print(f"tilewise: {kind}: {flags}", file=sys.stderr)
 
 

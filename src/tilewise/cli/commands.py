@@ -8,7 +8,7 @@ from cyclopts import App, Parameter
 
 import tilewise as tw
 from tilewise.cli import values
-from tilewise.cli.shared import Display, Method, Shared, StorageOptions
+from tilewise.cli.shared import Display, Many, Method, NewGrid, Shared, StorageOptions
 from tilewise.cli.values import number, per_dimension, word_or_number
 
 app = App(
@@ -23,7 +23,7 @@ app = App(
 
 
 Signed = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
-_DEFAULTS, _PLAIN = Shared(), Display()
+_DEFAULTS, _PLAIN, _ONE, _SAME = Shared(), Display(), Many(), NewGrid()
 
 
 def _report(out: str, result: Any) -> None:
@@ -58,6 +58,7 @@ def predict(
     name: str = "prediction",
     variable: list[str] | None = None,
     level: int = 0,
+    many: Many = _ONE,
     display: Display = _PLAIN,
     shared: Shared = _DEFAULTS,
 ) -> None:
@@ -91,7 +92,7 @@ def predict(
     from tilewise.cli.loading import load_function, load_model
 
     windows = tw.windows(
-        shared.open(source, variable, level),
+        shared.open(source, variable, level, many),
         per_dimension("--size", size),
         overlap=per_dimension("--overlap", overlap),
         stride=per_dimension("--stride", stride),
@@ -124,6 +125,7 @@ def downsample(
     ignore: Signed = "nodata",
     variable: list[str] | None = None,
     level: int = 0,
+    many: Many = _ONE,
     display: Display = _PLAIN,
     shared: Shared = _DEFAULTS,
 ) -> None:
@@ -138,7 +140,7 @@ def downsample(
         variable: The variable to read. Repeat it for several.
         level: The level of a pyramid to read.
     """
-    data, factors = shared.open(source, variable, level), per_dimension("--factor", factor)
+    data, factors = shared.open(source, variable, level, many), per_dimension("--factor", factor)
     how = {"method": method, "ignore": ignore and word_or_number(ignore), **display.keywords}
     _report(out, shared.run(tw.downsample, data, factors, out=out, **how))
 
@@ -160,6 +162,7 @@ def pyramid(
     label: str | None = None,
     colormap: list[str] | None = None,
     variable: str | None = None,
+    many: Many = _ONE,
     shared: Shared = _DEFAULTS,
 ) -> None:
     """Write an array and its coarser levels as OME-Zarr or for webknossos.
@@ -179,7 +182,8 @@ def pyramid(
         colormap: A colour for a label, such as 1=#ff8000 or 1=255,128,0. Repeat it for each label.
         variable: The variable to read.
     """
-    data = source if variable is None else shared.open(source, [variable], 0)
+    as_it_is = variable is None and many == _ONE
+    data = source if as_it_is else shared.open(source, None if variable is None else [variable], 0, many)
     as_given = {"method": method, "levels": levels, "axes": axes, "layout": layout, "label": label}
     parsed = {
         "ignore": ignore and word_or_number(ignore),
@@ -200,10 +204,12 @@ def convert(
     *,
     variable: list[str] | None = None,
     level: int = 0,
+    many: Many = _ONE,
+    grid: NewGrid = _SAME,
     display: Display = _PLAIN,
     shared: Shared = _DEFAULTS,
 ) -> None:
-    """Write a source in another format, with what places and explains its cells.
+    """Write a source in another format or on another grid, with what places and explains its cells.
 
     Args:
         source: A file or store that tilewise opens, or its URL.
@@ -211,7 +217,36 @@ def convert(
         variable: The variable to read. Repeat it for several.
         level: The level of a pyramid to read.
     """
-    _report(out, shared.run(tw.save, shared.open(source, variable, level), out, **display.keywords))
+    data = shared.open(source, variable, level, many)
+    data = data if grid == _SAME else tw.resample(data, **grid.keywords)
+    _report(out, shared.run(tw.save, data, out, **display.keywords))
+
+
+@app.command(sort_key=2.6, usage="Usage: tilewise mosaic SOURCE... OUT [OPTIONS]")
+def mosaic(
+    *paths: str,
+    overlap: Literal["first", "last", "mean", "max"] = "first",
+    variable: str | None = None,
+    grid: NewGrid = _SAME,
+    display: Display = _PLAIN,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Join files in space, by default on the first one's grid.
+
+    Args:
+        paths: Files, folders or globs such as 'scenes/*.tif'. Then the file or Zarr store to write.
+        overlap: Which to take of several valid cells in one place.
+        variable: The variable to read.
+    """
+    from tilewise.storage.listing import listed
+
+    if len(paths) < 2:
+        raise ValueError("mosaic takes sources and an output, as in 'scenes/*.tif' map.tif.")
+    files = [file for text in paths[:-1] for file in listed(text)]
+    if variable is not None or shared.storage:
+        files = [shared.open(file, None if variable is None else [variable], 0, _ONE) for file in files]
+    joined = tw.mosaic(files, overlap=overlap, **grid.keywords)
+    _report(paths[-1], shared.run(tw.save, joined, paths[-1], **display.keywords))
 
 
 @app.command(sort_key=3, usage="Usage: tilewise transform SOURCE... OUT [OPTIONS]")
@@ -277,6 +312,8 @@ def info(
     /,
     *,
     as_json: Annotated[bool, Parameter(name="--json")] = False,
+    variable: list[str] | None = None,
+    many: Many = _ONE,
     storage: StorageOptions = None,
 ) -> None:
     """Describe a file or store: shape, chunks, levels, CRS, schema, and whether it is finished.
@@ -284,11 +321,15 @@ def info(
     Args:
         path: Anything that tilewise reads or writes.
         as_json: Print JSON.
+        variable: Describe only this variable. Repeat it for several.
         storage: KEY=VALUE for S3. Repeat it for several.
     """
-    from tilewise.cli.info import as_text, describe
+    from tilewise.cli.info import as_text, describe, describe_arrays
 
-    facts = describe(path, values.storage_options(storage))
+    if variable is None and many == _ONE:
+        facts = describe(path, values.storage_options(storage))
+    else:
+        facts = {"path": path, "finished": True} | describe_arrays(many.open(path, variable, 0, storage))
     print(json.dumps(facts, indent=2) if as_json else as_text(facts))
 
 
@@ -301,6 +342,7 @@ def preview(
     size: int = 1024,
     variable: str | None = None,
     level: int | None = None,
+    many: Many = _ONE,
     storage: StorageOptions = None,
 ) -> None:
     """Draw an array's middle plane, or some of a table's images.
@@ -313,10 +355,14 @@ def preview(
         level: Of a pyramid. Default: the coarsest that fills the picture.
         storage: KEY=VALUE for S3. Repeat it for several.
     """
-    from tilewise.cli.preview import png_path, preview
+    from tilewise.cli.preview import picture, png_path, preview
 
     target = png_path(png)
-    preview(path, variable, level, size, values.storage_options(storage)).save(target, "PNG")
+    if many == _ONE:
+        drawn = preview(path, variable, level, size, values.storage_options(storage))
+    else:
+        drawn = picture(many.open(path, None if variable is None else [variable], level or 0, storage), size)
+    drawn.save(target, "PNG")
     print(f"Wrote {png}")
 
 

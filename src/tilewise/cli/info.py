@@ -6,7 +6,7 @@ from typing import Any
 import xarray as xr
 
 from tilewise.coords.affine import transform_of
-from tilewise.coords.fingerprint import crs_name
+from tilewise.coords.agreement import crs_name
 from tilewise.engine.display import text_table
 from tilewise.engine.inputs import take_input
 from tilewise.jobs.table.api import Table
@@ -44,11 +44,16 @@ def describe(path: str, storage_options: Mapping[str, Any] | None) -> dict[str, 
     found = {} if pyramid.keys() & {"layers", "images"} else opening.read_all(location)
     if isinstance(found, Members) and len(found) > _MOST_DESCRIBED:
         return facts | {found.kind: list(found)}
+    return facts | describe_arrays(found) | pyramid
+
+
+def describe_arrays(found: Any) -> dict[str, Any]:
+    """For a `DataArray`, or several by name."""
     arrays = {found.name: found} if isinstance(found, xr.DataArray) else found
     described = {str(name): _array(arrays[name]) for name in arrays}
     if len(described) == 1:
-        facts |= {"name": next(iter(arrays)), **described.popitem()[1]}
-    return facts | ({"variables": described} if described else {}) | pyramid
+        return {"name": next(iter(arrays)), **described.popitem()[1]}
+    return {"variables": described} if described else {}
 
 
 def _array(array: xr.DataArray) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The user's functions, models and files, from how the command line names them."""
 
-import glob
 import importlib
 import importlib.util
 import os
@@ -13,6 +12,7 @@ import cloudpickle
 
 from tilewise.models.files import NEEDS, FileModel
 from tilewise.runtime.extras import require
+from tilewise.storage.listing import matching
 
 
 def load_model(text: str, device: str | None) -> tuple[Any, str | None]:
@@ -73,11 +73,7 @@ def find_files(patterns: tuple[str, ...]) -> list[Path]:
     """The files that these paths, folders and globs name, sorted. A folder's own name is never a pattern."""
     found: set[Path] = set()
     for text in patterns:
-        path = Path(text).expanduser()
-        folder = next(part for part in (path, *path.parents) if part.exists())
-        pattern = "**/*" if folder == path else str(path.relative_to(folder))
-        names = [""] if path.is_file() else glob.glob(pattern, root_dir=folder, recursive=True)
-        if not (files := [folder / name for name in names if (folder / name).is_file()]):
+        if not (files := [path for path in matching(text, "**/*") if path.is_file()]):
             raise FileNotFoundError(f"No file matches {text!r}. For a TFDS dataset, write tfds:NAME.")
         found.update(files)
     return sorted(found)

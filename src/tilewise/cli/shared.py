@@ -11,7 +11,58 @@ from tilewise.cli import values
 from tilewise.runtime.extras import require
 
 Method = Literal["mean", "median", "mode", "min", "max", "nearest"]
+Resampling = Literal["nearest", "linear", "cubic", "mean", "mode"]
 StorageOptions = Annotated[list[str] | None, Parameter(name="--storage-option")]
+
+
+@Parameter(name="*", group="Many files")
+@dataclass
+class Many:
+    """The flags for a source of many files.
+
+    Args:
+        stack: Join the files of a glob or folder along this dimension, such as z, time or band.
+        stack_method: Resample files that are on other grids to the finest one's, by this method.
+    """
+
+    stack: str | None = None
+    stack_method: Resampling | None = None
+
+    def open(self, source: str, variable: list[str] | None, level: int, storage: list[str] | None) -> Any:
+        names = variable[0] if variable and len(variable) == 1 else variable
+        if self.stack is None:
+            if self.stack_method is not None:
+                raise ValueError("--stack-method is for the files that --stack DIM joins. Pass that too.")
+            return tw.open(source, names, level=level, storage_options=values.storage_options(storage))
+        from tilewise.storage.listing import listed
+
+        files = [tw.open(path, names, level=level) for path in listed(source)] if level else source
+        like = None if self.stack_method is None else "finest"
+        return tw.stack(files, self.stack, variable=names, like=like, method=self.stack_method)
+
+
+@Parameter(name="*", group="Grid")
+@dataclass
+class NewGrid:
+    """The flags that ask for another grid.
+
+    Args:
+        like: A file whose grid and CRS to take.
+        crs: Such as EPSG:32633.
+        spacing: The size of a cell in the coordinates' units: 10, 1.5,1,1 or z=2.
+        method: For resampling. Floats default to linear; integers must name one.
+    """
+
+    like: str | None = None
+    crs: str | None = None
+    spacing: str | None = None
+    method: Resampling | None = None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        spacing = values.per_dimension("--spacing", self.spacing, values.number)
+        crs = int(self.crs) if self.crs and self.crs.isdigit() else self.crs
+        return {"like": self.like, "crs": crs, "spacing": spacing, "method": self.method}
 
 
 @Parameter(name="*", group="Output and resources")
@@ -53,9 +104,8 @@ class Shared:
     progress: Annotated[bool | None, Parameter(negative="--no-progress")] = None
     dry_run: bool = False
 
-    def open(self, source: str, variable: list[str] | None, level: int) -> Any:
-        names = variable[0] if variable and len(variable) == 1 else variable
-        return tw.open(source, names, level=level, storage_options=values.storage_options(self.storage))
+    def open(self, source: str, variable: list[str] | None, level: int, many: "Many") -> Any:
+        return many.open(source, variable, level, self.storage)
 
     def run(self, job: Any, *args: Any, **own: Any) -> Any:
         """The job's result, or None after printing its plan."""

@@ -1,5 +1,6 @@
 """Whether two arrays lie on the same cells."""
 
+import re
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from tilewise.coords.frame import Frame
 from tilewise.runtime.extras import require
 
 
-def _same_values(a: np.ndarray, b: np.ndarray) -> bool:
+def same_values(a: np.ndarray, b: np.ndarray) -> bool:
     if a.dtype.kind not in "iuf" or b.dtype.kind not in "iuf" or not a.size:
         return bool(np.array_equal(a, b))
     # Two files of one grid differ by rounding: a thousandth of a cell, or the last digits of a float32.
@@ -34,22 +35,45 @@ def same_crs(first: Mapping[Any, Any], second: Mapping[Any, Any]) -> bool:
     return bool(crs.from_wkt(texts[0]) == crs.from_wkt(texts[1]))
 
 
-def require_agreement(names: tuple[str, str], a: Frame, b: Frame, dims: Iterable[Hashable]) -> None:
-    """Refuse frames that differ along `dims` in size, coordinates or CRS."""
-    both = f"{names[0]} and {names[1]}"
+def is_time(frame: Frame, dim: Hashable) -> bool:
+    index = frame.index(dim)
+    if index is None:
+        return str(dim).lower() in ("t", "time")
+    dated = index.dtype.kind in "mM" or (index.size > 0 and hasattr(index.values.flat[0], "calendar"))
+    return dated or str(dim).lower() in ("t", "time") or index.attrs.get("axis") == "T"
+
+
+def disagreement(a: Frame, b: Frame, dims: Iterable[Hashable]) -> tuple[Hashable, str] | None:
+    """The first of `dims` along which the frames differ, and how. The dimension is None for the CRS or the tilt."""
+    dims = list(dims)
+    if not _same_crs(a, b):
+        return None, f"have different CRSs: {crs_name(a.placing)} and {crs_name(b.placing)}"
     for dim in dims:
         if a.sizes[dim] != b.sizes[dim]:
-            raise ValueError(
-                f"{both} disagree in the size of {dim!r}: {a.sizes[dim]} and {b.sizes[dim]}. Crop or resample one."
-            )
+            return dim, f"disagree in the size of {dim!r}: {a.sizes[dim]} and {b.sizes[dim]}"
         first, second = a.index(dim), b.index(dim)
-        if first is not None and second is not None and not _same_values(first.values, second.values):
+        if first is not None and second is not None and not same_values(first.values, second.values):
             spans = " and ".join(f"{coord.values[0]} to {coord.values[-1]}" for coord in (first, second))
-            raise ValueError(
-                f"{both} disagree in the coordinates of {dim!r}: {spans}. Put one on the other's grid, "
-                "with .reindex_like or .rio.reproject_match."
-            )
-    if not _same_crs(a, b):
-        raise ValueError(
-            f"{both} have different CRSs. Put one on the other's grid, with .rio.reproject_match."
+            return dim, f"disagree in the coordinates of {dim!r}: {spans}"
+    return None
+
+
+def require_agreement(names: tuple[str, str], a: Frame, b: Frame, dims: Iterable[Hashable]) -> None:
+    """Refuse frames that differ along `dims` in size, coordinates or CRS."""
+    if (found := disagreement(a, b, dims)) is None:
+        return
+    dim, how = found
+    fix = "Put one on the other's grid, with tw.resample(one, like=other)."
+    if dim is not None and is_time(a, dim):
+        fix = (
+            "If one is a target that lies ahead, pair their steps by position: cut both to one length, and use "
+            f".drop_vars({dim!r}) on the target. Or window one array over all the steps, and slice each batch."
         )
+    raise ValueError(f"{names[0]} and {names[1]} {how}. {fix}")
+
+
+def crs_name(attrs: Mapping[Any, Any]) -> str | None:
+    """Its code, which ends its WKT if it has one; else its text."""
+    text = attrs.get("crs_wkt") or attrs.get("spatial_ref") or attrs.get("grid_mapping_name")
+    code = re.search(r'(?:AUTHORITY|ID)\["(\w+)", ?"?(\w+)"?\]\]$', text or "")
+    return f"{code[1]}:{code[2]}" if code else text

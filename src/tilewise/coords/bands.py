@@ -5,7 +5,7 @@ are picked by the coordinate `band`. A microscope's channels have no such number
 """
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,7 @@ INTERPRETATION = "color_interpretation"
 TAGS = "band_tags"
 #: JSON text: OME-Zarr's settings for showing the channels.
 OMERO = "omero"
-#: The bands that the entries are for, if not 1, 2, 3…
+#: The numbers or names of the bands that the entries are for, if not 1, 2, 3…
 _NUMBERS = "band_numbers"
 PER_BAND = ("long_name", "units", "scales", "offsets", INTERPRETATION, TAGS)
 
@@ -46,9 +46,10 @@ def _entries(attrs: Mapping[Any, Any], key: str) -> list[Any] | None:
 def of_remaining_bands(attrs: Mapping[Any, Any], frame: Frame) -> dict[Any, Any]:
     """With only the entries of the bands or channels that `frame` has, in its order."""
     kept, band = dict(attrs), frame.coords.get("band")
-    numbers = np.ravel(band.values).tolist() if band is not None and band.dtype.kind in "iu" else None
     counts = [n for dim, n in frame.sizes.items() if dim not in (frame.plane or ())] or [1]
     listed_for = np.ravel(kept.pop(_NUMBERS, ())).tolist()
+    kinds = "UO" if listed_for and isinstance(listed_for[0], str) else "iu"
+    numbers = np.ravel(band.values).tolist() if band is not None and band.dtype.kind in kinds else None
     for key in PER_BAND if frame.plane else ():
         if (entries := _entries(attrs, key)) is None:
             continue
@@ -59,7 +60,7 @@ def of_remaining_bands(attrs: Mapping[Any, Any], frame: Frame) -> dict[Any, Any]
             if numbers != list(by_number):
                 kept[key] = _as_attribute(key, [by_number[number] for number in numbers])
             if numbers != list(range(1, len(numbers) + 1)):
-                kept[_NUMBERS] = np.array(numbers)
+                kept[_NUMBERS] = np.array(numbers) if kinds == "iu" else numbers
         elif len(entries) not in counts:
             del kept[key]
             warn_user(
@@ -140,6 +141,25 @@ class Bands:
             names if NAME in frame.coords and set(names) <= set(RGBA) else listed(INTERPRETATION, ""),
             [given | tags for given, tags in zip(listed(TAGS, {}), own, strict=True)],
         )
+
+
+def joined(bands: Sequence[Bands], labels: list[Any]) -> dict[str, Any]:
+    """The attributes of these bands side by side, which the coordinate `band` knows by `labels`."""
+    fields = ("names", "units", "scales", "offsets", "interpretations", "tags")
+    attrs = {}
+    for key, field, unset in zip(PER_BAND, fields, ("", "", 1, 0, "", {}), strict=True):
+        entries = [entry for some in bands for entry in getattr(some, field)]
+        if all(entry == unset for entry in entries):
+            continue
+        if key in ("long_name", "units") and len(set(entries)) == 1:
+            attrs[key] = entries[0]
+        else:
+            entries = [entry or "undefined" for entry in entries] if key == INTERPRETATION else entries
+            attrs |= {key: _as_attribute(key, entries), _NUMBERS: labels}
+    for key, single in {"scales": "scale_factor", "offsets": "add_offset"}.items():
+        if len(set(attrs.get(key, ()))) == 1:
+            attrs[single] = attrs[key][0]
+    return attrs
 
 
 def as_words(values: np.ndarray) -> list[str]:

@@ -1,7 +1,6 @@
 """Where an array's cells are, as a few plain values that tell it from any other array of its shape."""
 
 import hashlib
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from tilewise.coords.affine import transform_of
-from tilewise.coords.agreement import same_crs
+from tilewise.coords.agreement import crs_name, same_crs
 from tilewise.coords.frame import Frame
 
 _CRS = "the CRS"
@@ -64,10 +63,3 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         if was != now:
             found.append(f"{name} was {was!r}, and is now {now!r}")
     return found
-
-
-def crs_name(attrs: Mapping[Any, Any]) -> str | None:
-    """Its code, which ends its WKT if it has one; else its text."""
-    text = attrs.get("crs_wkt") or attrs.get("spatial_ref") or attrs.get("grid_mapping_name")
-    code = re.search(r'(?:AUTHORITY|ID)\["(\w+)", ?"?(\w+)"?\]\]$', text or "")
-    return f"{code[1]}:{code[2]}" if code else text

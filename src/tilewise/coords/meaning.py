@@ -42,6 +42,19 @@ def carried(
     return kept
 
 
+def resampled(attrs: Mapping[Any, Any], frame: Frame, steps: Mapping[Hashable, float]) -> dict[Any, Any]:
+    """A source's attributes for cells that are `steps` times as long, or NaN if that differs from place to place."""
+    kept = carried(attrs, frame)
+    if any(step != 1 for step in steps.values()):
+        stale = [
+            key
+            for key in kept
+            if _RESOLUTIONS.fullmatch(str(key)) or re.match("TIFFTAG_.?RESOLUTION", str(key))
+        ]
+        kept = {key: value for key, value in kept.items() if key not in stale}
+    return kept
+
+
 def without_dangling_links(attrs: Mapping[Any, Any], present: set[Hashable]) -> dict[Any, Any]:
     """CF attributes may name other variables. Those that are not `present` are taken out."""
     kept = dict(attrs)
@@ -53,8 +66,14 @@ def without_dangling_links(attrs: Mapping[Any, Any], present: set[Hashable]) -> 
 
 
 def decoded_attrs(variable: xr.Variable) -> dict[Any, Any]:
-    """xarray unpacks a variable's values, but leaves its valid range packed. Here that is unpacked too."""
+    """xarray unpacks a variable's values, but leaves its valid range packed. Here that is unpacked too.
+
+    Tables of classes become text, which every format can store.
+    """
     attrs, encoding = dict(variable.attrs), variable.encoding
+    for key in (NAMES, COLORMAP):
+        if isinstance(attrs.get(key), Mapping) and (table := _table(attrs[key])):
+            attrs[key] = as_text({value: np.asarray(entry).tolist() for value, entry in table.items()})
     packed = "scale_factor" in encoding or "add_offset" in encoding
     unsigned = str(encoding.get("_Unsigned")) == "true"
     stored = np.dtype(encoding.get("dtype", "i8")) if packed or unsigned else None

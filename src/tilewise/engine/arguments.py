@@ -1,30 +1,11 @@
-"""Checking arguments: those with a value per dimension, choices, and numbers that must fit a dtype."""
+"""Arguments with a value for each dimension of a source."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
-
-import numpy as np
 
 from tilewise.coords.frame import Frame
 from tilewise.runtime.budget import whole_number
-
-
-def is_sequence(value: Any) -> bool:
-    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim == 1)
-
-
-def by_name(name: str, values: Mapping[Any, Any], dims: Sequence[Hashable]) -> dict[Hashable, Any]:
-    """A dict keyed by names or axis numbers, as one keyed by names, in the order of `dims`."""
-    found = {}
-    for key, value in values.items():
-        if isinstance(key, int | np.integer) and key not in dims and -len(dims) <= key < len(dims):
-            key = dims[int(key)]
-        if key not in dims:
-            raise ValueError(f"{name} names the unknown dimension {key!r}. The dimensions are {list(dims)}.")
-        if key in found:
-            raise ValueError(f"{name} gives dimension {key!r} twice: {dict(values)}.")
-        found[key] = value
-    return {dim: found[dim] for dim in dims if dim in found}
+from tilewise.runtime.checks import by_name, is_sequence
 
 
 def whole_numbers(name: str, values: Mapping[Hashable, Any], least: int | None) -> dict[Hashable, int]:
@@ -89,29 +70,3 @@ def piece_lengths(name: str, value: Any, frame: Frame, aliases: Mapping[Any, Any
     elif not frame.spatial:
         value = dict.fromkeys(frame.dims, value)
     return {frame.dims.index(dim): n for dim, n in extents(name, value, frame).items()}
-
-
-def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
-    if not isinstance(value, str | int | None) or value not in choices:
-        raise ValueError(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, choices))}.")
-    return value
-
-
-def held_by(dtype: np.dtype, value: Any) -> Any:
-    """`value` as a scalar of `dtype`, or None. Floats may round; nothing may wrap, overflow or lose a fraction."""
-    if value is None or isinstance(value, str) or dtype.hasobject or np.ndim(value):
-        return None
-    try:
-        with np.errstate(over="raise"):
-            held = np.array(int(value) if dtype.kind in "biu" else value, dtype)[()]
-    except (ArithmeticError, TypeError, ValueError):
-        return None
-    return held if dtype.kind not in "biu" or int(held) == value else None
-
-
-def fitting_value(name: str, value: Any, dtype: np.dtype) -> Any:
-    if (held := held_by(dtype, value)) is None:
-        raise ValueError(
-            f"{name}={value!r} does not fit {dtype}. Choose a value of that type, or a wider dtype."
-        )
-    return held

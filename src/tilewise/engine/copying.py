@@ -1,7 +1,8 @@
 """Copying a source once into scratch, for a job that would otherwise decode its chunks again and again."""
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from tilewise.runtime.receipts import advance
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.outputs.scratch import Scratch
 from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.cache import Serving
 from tilewise.storage.sources.raw import RawArray
 
 #: A job that would decode a chunk more often than this, on average, copies its source first.
@@ -87,12 +89,13 @@ class Copies:
         array = self.scratch.array(
             (holds, options.tag, source.version()), source.shape, source.dtype, shard, piece, block
         )
+        source, cached = with_cache(source, options.budget // options.executor.per_machine // 4)
         run = _Copy(source, array, tuple(map(min, read, shard)))
         held = decoding + (0 if run.read == shard else math.prod(shard) * size)
         memory = _with_slack(held) + (math.prod(shard) * size * 2 if array.waits else 0)
         tasks = Tiling(whole(source.shape), shard)
         stage = Stage("copy to scratch", tasks, run, len(tasks), math.prod(source.shape), "cell", memory)
-        self.stages.append(replace(stage, fills=(array,)))
+        self.stages.append(replace(holding_cache(stage, source, cached, options), fills=(array,)))
         return array
 
     def rows(self, decodes: float | None) -> dict[str, object]:
@@ -102,6 +105,30 @@ class Copies:
         if self.stages and self.nbytes > (room := self.scratch.room()):
             where += f", which has only {format_size(room)} free"
         return {"source read": times, "scratch": where}
+
+
+def with_cache(source: Source, most: int) -> tuple[Source, int]:
+    """For tasks that read a view: it keeps blocks of its own sources, and this many bytes of them in a process."""
+    if not (nbytes := min(most, math.ceil(source.nbytes * source.shares * 2))):
+        return source, 0
+    return Serving(source, nbytes), nbytes
+
+
+def caches_of(options: Options) -> int:
+    """How many processes of one machine run tasks."""
+    return 1 if options.executor.shares_memory else options.executor.per_machine
+
+
+def holding_cache(stage: Stage, source: Source, nbytes: int, options: Options) -> Stage:
+    """A stage that reads what `with_cache` gave. The cache is emptied when it ends."""
+    if not isinstance(source, Serving):
+        return stage
+
+    def collect(values: Iterator[Any]) -> None:
+        deque(values, maxlen=0)
+        source.cache.clear()
+
+    return replace(stage, reserved=stage.reserved + nbytes * caches_of(options), collect=collect)
 
 
 def _with_slack(held: int) -> int:

@@ -7,37 +7,12 @@ from typing import Any
 
 import xarray as xr
 
-from tilewise.coords import meaning
 from tilewise.coords.bounds import keep_bounds
-from tilewise.coords.frame import Frame, declared_nodata, mask_of
-from tilewise.engine.arguments import held_by
+from tilewise.coords.frame import Frame, mask_of
 from tilewise.storage import opening
-from tilewise.storage.formats.pyramids.levels import LABELS_MARK
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.wrapping import as_source
-
-
-@dataclass(frozen=True)
-class Variable:
-    source: Source
-    dims: tuple[Hashable, ...]
-    attrs: dict[Any, Any] = field(default_factory=dict)
-    #: As `declared_nodata` gives it.
-    nodata: Any = None
-    #: False where a mask band or transparency hides cells. It has some of the dimensions.
-    mask: "Variable | None" = None
-
-    @property
-    def is_labels(self) -> bool:
-        """Whether its metadata, such as a palette or class names, says that the values are classes or ids."""
-        key, value = LABELS_MARK
-        classes = meaning.class_names(self.attrs) or meaning.colormap_of(self.attrs)
-        return str(self.attrs.get(key)) == value or "flag_meanings" in self.attrs or bool(classes)
-
-    @property
-    def held_nodata(self) -> Any:
-        """`nodata` as a scalar of the cells' dtype, if they are real numbers and can hold it."""
-        return held_by(self.source.dtype, self.nodata) if self.source.dtype.kind in "biuf" else None
+from tilewise.storage.variables import Variable
 
 
 @dataclass(frozen=True)
@@ -66,7 +41,10 @@ class Input:
         shapes = [list(source.shape) for source in self.sources]
         dims = [str(dim) for dim in self.frame.dims]
         dtypes = [str(source.dtype) for source in self.sources]
-        return {"source shape": shapes, "source dtype": dtypes, "source dims": dims}
+        found: dict[str, Any] = {"source shape": shapes, "source dtype": dtypes, "source dims": dims}
+        if recipes := [recipe for source in self.sources if (recipe := source.recipe())]:
+            found["what the source is made of"] = recipes
+        return found
 
 
 def take_input(data: Any, storage_options: Mapping[str, Any] | None = None) -> Input:
@@ -76,7 +54,7 @@ def take_input(data: Any, storage_options: Mapping[str, Any] | None = None) -> I
     if isinstance(data, xr.Variable):
         data = xr.DataArray(data)
     if isinstance(data, xr.DataArray):
-        return Input({data.name: _variable(data.variable, mask_of(data))}, Frame.of(data), labelled=True)
+        return Input({data.name: Variable.of(data.variable, mask_of(data))}, Frame.of(data), labelled=True)
     if isinstance(data, xr.Dataset):
         # Opened without decode_coords="all", a dataset has its CRS and its cell bounds among the data.
         data, keys = keep_bounds(data), ("grid_mapping", "bounds", "climatology")
@@ -85,14 +63,8 @@ def take_input(data: Any, storage_options: Mapping[str, Any] | None = None) -> I
             data = data.set_coords(linked)
         if not data.data_vars:
             raise ValueError("The Dataset has no data variables.")
-        variables = {name: _variable(data.variables[name], mask_of(data)) for name in data.data_vars}
+        variables = {name: Variable.of(data.variables[name], mask_of(data)) for name in data.data_vars}
         return Input(variables, Frame.of(data), labelled=True, several=True, attrs=dict(data.attrs))
     source = as_source(data)
     frame = Frame.unnamed(source.shape)
     return Input({None: Variable(source, frame.dims)}, frame, labelled=False)
-
-
-def _variable(variable: xr.Variable, mask: xr.Variable | None) -> Variable:
-    hiding = _variable(mask, None) if mask is not None and set(mask.dims) <= set(variable.dims) else None
-    attrs = meaning.decoded_attrs(variable)
-    return Variable(as_source(variable), variable.dims, attrs, declared_nodata(variable), hiding)

@@ -9,9 +9,9 @@ from typing import Any, Literal, TypedDict, TypeVar
 from tilewise.coords.fingerprint import fingerprint
 from tilewise.coords.frame import Frame
 from tilewise.coords.meaning import checked_colormap
-from tilewise.engine.arguments import one_of
 from tilewise.kernels.reduce import METHODS
 from tilewise.runtime.budget import DEFAULT_MEMORY, BudgetTooSmall, parse_memory
+from tilewise.runtime.checks import one_of
 from tilewise.runtime.executors import choose_executor
 from tilewise.runtime.executors.base import Executor
 from tilewise.storage.formats.zarr.layout import COMPRESSIONS

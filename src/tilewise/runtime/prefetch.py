@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from dataclasses import dataclass
@@ -124,3 +124,18 @@ def one_ahead(items: Iterator[T], thread: Background) -> Iterator[T]:
     while (item := thread.wait()) is not None:
         thread.submit(next, items, None)
         yield item
+
+
+def side_by_side(fn: Callable[[Any], None], items: Sequence[Any]) -> None:
+    """Call `fn` on each, on every core. A job's own threads keep the cores busy already, and call it in turn."""
+    if len(items) < 2 or threading.current_thread().name.startswith("tilewise"):
+        for item in items:
+            fn(item)
+        return
+    running = [DECODERS.get().submit(copy_context().run, fn, item) for item in items]
+    try:
+        for future in running:
+            future.result()
+    finally:
+        for future in running:
+            future.cancel()

@@ -9,6 +9,7 @@ import xarray as xr
 
 from tilewise.runtime.budget import whole_number
 from tilewise.runtime.warning import warn_user
+from tilewise.storage import listing
 from tilewise.storage.formats import known
 from tilewise.storage.formats.members import Members
 from tilewise.storage.formats.pyramids.levels import NoSuchLevel
@@ -40,6 +41,8 @@ def open(
     Returns:
         A lazy `xarray.DataArray`, or a `Dataset` for a list of names.
     """
+    if isinstance(path, list | tuple):
+        raise TypeError(f"tw.open takes one path, not {len(path)}. {listing.ADVICE}")
     location = Location.of(path, storage_options)
     found = read_all(location, whole_number("level", level, 0))
     if variable is None:
@@ -65,7 +68,7 @@ def read_all(location: Location, level: int = 0) -> Any:
         return _read_remote(location, level)
     for form in known.OPENED:
         if form.recognises(location):
-            with _naming(location):
+            with _naming(location), _advising(location):
                 return form.open(location, level)
     fault = "in an unknown format" if location.path.stat().st_size else "empty"
     raise ValueError(f"{location} is {fault}. tilewise opens {known.NAMES}.")
@@ -92,6 +95,17 @@ def _read_remote(location: Location, level: int) -> Any:
             raise ValueError(
                 f"{location} is not a TIFF, and other files are read only from disk. Download it."
             ) from None
+        raise
+
+
+@contextmanager
+def _advising(location: Location) -> Iterator[None]:
+    """For a glob, or a folder of files."""
+    try:
+        yield
+    except (FileNotFoundError, ValueError) as error:
+        if type(error) in (FileNotFoundError, ValueError) and listing.is_many(location.url):
+            raise type(error)(f"{error} Does it stand for many files? {listing.ADVICE}") from None
         raise
 
 

@@ -10,11 +10,14 @@ import uuid
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import dask.array
+import geopandas
 import numpy as np
 import pytest
 import servers
+import shapely
 import xarray as xr
 import zarr
+from scenes import placed, saved
 
 import tilewise as tw
 from tilewise.cli import main
@@ -107,6 +110,14 @@ def test_identical_arrays_from_and_to_s3(job, executor, s3, tmp_path):
     for arrays in zip(expected, local, remote, strict=True):
         for array in arrays[1:]:
             np.testing.assert_array_equal(np.asarray(array), np.asarray(arrays[0]), strict=True)
+
+
+def test_views(executor, tmp_path):
+    paths = [saved(placed(CELLS[None], west=500_000 + 900 * i), tmp_path / f"{i}.tif") for i in range(2)]
+    scene = tw.resample(tw.mosaic(paths), crs=32619)
+    shapes = geopandas.GeoSeries([shapely.Point(500_500, 3_999_500).buffer(300)], crs=32618)
+    view = tw.stack([scene[0], tw.rasterize(shapes, scene, fill=0.5)], "band")
+    np.testing.assert_array_equal(tw.save(view, tmp_path / "o", executor=executor, **LAYOUT), view)
 
 
 def test_results_in_memory(executor):

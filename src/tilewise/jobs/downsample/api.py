@@ -2,13 +2,14 @@
 
 from typing import Any, Unpack
 
-from tilewise.engine.arguments import extents, one_of
+from tilewise.engine.arguments import extents
 from tilewise.engine.inputs import take_input
 from tilewise.engine.options import OF_ARRAYS, Options, SharedByArrays
 from tilewise.engine.plans import job
 from tilewise.jobs.downsample.arrays import array_job
 from tilewise.jobs.downsample.reduction import Reduction, check_block
 from tilewise.kernels.reduce import METHODS
+from tilewise.runtime.checks import one_of
 
 
 @job

@@ -7,7 +7,7 @@ from typing import Any
 from tilewise.coords import meaning
 from tilewise.coords.frame import MASK, Frame
 from tilewise.coords.regrid import Move, regrid
-from tilewise.engine.inputs import Input, Variable
+from tilewise.engine.inputs import Input
 from tilewise.engine.options import Options
 from tilewise.engine.plans import Job
 from tilewise.engine.results import Result
@@ -19,6 +19,7 @@ from tilewise.jobs.downsample.reduction import Reduction
 from tilewise.jobs.downsample.stages import plan_work
 from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup
 from tilewise.storage.sources.base import locations_of
+from tilewise.storage.variables import Variable
 
 
 def array_job(

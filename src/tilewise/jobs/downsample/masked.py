@@ -59,7 +59,7 @@ class _Marked(Source):
         self.shard, self.in_storage = getattr(cells, "shard", ()), getattr(cells, "in_storage", False)
         if isinstance(cells, Source):
             self.chunks, self.origin, self.waits = cells.chunks, cells.origin, cells.waits
-            self.overhead = cells.overhead + 2
+            self.overhead, self.shares = cells.overhead + 2, cells.shares
 
     def version(self) -> str:
         return f"{self._ignore} {self._cells.version()} {self._valid.version()}"

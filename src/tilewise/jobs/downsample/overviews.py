@@ -1,7 +1,6 @@
 """The `overviews` of any job's stored result, made from its finest level once that is written."""
 
 from tilewise.coords.frame import MASK
-from tilewise.engine.inputs import Variable
 from tilewise.engine.results import Result
 from tilewise.engine.stages import Stage
 from tilewise.geometry.boxes import whole
@@ -9,6 +8,7 @@ from tilewise.jobs.downsample.cascade import Cascade
 from tilewise.jobs.downsample.masked import MaskLevels, with_mask
 from tilewise.jobs.downsample.reduction import Reduction
 from tilewise.jobs.downsample.stages import plan_work
+from tilewise.storage.variables import Variable
 
 
 def overview_stages(result: Result) -> list[Stage]:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.engine.arguments import held_by, one_of
-from tilewise.engine.inputs import Variable
 from tilewise.kernels.reduce import MAX_BLOCK, METHODS
+from tilewise.runtime.checks import held_by, one_of
 from tilewise.runtime.warning import warn_user
+from tilewise.storage.variables import Variable
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from tilewise.engine.copying import MOST_DECODES, Copies, can_copy, is_heavy
+from tilewise.engine.copying import (
+    MOST_DECODES,
+    Copies,
+    caches_of,
+    can_copy,
+    holding_cache,
+    is_heavy,
+    with_cache,
+)
 from tilewise.engine.options import Options
 from tilewise.engine.plans import Plan
 from tilewise.engine.stages import Stage, peak_memory
@@ -58,7 +66,9 @@ def plan_work(cascades: Sequence[Cascade], options: Options, name: str, at_end: 
     stages, source_bytes, decoded = [], 0, 0
     for number, cascade in enumerate(cascades):
         size = box_size(cascade.cells) * cascade.source.dtype.itemsize
-        run = _deepest(cascade, 0, budget, options)
+        spare = min(budget // 3, budget - needs[number]) // caches_of(options)
+        served, cached = with_cache(cascade.source, spare)
+        run = _deepest(replace(cascade, source=served), 0, budget - cached * caches_of(options), options)
         decodes = run.nesting.times_decoded if cascade.source.array is None else 1.0
         unsuited = decodes > MOST_DECODES or run.memory > budget
         if (
@@ -74,9 +84,8 @@ def plan_work(cascades: Sequence[Cascade], options: Options, name: str, at_end: 
         start = 0
         while True:
             title, tasks = f"{name}, from level {start}" if start else name, run.nesting.tasks
-            stages.append(
-                Stage(title, tasks, run, len(tasks), box_size(run.cascade.cells), "cell", run.memory)
-            )
+            stage = Stage(title, tasks, run, len(tasks), box_size(run.cascade.cells), "cell", run.memory)
+            stages.append(holding_cache(stage, run.cascade.source, cached, options))
             if (start := start + max(len(run.cascade.steps), 1)) >= len(cascade.steps):
                 break
             run = _deepest(cascade, start, budget, options)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from tilewise.coords.windowed import WINDOW
-from tilewise.engine.arguments import fitting_value
 from tilewise.geometry.boxes import Box
 from tilewise.jobs.predict.axes import name_new_axes
 from tilewise.jobs.predict.geometry import OutputGeometry
@@ -16,6 +15,7 @@ from tilewise.jobs.windows.cutter import Cutter
 from tilewise.jobs.windows.masks import Mask
 from tilewise.kernels import blend
 from tilewise.models.runner import returned_array
+from tilewise.runtime.checks import fitting_value
 from tilewise.storage.sources.lazy import read_picks
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.engine.arguments import fitting_value, one_of, per_windowed
+from tilewise.engine.arguments import per_windowed
 from tilewise.geometry.boxes import ceil_div
 from tilewise.jobs.windows.masks import Mask, take_mask
 from tilewise.jobs.windows.placement import Placement
 from tilewise.models.arrays import leaves
+from tilewise.runtime.checks import fitting_value, one_of
 
 _BY_OUTPUT = ("dims", "scale", "blend", "finish")
 BLENDS = ("mean", "hann", "gaussian", "max", "nearest")

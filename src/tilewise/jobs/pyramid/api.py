@@ -7,8 +7,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from tilewise.coords import meaning
-from tilewise.engine.arguments import held_by, one_of
-from tilewise.engine.inputs import Variable, take_input
+from tilewise.engine.inputs import take_input
 from tilewise.engine.options import Options, SharedButOut
 from tilewise.engine.plans import job
 from tilewise.jobs.downsample.cascade import Cascade
@@ -19,11 +18,13 @@ from tilewise.jobs.pyramid.extend import extend
 from tilewise.jobs.pyramid.layout import LevelLayouts
 from tilewise.jobs.pyramid.placing import NewPyramid
 from tilewise.jobs.pyramid.writing import Writing
+from tilewise.runtime.checks import held_by, one_of
 from tilewise.storage.formats.known import REFUSED_FOR_STORES
 from tilewise.storage.formats.pyramids import display, multiscale, ome, webknossos
 from tilewise.storage.formats.pyramids.levels import Multiscale
 from tilewise.storage.formats.zarr.groups import check_name
 from tilewise.storage.sources.rearranged import Rearranged
+from tilewise.storage.variables import Variable
 
 
 @job

@@ -9,11 +9,11 @@ from typing import Any
 from tilewise.coords.frame import Frame
 from tilewise.coords.rulers import KINDS, Named, Ruler, letter_of, ruler_of
 from tilewise.coords.units import comparable, unit_name
-from tilewise.engine.arguments import is_sequence
 from tilewise.geometry.boxes import Box, Shape, box_shape, shrink
 from tilewise.geometry.levels import usual_steps
 from tilewise.jobs.downsample.reduction import check_block
 from tilewise.runtime.budget import whole_number
+from tilewise.runtime.checks import is_sequence
 from tilewise.storage.formats.pyramids.levels import Multiscale, PyramidAxis
 
 MAX_LEVELS = 32

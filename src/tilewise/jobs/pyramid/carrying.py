@@ -11,13 +11,13 @@ from tilewise.coords.control import NUMBERS
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import regrid
 from tilewise.coords.rulers import KINDS, Named
-from tilewise.engine.inputs import Variable
 from tilewise.jobs.pyramid.axes import Rulers
 from tilewise.jobs.pyramid.placing import NewPyramid
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats.pyramids import extras
 from tilewise.storage.formats.pyramids.levels import COORDINATES, LABELS_MARK
 from tilewise.storage.formats.zarr.groups import check_name
+from tilewise.storage.variables import Variable
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from tilewise.coords.frame import Frame
-from tilewise.engine.arguments import is_sequence, piece_lengths
+from tilewise.engine.arguments import piece_lengths
 from tilewise.geometry.boxes import ceil_div
 from tilewise.jobs.table.schema import ERRORS, Field, Fields, flatten, ragged_axes, stored_dtype
+from tilewise.runtime.checks import is_sequence
 from tilewise.storage.columns.write import ArraySpec
 
 #: The root attribute that describes a table, and the version of the layout in docs/formats.md.

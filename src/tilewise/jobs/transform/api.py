@@ -8,7 +8,6 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, Unpack
 
-from tilewise.engine.arguments import one_of
 from tilewise.engine.copying import Copies
 from tilewise.engine.options import Options, SharedButOut
 from tilewise.engine.plans import Job, Plan, job
@@ -34,6 +33,7 @@ from tilewise.jobs.transform.tasks import Mapper, Outcome, SampleRun
 from tilewise.jobs.transform.writer import Encoding, TableWriter
 from tilewise.jobs.windows.api import Windows
 from tilewise.runtime.budget import format_size, whole_number
+from tilewise.runtime.checks import one_of
 from tilewise.storage.columns.write import CHECKPOINT, Checkpoint
 from tilewise.storage.formats.known import REFUSED_FOR_STORES
 from tilewise.storage.outputs.zarr import ZarrOutput

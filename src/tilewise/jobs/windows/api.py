@@ -13,7 +13,7 @@ import numpy as np
 import xarray as xr
 
 from tilewise.coords.frame import Frame
-from tilewise.engine.arguments import extents, fitting_value, is_sequence, one_of, per_windowed, whole_numbers
+from tilewise.engine.arguments import extents, per_windowed, whole_numbers
 from tilewise.engine.copying import Copies
 from tilewise.engine.display import Summarised
 from tilewise.engine.inputs import Input, take_input
@@ -27,6 +27,7 @@ from tilewise.jobs.windows.members import join_members
 from tilewise.jobs.windows.placement import Placement
 from tilewise.jobs.windows.reader import WindowReader
 from tilewise.jobs.windows.routes import Route, direct_reader, in_own_order, rerouted
+from tilewise.runtime.checks import fitting_value, is_sequence, one_of
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import BlockCache

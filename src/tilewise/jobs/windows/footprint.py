@@ -33,7 +33,9 @@ class Footprint:
 
     @property
     def lazy_bytes(self) -> int:
-        return sum(map(self.size, self.blocks))
+        return sum(
+            math.ceil(self.size(name) * (1 + self.variables[name].source.shares)) for name in self.blocks
+        )
 
     def size(self, name: Hashable) -> int:
         source = self.variables[name].source
@@ -50,12 +52,15 @@ class Footprint:
         return Footprint(replace(self.data, variables=variables), self.placement)
 
     def block(self, name: Hashable) -> int:
-        return math.prod(self.blocks[name]) * self.variables[name].source.dtype.itemsize
+        """With the blocks that a view keeps of its own sources to make it."""
+        source = self.variables[name].source
+        return math.ceil(math.prod(self.blocks[name]) * source.dtype.itemsize * (1 + source.shares))
 
     @property
     def least(self) -> int:
         """For reading one block at a time."""
-        return sum((1 + self.variables[name].source.overhead) * self.block(name) for name in self.blocks)
+        sources = zip(self.sources(self.blocks), self.blocks.values(), strict=True)
+        return sum((1 + s.overhead) * math.prod(block) * s.dtype.itemsize for s, block in sources)
 
     def sides(self) -> list[int]:
         """The longest block along each windowed dimension."""

@@ -6,8 +6,9 @@ from typing import Any
 
 from tilewise.coords.agreement import require_agreement
 from tilewise.coords.frame import Frame
-from tilewise.engine.arguments import extents, is_sequence
+from tilewise.engine.arguments import extents
 from tilewise.engine.inputs import Input, take_input
+from tilewise.runtime.checks import is_sequence
 
 
 def join_members(data: Mapping[Hashable, Any], size: Any) -> tuple[Input, dict[Hashable, int]]:

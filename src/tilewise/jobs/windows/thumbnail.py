@@ -5,9 +5,9 @@ from collections.abc import Hashable
 import numpy as np
 
 from tilewise.coords.frame import Frame
-from tilewise.engine.inputs import Variable
 from tilewise.geometry.boxes import ceil_div
 from tilewise.storage.sources.lazy import lazy_variable
+from tilewise.storage.variables import Variable
 
 #: Integers with no more values than this are taken for classes.
 _MOST_CLASSES = 16

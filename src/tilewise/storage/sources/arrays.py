@@ -21,7 +21,7 @@ from tilewise.runtime.forks import PerProcess, delaying_fork, forked, on_fork
 from tilewise.runtime.sidecar import call_unforked
 from tilewise.storage.sources.base import Source, native, read_as
 from tilewise.storage.sources.hdf5_lock import alone_in_hdf5
-from tilewise.storage.sources.origins import backing, locations_behind, require_still_stored
+from tilewise.storage.sources.origins import backing, locations_behind, require_still_stored, sources_behind
 from tilewise.storage.stores import bulk
 from tilewise.storage.stores.location import Location
 
@@ -137,6 +137,15 @@ class IndexedSource(Source):
         self._handle, self._pid, self._reopen = handle, os.getpid(), reopen
         self.waits = not any(where.local for where in self.locations())
         self._own = PerProcess(reopen or partial(_fresh_copy, handle))
+        if behind := sources_behind(handle):
+            self.shares, self.overhead = max(s.shares for s in behind), max(3, *(s.overhead for s in behind))
+
+    def recipe(self) -> str:
+        return "; ".join(filter(None, (source.recipe() for source in sources_behind(self._handle))))
+
+    def without_handle(self) -> Source:
+        """The same cells from a file that is open only during a read, where it can be opened again."""
+        return self if self._reopen is None else _Reopened(self, self._reopen, self._path)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | ({"_handle": None, "_pid": None} if self._reopen else {})
@@ -161,6 +170,19 @@ class IndexedSource(Source):
             values = read_as(cells, self.dtype)
         require_still_stored(backing(handle))
         return values
+
+
+class _Reopened(Source):
+    def __init__(self, like: Source, reopen: Callable[[], Any], path: Any) -> None:
+        self.shape, self.dtype, self.chunks = like.shape, like.dtype, like.chunks
+        self._reopen, self._path = reopen, path
+
+    def locations(self) -> Iterable[Location]:
+        return [Location.of(self._path)]
+
+    def read(self, box: Box) -> np.ndarray:
+        with alone_in_hdf5():
+            return IndexedSource(self._reopen(), self.chunks, self._reopen, self._path).read(box)
 
 
 def _fresh_copy(handle: Any) -> Any:

@@ -29,6 +29,8 @@ class Source:
     waits = False
     #: Bytes held while reading, as a multiple of the bytes returned.
     overhead = 3
+    #: For a view, the bytes of other sources' blocks that it keeps in a job's cache, for each byte of its own.
+    shares = 0.0
 
     @property
     def chunk_bytes(self) -> int:
@@ -42,6 +44,10 @@ class Source:
         """Text that changes with the cells, as far as that shows without reading them."""
         files = [where.local for where in self.locations() if where.local and where.local.is_file()]
         return repr([(path, path.stat().st_mtime_ns) for path in files] or sorted(map(str, self.locations())))
+
+    def recipe(self) -> str:
+        """For a view, its files and how it joins them, which resuming compares. Else it is empty."""
+        return ""
 
     def locations(self) -> Iterable[Location]:
         """The files and stores that the cells are read from, which a job must never replace."""

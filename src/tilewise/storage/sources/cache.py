@@ -3,10 +3,11 @@
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from functools import cached_property
-from typing import Any
+from contextvars import ContextVar
+from functools import cached_property, lru_cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from tilewise.geometry.boxes import (
 from tilewise.runtime.forks import PerProcess
 from tilewise.runtime.prefetch import DECODERS, READERS, Gate
 from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.derived import Derived
 from tilewise.storage.sources.raw import RawArray
 from tilewise.storage.stores.location import Location
 
@@ -32,6 +34,10 @@ from tilewise.storage.stores.location import Location
 _LEAST_BLOCK = 2**18
 _UNCHUNKED_BLOCK = 2**20
 _LARGEST_READ = 2**22
+_LEAST_SHARED = 2**17
+
+T = TypeVar("T")
+_SERVING: ContextVar["BlockCache | None"] = ContextVar("serving", default=None)
 
 
 def block_shape(source: Source, whole_axes: Sequence[int] = ()) -> Shape:
@@ -100,9 +106,9 @@ class Block:
 
 class _Contents:
     def __init__(self) -> None:
-        #: By source, block shape and number, the least recently used first.
-        self.blocks: OrderedDict[tuple[Source, Shape, int], Block] = OrderedDict()
-        self.favoured: OrderedDict[tuple[Source, Shape, int], Block] = OrderedDict()
+        #: By source, block shape and number, the least recently used first. A view's sources have no shape.
+        self.blocks: OrderedDict[tuple[Source, Shape | None, int], Block] = OrderedDict()
+        self.favoured: OrderedDict[tuple[Source, Shape | None, int], Block] = OrderedDict()
         self.nbytes, self.lock, self.gate = 0, threading.Lock(), Gate()
 
 
@@ -144,9 +150,42 @@ class BlockCache:
 
     def _start(self, of: Blocks, numbers: list[int], gate: Gate) -> Future[list[Any]]:
         if of.source.waits:
-            return READERS.get().submit(of.read, numbers)
+            return READERS.get().submit(self.serving, of.read, numbers)
         # A read holds several times its result, so large blocks are decoded one after another.
-        return DECODERS.get().submit(gate.run, len(numbers) * of.nbytes, self.memory // 8, of.read, numbers)
+        cost = len(numbers) * of.nbytes
+        return DECODERS.get().submit(gate.run, cost, self.memory // 8, self.serving, of.read, numbers)
+
+    def serving(self, read: Callable[..., T], *arguments: Any) -> T:
+        """`read(*arguments)`, during which views keep the blocks of their own sources here."""
+        token = _SERVING.set(self)
+        try:
+            return read(*arguments)
+        finally:
+            _SERVING.reset(token)
+
+    def read_here(self, of: Blocks, numbers: Sequence[int]) -> list[Block]:
+        """`request`, for a view. It runs in one of the pools, so it must not wait for a turn there."""
+        held, read = self._contents.get(), Future[list[Any]]()
+        found, missing = [], list[int]()
+        with held.lock:
+            for number in numbers:
+                key = of.source, None, number
+                if key in held.blocks and held.blocks[key].failed:
+                    held.nbytes -= held.blocks.pop(key).nbytes
+                if key not in held.blocks:
+                    held.blocks[key] = Block(read, len(missing), of.nbytes)
+                    held.nbytes += of.nbytes
+                    missing.append(number)
+                held.blocks.move_to_end(key)
+                found.append(held.blocks[key])
+            while held.nbytes > self.memory and held.blocks:
+                held.nbytes -= held.blocks.popitem(last=False)[1].nbytes
+        try:
+            read.set_result(of.read(missing) if missing else [])
+        except BaseException as error:
+            read.set_exception(error)
+            raise
+        return found
 
 
 def _in_reads(of: Blocks, missing: list[Any]) -> list[list[Any]]:
@@ -167,11 +206,47 @@ class Cached(Source):
         return self._source.locations()
 
     def read(self, box: Box) -> np.ndarray:
-        out, side = np.empty(box_shape(box), self.dtype), self._blocks.shape
-        counts = tuple(map(ceil_div, self.shape, side))
-        for at in tiles_touching(box, side):
-            (block,), _ = self._cache.request(self._blocks, [int(np.ravel_multi_index(at, counts))])
+        return _joined(self._blocks, box, 1, lambda numbers: self._cache.request(self._blocks, numbers)[0])
+
+
+class Serving(Derived):
+    """A view whose own sources are read through a cache of `memory` bytes, for a job that has no other."""
+
+    def __init__(self, source: Source, memory: int) -> None:
+        super().__init__(source, source.dtype)
+        self.overhead, self.cache = source.overhead, BlockCache(memory)
+
+    def version(self) -> str:
+        return self.source.version()
+
+    def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
+        return self.cache.serving(self.source.read_many, boxes)
+
+
+def read_shared(source: Source, box: Box) -> np.ndarray:
+    """For a view whose neighbouring boxes need the same chunks of `source`. They stay in the job's cache."""
+    cache = _SERVING.get()
+    if cache is None or not source.chunks or source.array is not None or source.dtype.hasobject:
+        return source.read(box)
+    blocks = Blocks(source, _shared_shape(source.shape, source.chunks, source.dtype.itemsize))
+    if blocks.nbytes > cache.memory // 2:
+        return source.read(box)
+    return _joined(blocks, box, max(1, _LARGEST_READ // blocks.nbytes), partial(cache.read_here, blocks))
+
+
+@lru_cache(256)
+def _shared_shape(shape: Shape, chunks: Shape, itemsize: int) -> Shape:
+    return tuple(map(min, grow(tuple(map(min, chunks, shape)), shape, _LEAST_SHARED // itemsize), shape))
+
+
+def _joined(blocks: Blocks, box: Box, at_once: int, get: Callable[[list[int]], list[Block]]) -> np.ndarray:
+    """The cells of `box`, from the blocks that `get` gives by their numbers."""
+    out, side = np.empty(box_shape(box), blocks.source.dtype), blocks.shape
+    counts, touched = tuple(map(ceil_div, blocks.source.shape, side)), list(tiles_touching(box, side))
+    for first in range(0, len(touched), at_once):
+        some = touched[first : first + at_once]
+        for at, block in zip(some, get([int(np.ravel_multi_index(at, counts)) for at in some]), strict=True):
             cells = tuple(slice(i * n, i * n + n) for i, n in zip(at, side, strict=True))
             common = intersect(box, cells)
             out[relative(common, box)] = block.array[relative(common, cells)]
-        return out
+    return out

@@ -15,7 +15,7 @@ from tilewise.geometry.boxes import Box, Shape, box_shape, intersect, relative
 from tilewise.runtime.budget import cpu_count
 from tilewise.runtime.forks import PerProcess, delaying_fork, forked
 from tilewise.storage.sources.base import Source, native, read_as
-from tilewise.storage.sources.origins import backing, locations_behind, require_still_stored
+from tilewise.storage.sources.origins import backing, locations_behind, require_still_stored, sources_behind
 from tilewise.storage.stores.location import Location
 
 # dask's own pool hangs when it is inherited through a fork.
@@ -51,6 +51,9 @@ class DaskSource(Source):
 
     def version(self) -> str:
         return f"{self.dask.name} {super().version()}"
+
+    def recipe(self) -> str:
+        return "; ".join(sorted(filter(None, (source.recipe() for source in sources_behind(self._graph)))))
 
     def locations(self) -> Iterable[Location]:
         return locations_behind(self._graph)

@@ -17,6 +17,7 @@ class Derived(Source):
         self.source, self.dtype = source, dtype
         self.shape, self.chunks, self.origin = source.shape, source.chunks, source.origin
         self.batched, self.waits, self.overhead = source.batched, source.waits, source.overhead + 1
+        self.shares = source.shares
 
     def version(self) -> str:
         return f"{type(self).__name__} {self.source.version()}"

@@ -40,6 +40,10 @@ def backing(value: Any) -> Iterator[Any]:
         yield value
 
 
+def sources_behind(value: Any) -> list[Source]:
+    return list({part: None for part in backing(value) if isinstance(part, Source)})
+
+
 def locations_behind(value: Any) -> Iterator[Location]:
     """The local files and stores that `value` is read from."""
     for part in backing(value):

@@ -20,6 +20,7 @@ class Rearranged(Source):
         self._held = whole([1 if axis is None else source.shape[axis] for axis in axes])
         self.shape, self.dtype = box_shape(box), dtype
         self.batched, self.overhead, self.waits = source.batched, source.overhead, source.waits
+        self.shares = source.shares
         origins = source.origin or [0] * len(source.shape)
         self.origin = tuple(
             (0 if a is None else origins[a]) - s.start for a, s in zip(axes, box, strict=True)

@@ -44,7 +44,8 @@ def as_source(data: Any) -> Source:
         return ArraySource(read_as(data))
     raise TypeError(
         f"Cannot read a {type(data).__name__}. Pass a path, an xarray object, or a NumPy, zarr, dask, h5py or "
-        "tensorstore array; np.asarray(data) converts lists and images."
+        "tensorstore array; np.asarray(data) converts lists and images. For many files or arrays, see "
+        "tw.stack and tw.mosaic."
     )
 
 

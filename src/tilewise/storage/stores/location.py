@@ -18,7 +18,7 @@ from tilewise.storage.stores import bulk
 from tilewise.storage.stores.remote import clean_options, split_url
 
 #: One of these is at the top of every store that tilewise reads.
-_ROOTS = ("zarr.json", ".zgroup", ".zarray", "datasource-properties.json", "attributes.json")
+ROOTS = ("zarr.json", ".zgroup", ".zarray", "datasource-properties.json", "attributes.json")
 
 
 @dataclass(frozen=True)
@@ -103,9 +103,9 @@ class Location:
         if (known := _DENYING.get(self)) is not None:
             return known[0].spec().call(bulk.states, [known[1]]) == ["value"]
         while True:
-            *roots, other = folder.spec().call(bulk.states, [*_ROOTS, absent])
+            *roots, other = folder.spec().call(bulk.states, [*ROOTS, absent])
             if "value" in roots and other == "denied":
-                _DENYING[self] = folder, _ROOTS[roots.index("value")]
+                _DENYING[self] = folder, ROOTS[roots.index("value")]
             if "value" in roots or other != "denied" or folder.is_top:
                 return self in _DENYING
             folder = folder.parent

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from xarray.backends import BackendArray, CachingFileManager, NetCDF4DataStore
+from xarray.backends.lru_cache import LRUCache
 from xarray.core import indexing
 
 from tilewise.coords.bounds import keep_bounds
 from tilewise.runtime.extras import require
+from tilewise.runtime.forks import on_fork
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.members import Members
 from tilewise.storage.formats.netcdf import hdf5
@@ -23,6 +25,9 @@ _CLASSIC, _HDF5 = (b"CDF\x01", b"CDF\x02", b"CDF\x05"), b"\x89HDF\r\n\x1a\n"
 _CHUNK_CACHE = 2**21
 #: MATLAB and others put a block of their own before HDF5's signature.
 _USER_BLOCKS = (0, 512, 1024, 2048)
+# xarray's own cache would keep 128 files open, each with its buffers. Every use of these holds the HDF5 lock.
+_OPEN_FILES: LRUCache[Any, Any] = LRUCache(16, on_evict=lambda _, file: file.close())
+on_fork(after_in_child=_OPEN_FILES.clear)
 
 
 def recognises(location: Location) -> bool:
@@ -101,9 +106,16 @@ class _Store(NetCDF4DataStore):
         return xr.Variable(found.dims, lazy, found.attrs, found.encoding)
 
 
+class _Manager(CachingFileManager):
+    """It counts among `_OPEN_FILES`, also once it is unpickled."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords, cache=_OPEN_FILES)
+
+
 def _open_group(location: Location, group: str) -> xr.Dataset:
     with alone_in_hdf5():
-        manager = CachingFileManager(_open_file, location.url, mode="r", lock=LOCK)
+        manager = _Manager(_open_file, location.url, mode="r", lock=LOCK)
         store = _Store(manager, group=group or None, mode="r", lock=LOCK)
         dataset = keep_bounds(xr.open_dataset(store, engine="store", decode_coords="all", cache=False))
     dataset.set_close(store.close)

@@ -12,6 +12,7 @@ import xarray as xr
 from tilewise.coords.frame import Frame
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats.rasters import reading as gdal
+from tilewise.storage.formats.rasters.cells import RasterCells, open_raster
 from tilewise.storage.formats.rasters.header import is_placed_by_sidecar, read_header
 from tilewise.storage.formats.tiff.segments import PlainCodec, Segments
 from tilewise.storage.sources.arrays import MappedSource
@@ -64,11 +65,9 @@ def is_placed(page: Any, path: Path) -> bool:
 def read(location: Location, file: Any, path: Path, level: int) -> xr.DataArray:
     first = file.pages.first
     if location.local:
-        compressed_strips = not (level or first.is_tiled or first.compression == 1)
-        strip = min(first.rowsperstrip, first.imagelength) if compressed_strips else 0
-        return gdal.read(
-            location.url, level, location, None if level else cells_without_gdal(location, file), strip
-        )
+        if level:
+            return gdal.read(location.url, level, location)
+        return gdal.read(location.url, 0, location, cells_without_gdal(location, file), _strip(first))
     if first.photometric > _PALETTE and (first.photometric, first.compression) != (_YCBCR, _JPEG):
         raise ValueError(
             f"its colours are {first.photometric.name}, which is read only from disk. Download it"
@@ -82,6 +81,19 @@ def read(location: Location, file: Any, path: Path, level: int) -> xr.DataArray:
     return header.dress(
         cells, Segments.of_page(location, masks[0], False, np.dtype(bool), 0) if masks else None
     )
+
+
+def _strip(page: Any) -> int:
+    """The rows of a compressed strip, or 0."""
+    return 0 if page.is_tiled or page.compression == 1 else min(page.rowsperstrip, page.imagelength)
+
+
+def local_cells(location: Location, file: Any) -> Source:
+    """The bands, rows and columns of a file on disk."""
+    if (cells := cells_without_gdal(location, file)) is not None:
+        return cells
+    with open_raster(location.url) as raster:
+        return RasterCells(raster, strip=_strip(file.pages.first))
 
 
 def cells_without_gdal(location: Location, file: Any) -> Source | None:

@@ -117,7 +117,7 @@ def _read_series(
         series = require("tifffile", "tiff").TiffPageSeries(
             pages, shape, series.dtype, letters.upper(), parent=file
         )
-    source = _cells(location, series, shape, number, level)
+    source = cells_of(location, series, shape, number, level)
     dims = [letter if letters.count(letter) == 1 else f"{letter}{i}" for i, letter in enumerate(letters)]
     sizes = dict(zip(dims, shape, strict=True))
     found = describe(file, number or 0, sizes)
@@ -143,7 +143,9 @@ def _read_series(
     return extras.restored(source, dims, coords, found.attrs, own)
 
 
-def _cells(location: Location, series: Any, shape: tuple[int, ...], number: int | None, level: int) -> Source:
+def cells_of(
+    location: Location, series: Any, shape: tuple[int, ...], number: int | None, level: int
+) -> Source:
     if location.local and series.dataoffset is not None and not series.is_multifile:
         dtype = np.dtype(series.parent.byteorder + series.dtype.char)
         return MappedSource(location.url, series.dataoffset, shape, dtype)

@@ -1,0 +1,135 @@
+"""Resampling along the axes. A new cell is made from a few old ones along each axis: its taps.
+
+For the kernels that take all axes at once, `offsets` and `weights` are `(axes, new cells, taps)`. An offset is into the
+flat array of old cells, and taps of weight 0 are padding.
+"""
+
+import numpy as np
+
+from tilewise.kernels.jit import kernel
+
+_FEW_VOTES = 64
+
+
+@kernel
+def weigh_rows(values: np.ndarray, cells: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    """Along the middle axis of three. `cells` and `weights` are `(new cells, taps)`."""
+    for outer in range(out.shape[0]):
+        for i in range(out.shape[1]):
+            into, first, weight = out[outer, i], values[outer, cells[i, 0]], weights[i, 0]
+            if cells.shape[1] == 2:
+                second, other = values[outer, cells[i, 1]], weights[i, 1]
+                for j in range(len(into)):
+                    into[j] = first[j] * weight + second[j] * other
+                continue
+            for j in range(len(into)):
+                into[j] = first[j] * weight
+            for tap in range(1, cells.shape[1]):
+                row, weight = values[outer, cells[i, tap]], weights[i, tap]
+                for j in range(len(into)):
+                    into[j] += row[j] * weight
+
+
+@kernel
+def weigh_cells(values: np.ndarray, cells: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
+    """Along the last axis of two, with the same arithmetic. `cells` and `weights` are `(taps, new cells)`."""
+    for outer in range(out.shape[0]):
+        row, into = values[outer], out[outer]
+        first, weight = cells[0], weights[0]
+        if len(cells) == 2:
+            second, other = cells[1], weights[1]
+            for i in range(len(into)):
+                into[i] = row[first[i]] * weight[i] + row[second[i]] * other[i]
+            continue
+        for i in range(len(into)):
+            into[i] = row[first[i]] * weight[i]
+        for tap in range(1, len(cells)):
+            for i in range(len(into)):
+                into[i] += row[cells[tap, i]] * weights[tap, i]
+
+
+@kernel
+def _list_taps(
+    cell: int,
+    shape: np.ndarray,
+    offsets: np.ndarray,
+    weights: np.ndarray,
+    places: np.ndarray,
+    shares: np.ndarray,
+) -> int:
+    """Put every combination of one new cell's taps in `places` and `shares`, and return how many there are."""
+    count, places[0], shares[0] = 1, 0, 1.0
+    for axis in range(len(shape) - 1, -1, -1):
+        cell, i = divmod(cell, shape[axis])
+        taps = weights.shape[2]
+        while taps > 1 and weights[axis, i, taps - 1] == 0:
+            taps -= 1
+        for tap in range(taps - 1, -1, -1):
+            for j in range(count):
+                places[tap * count + j] = places[j] + offsets[axis, i, tap]
+                shares[tap * count + j] = shares[j] * weights[axis, i, tap]
+        count *= taps
+    return count
+
+
+@kernel
+def mean_of_valid(
+    values: np.ndarray,
+    wanted: np.ndarray,
+    shape: np.ndarray,
+    offsets: np.ndarray,
+    weights: np.ndarray,
+    most: int,
+) -> np.ndarray:
+    """For the new cells at the flat positions `wanted`, the weighted mean of their taps that are not NaN."""
+    out, places, shares = np.empty(len(wanted)), np.empty(most, np.int64), np.empty(most)
+    for i in range(len(wanted)):
+        total = weight = 0.0
+        for tap in range(_list_taps(wanted[i], shape, offsets, weights, places, shares)):
+            value = values[places[tap]]
+            if value == value and shares[tap]:
+                total += value * shares[tap]
+                weight += shares[tap]
+        out[i] = total / weight
+    return out
+
+
+@kernel
+def most_common(
+    values: np.ndarray,
+    valid: np.ndarray,
+    shape: np.ndarray,
+    offsets: np.ndarray,
+    weights: np.ndarray,
+    most: int,
+) -> np.ndarray:
+    """For each new cell, where an old one is whose value has the most weight; -1 if none is valid.
+
+    Ties go to the smallest value. An empty `valid` counts every cell.
+    """
+    out, places, shares = np.empty(shape.prod(), np.int64), np.empty(most, np.int64), np.empty(most)
+    for cell in range(len(out)):
+        count = _list_taps(cell, shape, offsets, weights, places, shares)
+        if count > _FEW_VOTES:  # Sorted, a value is found at the end of those seen, or is new.
+            order = np.argsort(values[places[:count]])
+            places[:count], shares[:count] = places[order], shares[order]
+        kinds = 0
+        for tap in range(count):
+            place, share = places[tap], shares[tap]
+            if not share or (len(valid) and not valid[place]):
+                continue
+            kind, stop = kinds - 1, max(kinds - 2, -1) if count > _FEW_VOTES else -1
+            while kind > stop and values[places[kind]] != values[place]:
+                kind -= 1
+            if kind > stop:
+                shares[kind] += share
+            else:
+                places[kinds], shares[kinds] = place, share
+                kinds += 1
+        best = 0
+        for kind in range(1, kinds):
+            lead = shares[kind] - shares[best]
+            if lead > 1e-9 or (lead > -1e-9 and values[places[kind]] < values[places[best]]):
+                best = kind
+        out[cell] = places[best] if kinds else -1
+    return out

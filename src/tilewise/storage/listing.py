@@ -1,0 +1,87 @@
+"""The files that a glob or a folder stands for."""
+
+import glob
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from tilewise.storage.stores.location import ROOTS, Location
+
+#: Files that describe another, or that lie among data.
+_SIDECARS = (
+    *(".xml", ".aux", ".ovr", ".msk", ".rrd", ".prj", ".hdr", ".rpb", ".tab", ".dbf", ".cpg", ".idx", ".qml"),
+    *(".tfw", ".tifw", ".tiffw", ".pgw", ".pngw", ".jgw", ".jpgw", ".jpegw", ".j2w", ".wld"),
+    *(".txt", ".md", ".json", ".geojson", ".yaml", ".yml", ".csv", ".log", ".md5", ".sha256", ".ini", ".db"),
+)
+ADVICE = (
+    'Join them along a dimension with tw.stack(files, "time"), or in space with tw.mosaic(files), or take each as a '
+    "scene with tw.windows(files, size)."
+)
+
+
+def natural(path: object) -> list[Any]:
+    """A key that sorts s2 before s10."""
+    pieces = re.split(r"(\d+)", str(path).casefold())
+    return [[int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], str(path)]
+
+
+def matching(text: str, in_folder: str) -> list[Path]:
+    """What a glob matches, or `in_folder` does in a folder. The part of `text` that exists is never a pattern."""
+    path = Path(text).expanduser()
+    folder = next(part for part in (path, *path.parents) if part.exists())
+    if path.is_file():
+        return [path]
+    pattern = in_folder if folder == path else str(path.relative_to(folder))
+    return [folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True)]
+
+
+def _is_store(path: Path) -> bool:
+    return any((path / root).is_file() for root in ROOTS)
+
+
+def is_many(source: Any) -> bool:
+    """Whether it is a list, a glob, or a folder that is no store."""
+    if not isinstance(source, str | os.PathLike):
+        return isinstance(source, list | tuple)
+    if (path := Location.of(source).local) is None:
+        return False
+    if path.is_dir():
+        return not _is_store(path) and bool(_data_files(str(path)))
+    return not path.exists() and re.search(r"[*?]|\[.+]", os.fspath(source)) is not None
+
+
+def _data_files(text: str) -> list[Path]:
+    found = [path for path in matching(text, "*") if path.is_file() or _is_store(path)]
+    data = [path for path in found if not path.name.lower().endswith(_SIDECARS)]
+    return sorted(data if data or os.path.isdir(text) else found, key=natural)
+
+
+def listed(sources: Any) -> list[Any]:
+    """The paths or arrays of a list, as it is, or of a glob or a folder, in natural order."""
+    if not isinstance(sources, str | os.PathLike):
+        if hasattr(sources, "shape") or hasattr(sources, "keys") or not hasattr(sources, "__iter__"):
+            raise TypeError(f"Expected a list, a glob or a folder, not a {type(sources).__name__}.")
+        if not (items := list(sources)):
+            raise ValueError("The list of sources is empty.")
+        return items
+    path = Location.of(sources).local
+    if path is None:
+        if "*" in os.fspath(sources).partition("?")[0]:
+            raise ValueError("A URL cannot be a glob. Give a list of URLs.")
+        return [sources]
+    if path.is_file() or _is_store(path):
+        return [path]
+    if not (files := _data_files(str(path))):
+        folder = next(part for part in (path, *path.parents) if part.exists())
+        some = sorted((name for name in os.listdir(folder) if not name.startswith(".")), key=natural)[:5]
+        raise FileNotFoundError(
+            f"No file matches {os.fspath(sources)!r}. Check the path: {folder} holds {some or 'nothing'}."
+        )
+    return files
+
+
+def stem(path: object) -> str:
+    """Its name without a suffix such as .tif, .ome.zarr or .nii.gz."""
+    name = re.split(r"[/\\]", str(path).rstrip("/"))[-1]
+    return re.sub(r"(?<=.)(\.ome)?\.(?!\d+$)\w+(\.gz)?$", "", name, flags=re.IGNORECASE)

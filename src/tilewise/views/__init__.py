@@ -1,0 +1,1 @@
+"""Lazy sources made of other sources."""

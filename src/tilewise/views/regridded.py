@@ -1,0 +1,193 @@
+"""A source on another grid, resampled along its axes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, grow, relative, whole
+from tilewise.geometry.taps import BY_AREA, Stretch, Taps
+from tilewise.kernels import resample as kernels
+from tilewise.runtime.prefetch import side_by_side
+from tilewise.storage.variables import Variable
+from tilewise.views.base import View, nodata_for_gaps, read_valid, sources_of, store
+
+_PIECE_BYTES = 2**22
+#: So many cells are resampled at a time, which keeps them in the processor's cache.
+_SLAB_CELLS, _LONGEST_ROW = 2**18, 1024
+
+
+class Regridded(View):
+    """It reads a box in pieces, each with one read of the source, and makes each piece in slabs.
+
+    Args:
+        steps: Along each axis, the old cells for each new one.
+    """
+
+    _slab: Shape
+
+    def __init__(self, variable: Variable, method: str, shape: Shape, steps: Sequence[float]) -> None:
+        super().__init__(sources_of([variable]), f"resampling by {method}")
+        source = variable.source
+        self._variable, self._method, self._nodata = variable, method, nodata_for_gaps(variable)
+        self.shape, self.dtype, self._ratio = shape, source.dtype, math.prod(steps)
+        if source.chunks and source.array is None:
+            axes = zip(source.chunks, source.shape, steps, shape, strict=True)
+            self.chunks = tuple(max(m if c >= n else min(round(c / step), m), 1) for c, n, step, m in axes)
+        self.shares = min(self._ratio * (bool(self.chunks) + source.shares), 2)
+        self.overhead = 2 + math.ceil(min(self._ratio, 16) * source.overhead)
+        single = self.dtype.itemsize <= 2 or self.dtype == np.float32
+        self._work = np.dtype(np.float32 if single and method != "mean" else np.float64)
+
+    @cached_property
+    def _piece(self) -> Shape:
+        cells = int(_PIECE_BYTES / self.dtype.itemsize / max(self._ratio, 1))
+        return grow(self.chunks or self._slab, self.shape, cells)
+
+    def _needs(self, box: Box) -> Box | None:
+        """The cells of the source that `box` is made from. None if it lies outside."""
+        raise NotImplementedError
+
+    def _make(
+        self, slab: Box, values: np.ndarray, valid: np.ndarray | None, needs: Box, out: np.ndarray
+    ) -> None:
+        """Fill `out` from the source's cells in `needs`."""
+        raise NotImplementedError
+
+    def read(self, box: Box) -> np.ndarray:
+        out, gap = np.empty(box_shape(box), self.dtype), self._gap
+
+        def make_piece(piece: Box) -> None:
+            if (held := self._needs(piece)) is None:
+                out[relative(piece, box)] = gap
+                return
+            values, valid = read_valid(self._variable, held)
+
+            def make_slab(slab: Box) -> None:
+                into = out[relative(slab, box)]
+                if (needs := self._needs(slab)) is None:
+                    into[...] = gap
+                    return
+                part = relative(needs, held)
+                self._make(slab, values[part], None if valid is None else valid[part], needs, into)
+
+            side_by_side(make_slab, list(Tiling(piece, self._slab)))
+
+        side_by_side(make_piece, list(Tiling(box, self._piece)))
+        return out
+
+    @property
+    def _gap(self) -> Any:
+        return np.zeros((), self.dtype) if self._nodata is None else self._nodata
+
+    def _as_floats(self, values: np.ndarray, valid: np.ndarray | None) -> np.ndarray:
+        """In C order, with NaN for the cells to leave out."""
+        floats = np.array(values, self._work, order="C", copy=True if valid is not None else None)
+        if valid is not None:
+            floats[~valid] = np.nan
+        return floats
+
+
+class Resampled(Regridded):
+    """`stretches` has the new cells of each axis that changes."""
+
+    def __init__(self, variable: Variable, stretches: Mapping[int, Stretch], method: str) -> None:
+        old = variable.source.shape
+        shape = tuple(len(stretches[a].centres) if a in stretches else n for a, n in enumerate(old))
+        steps = [stretches[axis].step if axis in stretches else 1.0 for axis in range(len(old))]
+        method = "nearest" if all(stretch.is_shift for stretch in stretches.values()) else method
+        super().__init__(variable, method, shape, steps)
+        self._stretches = stretches
+        # Shrinking first leaves less to do. The last axis is the slowest, and is taken where the array is smallest.
+        self._order = sorted(stretches, key=lambda axis: (-1 if axis == len(old) - 1 else -steps[axis], axis))
+        cells = max(int(_SLAB_CELLS / max(self._ratio, 1)), 1)
+        self._slab = grow((*[1] * (len(old) - 1), max(min(shape[-1], _LONGEST_ROW, cells), 1)), shape, cells)
+        self._inside = {axis: stretch.inside(method) for axis, stretch in stretches.items()}
+        self._known: dict[tuple[int, str], Taps] = {}
+
+    @property
+    def has_gaps(self) -> bool:
+        return not all(inside.all() for inside in self._inside.values())
+
+    @property
+    def is_empty(self) -> bool:
+        return not all(inside.any() for inside in self._inside.values())
+
+    def _taps(self, axis: int, method: str) -> Taps:
+        if (axis, method) not in self._known:
+            self._known[axis, method] = self._stretches[axis].taps(method)
+        return self._known[axis, method]
+
+    def _needs(self, box: Box) -> Box | None:
+        needs = list(box)
+        for axis, inside in self._inside.items():
+            if not (cells := self._taps(axis, self._method).cells[box[axis]][inside[box[axis]]]).size:
+                return None
+            needs[axis] = slice(int(cells.min()), int(cells.max()) + 1)
+        return tuple(needs)
+
+    def _make(
+        self, slab: Box, values: np.ndarray, valid: np.ndarray | None, needs: Box, out: np.ndarray
+    ) -> None:
+        def taps(method: str) -> dict[int, Taps]:
+            found = {a: self._taps(a, method).part(slab[a], needs[a].start) for a in self._order}
+            # Cells outside the source are computed from any others, and overwritten.
+            return {a: Taps(t.cells.clip(0, values.shape[a] - 1), t.weights) for a, t in found.items()}
+
+        if self._method == "nearest":
+            out[...] = _picked(values, nearest := taps("nearest"))
+            if valid is not None:
+                out[~_picked(valid, nearest)] = self._gap
+        elif self._method == "mode":
+            flat = np.ravel(values).astype(np.float32) if self.dtype == np.float16 else np.ravel(values)
+            counted = np.empty(0, bool) if valid is None else np.ravel(valid)
+            places = kernels.most_common(flat, counted, *_table(taps("mode"), values.shape, out.shape))
+            out[...] = np.where(places < 0, self._gap, flat[places]).reshape(out.shape)
+        else:
+            floats = self._as_floats(values, valid)
+            made = _weighed(floats, taps(self._method))
+            if np.isnan(made.min()):
+                mending = np.isnan(made)
+                if self._method not in BY_AREA:  # A cell whose centre is in nodata stays so.
+                    mending &= _picked(floats == floats, taps("nearest"))
+                # Without some of its cells, cubic weights could add up to nearly nothing.
+                table = _table(taps(self._method.replace("cubic", "linear")), values.shape, out.shape)
+                made[mending] = kernels.mean_of_valid(floats.ravel(), np.flatnonzero(mending), *table)
+            store(made, self._nodata, out, self._method == "cubic")
+        for axis, inside in self._inside.items():
+            if not inside[slab[axis]].all():
+                np.moveaxis(out, axis, 0)[~inside[slab[axis]]] = self._gap
+
+
+def _picked(values: np.ndarray, nearest: Mapping[int, Taps]) -> np.ndarray:
+    for axis, taps in nearest.items():
+        values = values.take(taps.cells[:, 0], axis)
+    return values
+
+
+def _weighed(values: np.ndarray, taps: Mapping[int, Taps]) -> np.ndarray:
+    for axis, along in taps.items():
+        before, after = values.shape[:axis], values.shape[axis + 1 :]
+        cells, weights = along.cells.astype(np.uint32), along.weights.astype(values.dtype)
+        out = np.empty((math.prod(before), len(cells), math.prod(after)), values.dtype)
+        if out.shape[2] == 1:
+            rows = values.reshape(len(out), -1)
+            kernels.weigh_cells(rows, cells.T.copy(), weights.T.copy(), out.reshape(len(out), -1))
+        else:
+            kernels.weigh_rows(values.reshape(len(out), -1, out.shape[2]), cells, weights, out)
+        values = out.reshape(*before, len(cells), *after)
+    return values
+
+
+def _table(taps: Mapping[int, Taps], old: Shape, new: Shape) -> tuple[Any, ...]:
+    """The last arguments of the kernels that take all axes at once."""
+    counts = [along.cells.shape[1] for along in taps.values()]
+    offsets = np.zeros((len(old), max(new), max(counts)), np.int64)
+    weights = np.zeros(offsets.shape)
+    for axis, n in enumerate(new):
+        along = taps.get(axis) or Taps(np.arange(n)[:, None], np.ones((n, 1)))
+        offsets[axis][whole(along.cells.shape)] = along.cells * math.prod(old[axis + 1 :])
+        weights[axis][whole(along.cells.shape)] = along.weights
+    return np.array(new), offsets, weights, math.prod(counts)

@@ -1,0 +1,89 @@
+"""Sources one after another along an axis."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewise.geometry.boxes import Box, box_shape, with_axis
+from tilewise.runtime.prefetch import side_by_side
+from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.cache import read_shared
+from tilewise.views.base import View
+
+
+class Stacked(View):
+    """
+    Args:
+        axis: None for a new first axis.
+        order: Where each position along the axis is, were the parts laid end to end. By default it is there.
+    """
+
+    def __init__(self, parts: Sequence[Source], axis: int | None, order: np.ndarray | None = None) -> None:
+        super().__init__(parts, "a stack")
+        self._new, self._axis = axis is None, axis or 0
+        lengths = np.array([1 if axis is None else part.shape[axis] for part in parts])
+        ends = np.cumsum(lengths)
+        order = np.arange(ends[-1]) if order is None else order
+        owners = np.searchsorted(ends, order, side="right")
+        starts = np.flatnonzero((np.diff(order, prepend=-2) != 1) | (np.diff(owners, prepend=-1) != 0))
+        #: For each run of one part's cells: where it starts here, the part, and where it starts there.
+        self._starts = np.append(starts, len(order))
+        self._owners, self._firsts = owners[starts], (order - (ends - lengths)[owners])[starts]
+        shape = self._with_new_axis(parts[0].shape)
+        self.shape, self.dtype = (*shape[: self._axis], len(order), *shape[self._axis + 1 :]), parts[0].dtype
+        self.batched, self.overhead = any(part.batched for part in parts), 1 + max(p.overhead for p in parts)
+        self._cut: set[int] = set()
+        if any(part.chunks for part in parts):
+            self._choose_chunks()
+        self.shares = sum(p.nbytes * (p.shares + (i in self._cut)) for i, p in enumerate(parts)) / max(
+            self.nbytes, 1
+        )
+
+    def _with_new_axis(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (1, *shape) if self._new else tuple(shape)
+
+    def _choose_chunks(self) -> None:
+        """The longest of any part's along each axis. The parts whose own are cut by those go through the cache."""
+        own = {
+            i: self._with_new_axis(tuple(map(min, p.chunks, p.shape)))
+            for i, p in enumerate(self._parts)
+            if p.chunks
+        }
+        self.chunks = tuple(max(*sides, 1) for sides in zip(*Counter(own.values()), strict=True))
+        offsets = dict(zip(self._owners.tolist(), (self._starts[:-1] - self._firsts).tolist(), strict=True))
+        runs = Counter(self._owners.tolist())
+        for number, chunks in own.items():
+            axes = zip(self.chunks, chunks, self.shape, strict=True)
+            nested = all(side >= n or side % max(its, 1) == 0 for side, its, n in axes)
+            along = chunks[self._axis]
+            in_step = along <= 1 or (runs[number] == 1 and offsets[number] % along == 0)
+            if not (nested and in_step) and not isinstance(self._parts[number], View):
+                self._cut.add(number)
+
+    def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
+        axis, results = self._axis, [np.empty(box_shape(box), self.dtype) for box in boxes]
+        wanted: dict[int, list[tuple[Box, np.ndarray]]] = {}
+        for box, out in zip(boxes, results, strict=True):
+            span = box[axis]
+            first, last = np.searchsorted(self._starts, [span.start, span.stop - 1], side="right") - 1
+            for run in range(first, last + 1) if math.prod(out.shape) else ():
+                begin, end = self._starts[run : run + 2].tolist()
+                start, stop, shift = (
+                    max(begin, span.start),
+                    min(end, span.stop),
+                    int(self._firsts[run]) - begin,
+                )
+                into = out[(*[slice(None)] * axis, slice(start - span.start, stop - span.start))]
+                own = box[1:] if self._new else with_axis(box, axis, start + shift, stop + shift)
+                wanted.setdefault(int(self._owners[run]), []).append((own, into))
+
+        def fill(number: int) -> None:
+            part, some = self._parts[number], [box for box, _ in wanted[number]]
+            found = [read_shared(part, box) for box in some] if number in self._cut else part.read_many(some)
+            for (_, into), values in zip(wanted[number], found, strict=True):
+                into[...] = values
+
+        side_by_side(fill, list(wanted))
+        return results

@@ -1,0 +1,140 @@
+"""Making the values of several arrays mean the same, so that they can be joined."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewise.coords import bands, meaning
+from tilewise.coords.frame import NODATA_KEYS, Frame
+from tilewise.runtime.warning import warn_user
+from tilewise.storage.sources.derived import Converted
+from tilewise.views.parts import Part
+
+_PACKING = ("scale_factor", "add_offset", "scales", "offsets")
+#: Attributes that explain cells, and deserve a warning if they cannot be kept. Others tell of a file's history.
+_EXPLAINING = (
+    *(meaning.NAMES, meaning.COLORMAP, bands.INTERPRETATION, bands.OMERO),
+    *("long_name", "standard_name", "units", "cell_methods", "flag_values", "flag_meanings", "flag_masks"),
+)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or repr(np.asarray(a, object).tolist()) == repr(np.asarray(b, object).tolist()) == repr(
+        np.asarray(b).tolist()
+    )
+
+
+def alike(parts: Sequence[Part], as_bands: bool = False) -> list[Part]:
+    """The parts with one dtype, packing and nodata. Bands may each keep their own packing and units."""
+    first = parts[0]
+    for part in parts:
+        if part.variable.dims != first.variable.dims:
+            raise ValueError(
+                f"{part.title} has the dimensions {part.frame.sizes}, but {first.title} has {first.frame.sizes}. "
+                "Leave it out, or pass arrays that are renamed or transposed to agree."
+            )
+    dtype = _common_dtype(parts)
+    if not as_bands:
+        _require_same_units(parts)
+        if len({_packing(part) for part in _unlike(parts)}) > 1:
+            dtype = np.promote_types(dtype, np.float32)
+            parts = [_unpacked(part, dtype) for part in parts]
+    declared = [part for part in parts if part.variable.held_nodata is not None]
+    nodata = declared[0].variable.held_nodata if declared else None
+    if len({str(part.variable.held_nodata) for part in parts}) > 1:
+        odd = next(part for part in parts if str(part.variable.held_nodata) != str(nodata))
+        if dtype.kind == "f":
+            nodata = dtype.type(np.nan)
+        else:
+            warn_user(
+                f"The nodata of {odd.title} is {odd.variable.held_nodata}, and that of {declared[0].title} is "
+                f"{nodata}. The result has {nodata} for all nodata, and its other cells of that value count as such."
+            )
+    return [_converted(part, dtype, nodata) for part in parts]
+
+
+def _unlike(parts: Sequence[Part]) -> list[Part]:
+    """One for each set of attributes. Files that are alike share theirs."""
+    return list({id(part.variable.attrs): part for part in reversed(parts)}.values())[::-1]
+
+
+def _common_dtype(parts: Sequence[Part]) -> np.dtype:
+    dtypes = {part.variable.source.dtype: part for part in reversed(parts)}
+    if len(dtypes) > 1 and not (all(d.kind == "f" for d in dtypes) and any(part.packed for part in parts)):
+        usual = parts[0].variable.source.dtype
+        dtype, odd = next(item for item in dtypes.items() if item[0] != usual)
+        raise ValueError(
+            f"{odd.title} is {dtype}, but {parts[0].title} is {usual}. Leave it out, convert it, or keep the two "
+            'apart as members of a dict, as in tw.windows({"image": a, "label": b}, size).'
+        )
+    return np.result_type(*dtypes)
+
+
+def _require_same_units(parts: Sequence[Part]) -> None:
+    known = [part for part in _unlike(parts) if "units" in part.variable.attrs]
+    for part in known[1:]:
+        if not _same(units := part.variable.attrs["units"], usual := known[0].variable.attrs["units"]):
+            raise ValueError(
+                f"{part.title} has the units {units!r}, but {known[0].title} has {usual!r}. Convert it, or if both "
+                "mean the same, pass opened arrays with the same attrs['units']."
+            )
+
+
+def _packing(part: Part) -> tuple[tuple[float, ...], ...]:
+    """The scales and the offsets: one of each, or one for each band."""
+    attrs = part.variable.attrs
+    scales = attrs.get("scales", attrs.get("scale_factor", 1))
+    offsets = attrs.get("offsets", attrs.get("add_offset", 0))
+    return tuple(tuple(np.ravel(each).astype(float).tolist()) for each in (scales, offsets))
+
+
+def _unpacked(part: Part, dtype: np.dtype) -> Part:
+    variable, (scales, offsets) = part.variable, _packing(part)
+    if len(set(scales)) > 1 or len(set(offsets)) > 1:
+        raise ValueError(
+            f"The bands of {part.title} have the scales {scales} and offsets {offsets}, unlike another source's. "
+            "Unpack them first, with gdal_translate -unscale."
+        )
+    convert = partial(_recoded, variable.held_nodata, np.nan, dtype, scales[0], offsets[0])
+    attrs = {key: value for key, value in variable.attrs.items() if key not in (*_PACKING, *NODATA_KEYS)}
+    source = Converted(variable.source, dtype, convert)
+    return replace(part, variable=replace(variable, source=source, attrs=attrs, nodata=np.nan))
+
+
+def _converted(part: Part, dtype: np.dtype, nodata: Any) -> Part:
+    variable, source, own = part.variable, part.variable.source, part.variable.held_nodata
+    if source.dtype == dtype and str(own) == str(nodata):
+        return part
+    if source.dtype != dtype or (own is not None and own == own):
+        source = Converted(source, dtype, partial(_recoded, own, nodata, dtype, 1, 0))
+    return replace(part, variable=replace(variable, source=source, nodata=nodata))
+
+
+def _recoded(
+    old: Any, new: Any, dtype: np.dtype, scale: float, offset: float, cells: np.ndarray
+) -> np.ndarray:
+    values = (cells if (scale, offset) == (1, 0) else cells * np.float64(scale) + offset).astype(dtype)
+    if old is not None:
+        values[cells == old] = new
+    return values
+
+
+def common_attrs(parts: Sequence[Part], ignoring: Sequence[str] = ()) -> dict[Any, Any]:
+    """The attributes that hold for all the parts."""
+    every = [meaning.carried(part.variable.attrs, Frame({})) for part in _unlike(parts)]
+    attrs, lost = {}, []
+    for key in {key: None for own in every for key in own if key not in ignoring}:
+        values: list[Any] = [own.get(key) for own in every]
+        if all(_same(value, values[0]) for value in values):
+            attrs[key] = values[0]
+        elif key in ("valid_min", "valid_max", "valid_range") and all(value is not None for value in values):
+            low, high = np.min(values), np.max(values)
+            attrs[key] = {"valid_min": low, "valid_max": high}.get(key, np.array([low, high]))
+        elif key in _EXPLAINING:
+            lost.append(key)
+    if lost:
+        warn_user(f"The result is without the attributes {lost}, in which its sources differ.")
+    return attrs
