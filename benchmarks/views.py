@@ -1,6 +1,7 @@
 """Stacks, resampling and mosaics, from files on disk. Opening is counted, for tilewise and for its peers.
 
-The slices are zlib TIFFs. The scene has four bands of 5490² at 10 m and two at 20 m, in deflated tiles. The monthly
+The slices are TIFFs, uncompressed or deflated.
+The scene has four bands of 5490² at 10 m and two at 20 m, in deflated tiles. The monthly
 files hold days of 90 × 180 cells, and the windows step by one day. Both mosaics are tiled and deflated at level 1.
 """
 
@@ -8,6 +9,7 @@ import os
 import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -40,13 +42,11 @@ def peak(report, case, warm, work):
     report.figure(case, "its budget of 256 MB, resident", found / 256e6, "×", at_most=1.25)
 
 
-def slices(report, folder):
+def slices(report, folder, compression=None):
     plane, pattern = image(2048), f"{folder}/s*.tif"
 
     def write(z):
-        tifffile.imwrite(
-            folder / f"s{z:03}.tif", np.roll(plane, z, 0), compression="zlib", compressionargs={"level": 1}
-        )
+        tifffile.imwrite(folder / f"s{z:03}.tif", np.roll(plane, 331 * z, (0, 1)), compression=compression)
 
     list(ThreadPoolExecutor().map(write, range(512)))
 
@@ -66,10 +66,11 @@ def slices(report, folder):
         decoded[source, index] += 1
         return decode(source, data, length, index)
 
-    case = "512 slices of 2048² uint16 to OME-Zarr"
+    case = f"512 {'deflated' if compression else 'plain'} slices of 2048² uint16 to OME-Zarr"
     with patch.object(Segments, "_decoded", counted):
-        np.testing.assert_array_equal(ours(folder / "o")[0][300], np.roll(plane, 300, 0))
-    report.figure(case, "decodes of each strip, at most", max(decoded.values()), at_most=1)
+        np.testing.assert_array_equal(ours(folder / "o")[0][300], np.roll(plane, 331 * 300, (0, 1)))
+    if compression:
+        report.figure(case, "decodes of each strip, at most", max(decoded.values()), at_most=1)
     report.faster(case, "dask-image with ngff-zarr", *race_writing(ours, theirs, rounds=1), 4)
     job = "tw.pyramid(tw.stack({!r}, 'z'), {!r}, method='mean', memory='256MB', if_exists='replace')"
     peak(report, case, job.format(f"{folder}/s00[01].tif", f"{folder}/w"), job.format(pattern, f"{folder}/p"))
@@ -164,7 +165,7 @@ def resampling(report, folder):
 
 
 def mosaic(report, folder):
-    cells = np.stack([image(2048)] * 3)
+    cells = np.stack([np.roll(image(2048), 331 * band, (0, 1)) for band in range(3)])
     cells[:, :40] = 0
     corners = [(19_000 * (i % 5), 10**6 - 19_000 * (i // 5)) for i in range(25)]
     paths = [
@@ -194,6 +195,14 @@ def mosaic(report, folder):
 
 def run(report):
     report.uses("rasterio", "dask-image", "ngff-zarr", "xbatcher", "scipy", "torch")
-    for cases in (band_files, opening, months, resampling, mosaic, slices):
+    for cases in (
+        band_files,
+        opening,
+        months,
+        resampling,
+        mosaic,
+        slices,
+        partial(slices, compression="zlib"),
+    ):
         with tempfile.TemporaryDirectory() as folder:
             cases(report, Path(folder))

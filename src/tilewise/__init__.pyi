@@ -8,6 +8,7 @@ from .jobs.pyramid.api import pyramid as pyramid
 from .jobs.rebatch import rebatch as rebatch
 from .jobs.save import save as save
 from .jobs.split.api import split as split
+from .jobs.stats.api import stats as stats
 from .jobs.table.api import Table as Table
 from .jobs.table.schema import Field as Field
 from .jobs.transform.api import transform as transform

@@ -36,3 +36,12 @@ def test_mosaic_and_convert_to_another_grid(cli, tmp_path):
     assert tw.open("b.tif").rio.transform() == scene.rio.transform()
     cli("convert", "a.tif", "c.tif", "--crs", 4326, "--method", "nearest")
     assert tw.open("c.tif").rio.crs.to_epsg() == 4326
+
+
+def test_stats(cli):
+    found = json.loads(
+        cli("stats", "*.TIF", "my scène.TIF", "--by", "band", "--percentiles", "2,98", "--json")
+    )
+    np.testing.assert_allclose(found["percentiles"], np.percentile(np.tile(CELLS, 2), [2, 98], axis=(1, 2)).T)
+    assert f"{CELLS.mean():.3f}"[:-1] in cli("stats", "my scène.TIF", "--counts", "--percentiles", "50")
+    assert "std" in cli("stats", "my scène.TIF", "--counts", "--by", "band")

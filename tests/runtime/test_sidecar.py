@@ -1,4 +1,4 @@
-"""Reading Zarr in a forked child, through its helper process."""
+"""Reading through tensorstore in a forked child, through its helper process."""
 
 import subprocess
 import sys
@@ -7,11 +7,13 @@ import pytest
 
 SCRIPT = """
 import os, signal, sys, time, traceback
-import numpy as np, psutil, zarr, tilewise as tw
+import numpy as np, psutil, zarr, tensorstore as ts
+from tilewise.storage.sources.lazy import lazy_variable
+from tilewise.storage.sources.wrapping import as_source
 from tilewise.runtime.sidecar import call_unforked
 
 zarr.create_array("in", data=np.arange(40).reshape(8, 5), chunks=(1, 5))
-rows = tw.open("in")
+rows = lazy_variable(as_source(ts.open({"driver": "zarr3", "kvstore": f"file://{os.getcwd()}/in"}).result()), "yx")
 assert rows[0, 0] == 0
 
 def interrupted():

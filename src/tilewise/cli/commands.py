@@ -69,7 +69,7 @@ def predict(
         out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store.
         model: module:name, file.py:name, a .onnx file, or a .pt2 file from torch.export.
         size: Of a window: 256, 256,256, 256x256 or y=256,x=256.
-        overlap: Cells that neighbouring windows share.
+        overlap: Cells that neighbouring windows share, or below 1 a share of the size.
         stride: Cells from one window to the next, instead of --overlap.
         edge: What a last window that does not fit does.
         halo: Context on each side, which the result leaves out.
@@ -94,7 +94,7 @@ def predict(
     windows = tw.windows(
         shared.open(source, variable, level, many),
         per_dimension("--size", size),
-        overlap=per_dimension("--overlap", overlap),
+        overlap=per_dimension("--overlap", overlap, number),
         stride=per_dimension("--stride", stride),
         edge=edge,
         halo=per_dimension("--halo", halo),
@@ -238,13 +238,9 @@ def mosaic(
         overlap: Which to take of several valid cells in one place.
         variable: The variable to read.
     """
-    from tilewise.storage.listing import listed
-
     if len(paths) < 2:
         raise ValueError("mosaic takes sources and an output, as in 'scenes/*.tif' map.tif.")
-    files = [file for text in paths[:-1] for file in listed(text)]
-    if variable is not None or shared.storage:
-        files = [shared.open(file, None if variable is None else [variable], 0, _ONE) for file in files]
+    files = shared.scenes(paths[:-1], None if variable is None else [variable], 0, _ONE)
     joined = tw.mosaic(files, overlap=overlap, **grid.keywords)
     _report(paths[-1], shared.run(tw.save, joined, paths[-1], **display.keywords))
 
@@ -304,6 +300,42 @@ def transform(
         for position, message in list(table.errors.items())[:5]:
             sample = samples[position] if isinstance(samples, list) else position
             warnings.warn(f"Skipped {sample}: {message}", stacklevel=1)
+
+
+@app.command(sort_key=3.5, usage="Usage: tilewise stats SOURCE... [OPTIONS]")
+def stats(
+    *paths: str,
+    by: str | None = None,
+    percentiles: str | None = None,
+    counts: bool = False,
+    as_json: Annotated[bool, Parameter(name="--json")] = False,
+    variable: str | None = None,
+    level: int = 0,
+    many: Many = _ONE,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Print the count, mean, standard deviation and range of the cells that are not nodata.
+
+    Args:
+        paths: Files, stores, folders or globs. All are summed up together.
+        by: A dimension to keep, such as band.
+        percentiles: Such as 2,50,98.
+        counts: Count the cells of each value.
+        as_json: Print JSON.
+        variable: The variable to read.
+        level: The level of a pyramid to read.
+    """
+    from tilewise.cli.info import stats_as_text
+
+    if not paths:
+        raise ValueError("stats takes one or more sources, as in 'scenes/*.tif'.")
+    scenes, wanted = (
+        shared.scenes(paths, None if variable is None else [variable], level, many),
+        percentiles or (),
+    )
+    wanted = wanted and per_dimension("--percentiles", percentiles, number)
+    if (found := shared.run(tw.stats, scenes, by=by, percentiles=wanted, counts=counts)) is not None:
+        print(stats_as_text(found, by, as_json))
 
 
 @app.command(sort_key=4)

@@ -1,8 +1,10 @@
 """`tilewise info`."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from tilewise.coords.affine import transform_of
@@ -91,3 +93,20 @@ def _short(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"({', '.join(map(_short, value[:12]))}{', …' * (len(value) > 12)})"
     return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def stats_as_text(found: xr.Dataset, by: str | None, as_json: bool) -> str:
+    if as_json:
+        columns = {
+            str(name): np.asarray(v.values, object if v.dtype.kind in "biuf" else str)
+            for name, v in found.variables.items()
+        }
+        return json.dumps(
+            {name: np.where(v != v, np.array(None), v).tolist() for name, v in columns.items()}, indent=2
+        )
+    found = found if by else found.expand_dims("")
+    table = found[["count", "mean", "std", "min", "max"]].reset_coords(drop=True).to_dataframe()
+    for percent in found.get("percentile", ()):
+        table[f"{float(percent):g}%"] = found["percentiles"].sel(percentile=percent).values
+    counts = ["", found["counts"].T.to_pandas().to_string(header=bool(by))] if "counts" in found else []
+    return "\n".join([table.to_string(index=bool(by)), *counts])

@@ -1,5 +1,6 @@
 """The flags that every job takes, and running a job with them."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -106,6 +107,14 @@ class Shared:
 
     def open(self, source: str, variable: list[str] | None, level: int, many: "Many") -> Any:
         return many.open(source, variable, level, self.storage)
+
+    def scenes(self, paths: Sequence[str], variable: list[str] | None, level: int, many: Many) -> list[Any]:
+        """The files of these paths, globs and folders; or with --stack, each of those joined."""
+        from tilewise.storage.listing import listed
+
+        files = list(paths) if many.stack else [file for text in paths for file in listed(text)]
+        as_they_are = variable is None and not level and not self.storage and many == Many()
+        return files if as_they_are else [self.open(file, variable, level, many) for file in files]
 
     def run(self, job: Any, *args: Any, **own: Any) -> Any:
         """The job's result, or None after printing its plan."""

@@ -64,6 +64,12 @@ def require_agreement(names: tuple[str, str], a: Frame, b: Frame, dims: Iterable
         return
     dim, how = found
     fix = "Put one on the other's grid, with tw.resample(one, like=other)."
+    if (
+        dim is not None
+        and a.sizes[dim] != b.sizes[dim]
+        and not max(a.sizes[dim], b.sizes[dim]) % max(min(a.sizes[dim], b.sizes[dim]), 1)
+    ):
+        fix += " Members on nested grids can keep them, if reference= names one."
     if dim is not None and is_time(a, dim):
         fix = (
             "If one is a target that lies ahead, pair their steps by position: cut both to one length, and use "

@@ -52,6 +52,13 @@ class WindowAxis:
         on_stride = np.clip(-(-cell // self.stride), 0, max(self.count - 1, 0))
         return np.where(cell > self.last, self.count, on_stride)
 
+    def nearest(self, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For the windows at `origins`, the start and stop of their cells up to halfway to their neighbours."""
+        at, end = -(-origins // self.stride), origins + self.size
+        before, after = ((origins + self.origins(at + step) + self.size + 1) // 2 for step in (-1, 1))
+        start = np.where(at > 0, np.maximum(before, origins), origins)
+        return start, np.where(at < self.count - 1, np.minimum(after, end), end)
+
     def touching(self, start: int, stop: int) -> range:
         """The windows that cover any of the cells `start:stop`."""
         return range(int(self.before(start - self.size + 1)), int(self.before(stop)))

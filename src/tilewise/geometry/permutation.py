@@ -30,6 +30,13 @@ def mix(values: np.ndarray, key: int) -> np.ndarray:
     return x
 
 
+def uniform(count: int, key: int) -> np.ndarray:
+    """So many floats from 0 to below 1."""
+    return (
+        mix(np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15), key) >> np.uint64(11)
+    ) / 2**53
+
+
 class Permutation:
     """A permutation of `range(n)` in bounded memory: `p(positions)` gives the values at those positions."""
 

@@ -24,6 +24,10 @@ class Taps:
         cells, weights = np.take_along_axis(cells, order, 1), np.take_along_axis(weights, order, 1)
         return cls(np.where(weights == 0, cells[:, :1], cells), weights)
 
+    @classmethod
+    def same(cls, n: int) -> "Taps":
+        return cls(np.arange(n)[:, None], np.ones((n, 1)))
+
     def part(self, span: slice, first: int) -> "Taps":
         """For some new cells, with the old ones counted from `first`."""
         return Taps(self.cells[span] - first, self.weights[span])

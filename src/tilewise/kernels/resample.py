@@ -12,43 +12,6 @@ _FEW_VOTES = 64
 
 
 @kernel
-def weigh_rows(values: np.ndarray, cells: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    """Along the middle axis of three. `cells` and `weights` are `(new cells, taps)`."""
-    for outer in range(out.shape[0]):
-        for i in range(out.shape[1]):
-            into, first, weight = out[outer, i], values[outer, cells[i, 0]], weights[i, 0]
-            if cells.shape[1] == 2:
-                second, other = values[outer, cells[i, 1]], weights[i, 1]
-                for j in range(len(into)):
-                    into[j] = first[j] * weight + second[j] * other
-                continue
-            for j in range(len(into)):
-                into[j] = first[j] * weight
-            for tap in range(1, cells.shape[1]):
-                row, weight = values[outer, cells[i, tap]], weights[i, tap]
-                for j in range(len(into)):
-                    into[j] += row[j] * weight
-
-
-@kernel
-def weigh_cells(values: np.ndarray, cells: np.ndarray, weights: np.ndarray, out: np.ndarray) -> None:
-    """Along the last axis of two, with the same arithmetic. `cells` and `weights` are `(taps, new cells)`."""
-    for outer in range(out.shape[0]):
-        row, into = values[outer], out[outer]
-        first, weight = cells[0], weights[0]
-        if len(cells) == 2:
-            second, other = cells[1], weights[1]
-            for i in range(len(into)):
-                into[i] = row[first[i]] * weight[i] + row[second[i]] * other[i]
-            continue
-        for i in range(len(into)):
-            into[i] = row[first[i]] * weight[i]
-        for tap in range(1, len(cells)):
-            for i in range(len(into)):
-                into[i] += row[cells[tap, i]] * weights[tap, i]
-
-
-@kernel
 def _list_taps(
     cell: int,
     shape: np.ndarray,
@@ -70,6 +33,59 @@ def _list_taps(
                 shares[tap * count + j] = shares[j] * weights[axis, i, tap]
         count *= taps
     return count
+
+
+@kernel
+def weigh(
+    values: np.ndarray,
+    width: int,
+    cells: np.ndarray,
+    along: np.ndarray,
+    out: np.ndarray,
+    starts: np.ndarray,
+    shape: np.ndarray,
+    offsets: np.ndarray,
+    weights: np.ndarray,
+    most: int,
+) -> bool:
+    """Blend old rows of `width` cells into one, and pick each new row from that. Returns whether any cell is NaN.
+
+    `cells` and `along` are the taps of the last axis, as `(taps, new cells)`. The last four arguments are for the other
+    axes. The new rows go to `starts` in the flat `out`.
+    """
+    places, shares, blended = np.empty(most, np.int64), np.empty(most), np.empty(width, out.dtype)
+    real, spoiled = out.dtype.type, False
+    for row in range(len(starts)):
+        count = _list_taps(row, shape, offsets, weights, places, shares)
+        a, share = values[places[0] : places[0] + width], real(shares[0])
+        if count == 4:  # One pass over all four rows keeps more loads in flight.
+            b, c, d = values[places[1] :], values[places[2] :], values[places[3] :]
+            second, third, fourth = real(shares[1]), real(shares[2]), real(shares[3])
+            for i in range(width):
+                blended[i] = (
+                    real(a[i]) * share + real(b[i]) * second + real(c[i]) * third + real(d[i]) * fourth
+                )
+        else:
+            for i in range(width):
+                blended[i] = real(a[i]) * share
+            for tap in range(1, count):
+                a, share = values[places[tap] : places[tap] + width], real(shares[tap])
+                for i in range(width):
+                    blended[i] += real(a[i]) * share
+        into, left, weight = out[starts[row] : starts[row] + cells.shape[1]], cells[0], along[0]
+        if len(cells) == 2:
+            right, other = cells[1], along[1]
+            for i in range(len(into)):
+                into[i] = blended[left[i]] * weight[i] + blended[right[i]] * other[i]
+        else:
+            for i in range(len(into)):
+                into[i] = blended[left[i]] * weight[i]
+            for tap in range(1, len(cells)):
+                for i in range(len(into)):
+                    into[i] += blended[cells[tap, i]] * along[tap, i]
+        for i in range(len(into)):
+            spoiled |= into[i] != into[i]
+    return spoiled
 
 
 @kernel

@@ -1,7 +1,7 @@
 """What all views share: knowing their sources, telling valid cells, and becoming xarray."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -49,18 +49,16 @@ def sources_of(variables: Iterable[Variable]) -> list[Source]:
     return [each.source for variable in variables for each in (variable, variable.mask) if each is not None]
 
 
-def read_valid(
-    variable: Variable, box: Box, read: Callable[[Source, Box], np.ndarray] = read_shared
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """The cells of `box`, and where they are not nodata, NaN or masked. None stands for everywhere."""
-    values, nodata = read(variable.source, box), variable.held_nodata
+def read_valid(variable: Variable, box: Box, nan: bool = True) -> tuple[np.ndarray, np.ndarray | None]:
+    """The cells of `box`, and where they are not nodata, masked or, with `nan`, NaN. None stands for everywhere."""
+    values, nodata = read_shared(variable.source, box), variable.held_nodata
     valid = None
-    if values.dtype.kind == "f" and values.size and np.isnan(values.min()):
+    if nan and values.dtype.kind == "f" and values.size and np.isnan(values.min()):
         valid = values == values
     if nodata is not None and nodata == nodata:
         valid = values != nodata if valid is None else valid & (values != nodata)
     if (mask := variable.mask) is not None:
-        shown = read(Spread(mask, variable) if mask.dims != variable.dims else mask.source, box)
+        shown = read_shared(Spread(mask, variable) if mask.dims != variable.dims else mask.source, box)
         valid = shown if valid is None else valid & shown
     return values, None if valid is None or valid.all() else valid
 

@@ -45,11 +45,8 @@ class Mosaicked(View):
         if (other := next((i for i, tile in enumerate(tiles) if tile.resampled), None)) is not None:
             self.chunks = self._on_grid(other).source.chunks or self.chunks
         self.shares = float(bool(self.chunks)) + (other is not None)
-        self.overhead = (
-            3
-            + max(source.overhead for source in sources)
-            + (12 // self.dtype.itemsize if overlap == "mean" else 0)
-        )
+        summing = 12 // self.dtype.itemsize if overlap == "mean" else 0
+        self.overhead = 2 + max(source.overhead for source in sources) + summing
         self._piece = grow(self.chunks or [1] * len(shape), shape, _PIECE_BYTES // self.dtype.itemsize)
 
     def __getstate__(self) -> dict[str, Any]:

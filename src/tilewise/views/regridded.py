@@ -15,8 +15,8 @@ from tilewise.storage.variables import Variable
 from tilewise.views.base import View, nodata_for_gaps, read_valid, sources_of, store
 
 _PIECE_BYTES = 2**22
-#: So many cells are resampled at a time, which keeps them in the processor's cache.
-_SLAB_CELLS, _LONGEST_ROW = 2**18, 1024
+#: So many cells are made at a time, which keeps them in the processor's cache.
+_SLAB_CELLS, _LONGEST_ROW = 2**18, 2048
 
 
 class Regridded(View):
@@ -63,7 +63,7 @@ class Regridded(View):
             if (held := self._needs(piece)) is None:
                 out[relative(piece, box)] = gap
                 return
-            values, valid = read_valid(self._variable, held)
+            values, valid = read_valid(self._variable, held, nan=self._method in ("nearest", "mode"))
 
             def make_slab(slab: Box) -> None:
                 into = out[relative(slab, box)]
@@ -100,9 +100,11 @@ class Resampled(Regridded):
         method = "nearest" if all(stretch.is_shift for stretch in stretches.values()) else method
         super().__init__(variable, method, shape, steps)
         self._stretches = stretches
-        # Shrinking first leaves less to do. The last axis is the slowest, and is taken where the array is smallest.
+        # Picking along the last axis is the slowest, and is done where the array is smallest.
         self._order = sorted(stretches, key=lambda axis: (-1 if axis == len(old) - 1 else -steps[axis], axis))
-        cells = max(int(_SLAB_CELLS / max(self._ratio, 1)), 1)
+        # Floats that need no mending go straight from the source to the result, with no buffer between.
+        direct = self.dtype == self._work and variable.source.array is not None and method == "linear"
+        cells = max(int(_SLAB_CELLS * (4 if direct else 1) / max(self._ratio / 4, 1)), 1)
         self._slab = grow((*[1] * (len(old) - 1), max(min(shape[-1], _LONGEST_ROW, cells), 1)), shape, cells)
         self._inside = {axis: stretch.inside(method) for axis, stretch in stretches.items()}
         self._known: dict[tuple[int, str], Taps] = {}
@@ -143,19 +145,28 @@ class Resampled(Regridded):
         elif self._method == "mode":
             flat = np.ravel(values).astype(np.float32) if self.dtype == np.float16 else np.ravel(values)
             counted = np.empty(0, bool) if valid is None else np.ravel(valid)
-            places = kernels.most_common(flat, counted, *_table(taps("mode"), values.shape, out.shape))
+            places = kernels.most_common(
+                flat, counted, *_table(taps("mode"), _strides(values.shape), out.shape)
+            )
             out[...] = np.where(places < 0, self._gap, flat[places]).reshape(out.shape)
         else:
-            floats = self._as_floats(values, valid)
-            made = _weighed(floats, taps(self._method))
-            if np.isnan(made.min()):
-                mending = np.isnan(made)
+            in_rows = (
+                values.strides[-1] == values.itemsize and min(values.strides) >= 0 and values.flags.aligned
+            )
+            if valid is not None or not in_rows or values.dtype in (bool, np.float16):
+                values = self._as_floats(values, valid)
+            made = out if out.dtype == self._work else np.empty(out.shape, self._work)
+            if spoiled := _weigh(values, taps(self._method), made):
+                floats, mending = self._as_floats(values, None), np.isnan(made)
                 if self._method not in BY_AREA:  # A cell whose centre is in nodata stays so.
                     mending &= _picked(floats == floats, taps("nearest"))
                 # Without some of its cells, cubic weights could add up to nearly nothing.
-                table = _table(taps(self._method.replace("cubic", "linear")), values.shape, out.shape)
+                table = _table(
+                    taps(self._method.replace("cubic", "linear")), _strides(values.shape), out.shape
+                )
                 made[mending] = kernels.mean_of_valid(floats.ravel(), np.flatnonzero(mending), *table)
-            store(made, self._nodata, out, self._method == "cubic")
+            if spoiled or made is not out:
+                store(made, self._nodata, out, self._method == "cubic")
         for axis, inside in self._inside.items():
             if not inside[slab[axis]].all():
                 np.moveaxis(out, axis, 0)[~inside[slab[axis]]] = self._gap
@@ -167,27 +178,36 @@ def _picked(values: np.ndarray, nearest: Mapping[int, Taps]) -> np.ndarray:
     return values
 
 
-def _weighed(values: np.ndarray, taps: Mapping[int, Taps]) -> np.ndarray:
-    for axis, along in taps.items():
-        before, after = values.shape[:axis], values.shape[axis + 1 :]
-        cells, weights = along.cells.astype(np.uint32), along.weights.astype(values.dtype)
-        out = np.empty((math.prod(before), len(cells), math.prod(after)), values.dtype)
-        if out.shape[2] == 1:
-            rows = values.reshape(len(out), -1)
-            kernels.weigh_cells(rows, cells.T.copy(), weights.T.copy(), out.reshape(len(out), -1))
-        else:
-            kernels.weigh_rows(values.reshape(len(out), -1, out.shape[2]), cells, weights, out)
-        values = out.reshape(*before, len(cells), *after)
-    return values
+def _flat(array: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """All the memory that an array with rising strides spans, and its strides in cells."""
+    strides = [stride // array.itemsize for stride in array.strides]
+    span = 1 + sum((n - 1) * stride for n, stride in zip(array.shape, strides, strict=True))
+    return np.lib.stride_tricks.as_strided(array, (span,), (array.itemsize,)), strides
 
 
-def _table(taps: Mapping[int, Taps], old: Shape, new: Shape) -> tuple[Any, ...]:
-    """The last arguments of the kernels that take all axes at once."""
+def _weigh(values: np.ndarray, taps: Mapping[int, Taps], out: np.ndarray) -> bool:
+    """Both have their last axis side by side in memory. Returns whether any new cell is NaN."""
+    (old, old_strides), (new, new_strides), last = _flat(values), _flat(out), out.ndim - 1
+    along = taps.get(last) or Taps.same(out.shape[last])
+    starts = sum(
+        np.ix_(*(np.arange(n) * stride for n, stride in zip(out.shape[:last], new_strides, strict=False)))
+    )
+    rows = _table({axis: taps[axis] for axis in taps if axis != last}, old_strides[:last], out.shape[:last])
+    cells, weights = along.cells.T.astype(np.uint32, "C"), along.weights.T.astype(out.dtype, "C")
+    return bool(kernels.weigh(old, values.shape[last], cells, weights, new, np.ravel(starts), *rows))
+
+
+def _strides(shape: Shape) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _table(taps: Mapping[int, Taps], strides: Sequence[int], new: Shape) -> tuple[Any, ...]:
+    """The last arguments of the kernels, for old cells with these strides."""
     counts = [along.cells.shape[1] for along in taps.values()]
-    offsets = np.zeros((len(old), max(new), max(counts)), np.int64)
+    offsets = np.zeros((len(new), max(new, default=1), max(counts, default=1)), np.int64)
     weights = np.zeros(offsets.shape)
     for axis, n in enumerate(new):
-        along = taps.get(axis) or Taps(np.arange(n)[:, None], np.ones((n, 1)))
-        offsets[axis][whole(along.cells.shape)] = along.cells * math.prod(old[axis + 1 :])
+        along = taps.get(axis) or Taps.same(n)
+        offsets[axis][whole(along.cells.shape)] = along.cells * strides[axis]
         weights[axis][whole(along.cells.shape)] = along.weights
-    return np.array(new), offsets, weights, math.prod(counts)
+    return np.array(new, np.int64), offsets, weights, math.prod(counts)

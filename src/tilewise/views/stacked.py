@@ -12,6 +12,8 @@ from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import read_shared
 from tilewise.views.base import View
 
+_MANY, _SMALL_BYTES = 16, 2**22
+
 
 class Stacked(View):
     """
@@ -34,9 +36,13 @@ class Stacked(View):
         shape = self._with_new_axis(parts[0].shape)
         self.shape, self.dtype = (*shape[: self._axis], len(order), *shape[self._axis + 1 :]), parts[0].dtype
         self.batched, self.overhead = any(part.batched for part in parts), 1 + max(p.overhead for p in parts)
+        if len(parts) >= _MANY and max(part.chunk_bytes * part.overhead for part in parts) <= _SMALL_BYTES:
+            self.overhead = 2  # Only one part is read at a time.
         self._cut: set[int] = set()
         if any(part.chunks for part in parts):
             self._choose_chunks()
+        elif len(parts) >= _MANY and parts[0].page:  # Narrower boxes would open each file many times.
+            self.chunks = self._with_new_axis(parts[0].page)
         self.shares = sum(p.nbytes * (p.shares + (i in self._cut)) for i, p in enumerate(parts)) / max(
             self.nbytes, 1
         )

@@ -163,6 +163,8 @@ class Warped(Regridded):
 
         values, out = (np.moveaxis(array, self._axes, (-2, -1)) for array in (values, out))
         valid = None if valid is None else np.moveaxis(valid, self._axes, (-2, -1))
+        if self._method not in ("nearest", "mode") and values.dtype.kind == "f":
+            valid = values == values if valid is None else valid & (values == values)
         if self._method == "mode":  # GDAL would lose the last digits of long ids.
             kinds, ranks = np.unique(values, return_inverse=True)
             ranks = np.where(True if valid is None else valid, ranks.reshape(values.shape), -1)

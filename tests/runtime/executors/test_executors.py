@@ -120,6 +120,13 @@ def test_views(executor, tmp_path):
     np.testing.assert_array_equal(tw.save(view, tmp_path / "o", executor=executor, **LAYOUT), view)
 
 
+def test_stats(executor):
+    scenes = [CELLS, CELLS[:50] + 1]
+    xr.testing.assert_identical(
+        tw.stats(scenes, percentiles=[5], executor=executor), tw.stats(scenes, percentiles=[5])
+    )
+
+
 def test_results_in_memory(executor):
     w = tw.windows(CELLS, 24, overlap=7)
     np.testing.assert_array_equal(tw.predict(np.sqrt, w, executor=executor), tw.predict(np.sqrt, w))

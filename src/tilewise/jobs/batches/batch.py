@@ -29,9 +29,25 @@ class Batch:
     @property
     def origins(self) -> np.ndarray:
         """`(n, k)`: where each window's core starts along the windowed dimensions."""
+        return self._windows("origins").origins(index_array(self._index))
+
+    @property
+    def scene(self) -> np.ndarray:
+        """The number of each window's scene."""
+        return self._windows("scene").scene_numbers(index_array(self._index))
+
+    @property
+    def owned(self) -> np.ndarray:
+        """Booleans of shape `(n, *windowed sizes)`, halos included, for metrics that count each cell once.
+
+        A cell that any window's core covers is true in exactly one window.
+        """
+        return self._windows("owned cells").owned(index_array(self._index))
+
+    def _windows(self, what: str) -> Any:
         if self._placement is None:
-            raise AttributeError("Rows of a table have no origins; their numbers are in .index.")
-        return self._placement.origins(index_array(self._index))
+            raise AttributeError(f"Rows of a table have no {what}; their numbers are in .index.")
+        return self._placement
 
     def to_xarray(self) -> Any:
         """The batch with its coordinates.

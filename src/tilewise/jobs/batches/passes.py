@@ -68,6 +68,10 @@ class Batched(ABC):
         """For passes over all items, which may be worth a copy in `scratch`."""
         return self._reader(n, memory)
 
+    def _at_epoch(self, epoch: int) -> Self:
+        """The items of that epoch. Only random crops differ from one to the next."""
+        return self
+
     @abstractmethod
     def _reading(self) -> Reading: ...
 
@@ -99,7 +103,7 @@ class Batched(ABC):
                 random chunks at a time as fit.
             seed: With it, the order depends only on the arguments and the source's shape, dtype and chunks.
                 Without it, each pass is shuffled afresh.
-            epoch: Gives another order for the same seed.
+            epoch: Gives another order for the same seed, and other random crops.
             drop_last: Drop a short last batch, and any items that ranks cannot share equally. Otherwise up
                 to `world_size - 1` items are repeated.
             rank: This process's number among `world_size`.
@@ -128,7 +132,7 @@ class Batched(ABC):
             raise ValueError(
                 "Shuffling over several ranks needs the same seed on each, or they would overlap. Pass seed=0."
             )
-        reader = self._epoch_reader(
+        reader = self._at_epoch(settings.epoch)._epoch_reader(
             min(settings.n, max(len(settings.positions), 1)), bool(shuffle), budget, scratch
         )
         return Batches(reader, settings, None if seed is None else whole_number("seed", seed, None))
@@ -191,10 +195,10 @@ class Batches:
     def __repr__(self) -> str:
         return f"Batches({len(self):,} of up to {self._settings.n}{', shuffled' if self._settings.shuffle else ''})"
 
-    def _part(self, part: int, parts: int) -> Iterator[Batch]:
+    def _part(self, part: int, parts: int, skip: int = 0) -> Iterator[Batch]:
         """One of several equal stretches of this rank's share, for a DataLoader's workers, in handy batches."""
         share = self._settings.positions
-        own = share[len(share) * part // parts : len(share) * (part + 1) // parts]
+        own = share[len(share) * part // parts : len(share) * (part + 1) // parts][skip:]
         if not own:
             return
         seed = self._new_seed()

@@ -7,7 +7,7 @@ from tilewise.engine.options import OF_ARRAYS, Options, SharedByArrays
 from tilewise.engine.plans import job
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.predict.planning import Prediction
-from tilewise.jobs.predict.settings import Settings
+from tilewise.jobs.predict.settings import Settings, mask_by_name
 from tilewise.jobs.predict.worker import Model
 from tilewise.jobs.windows.api import Windows, require_windows
 from tilewise.models.choosing import as_runner
@@ -65,6 +65,7 @@ def predict(
         xarray for an xarray source, a path or `out`; otherwise NumPy. Several outputs give a `Dataset` or a dict.
     """
     options, placement = Options.of(shared, OF_ARRAYS), require_windows(windows)._placement
+    mask = mask_by_name(mask, windows)
     settings = Settings(placement, dims, scale, anchor, expand, blend, finish, mask, fill, dtype, name)
     if prepare is not None and not callable(prepare):
         raise TypeError(f"prepare must be a function of a Batch, not {prepare!r}.")

@@ -37,6 +37,16 @@ def find_windowed(
     return {} if len(shape) <= 1 else None
 
 
+def find_whole(
+    shape: Shape, whole: Mapping[Hashable, int], spatial: Collection[Hashable]
+) -> dict[Hashable, int] | None:
+    """For an output without the windowed dimensions, such as a forecast: the axes of those that are `whole`."""
+    if shape == tuple(whole.values()):
+        return {dim: axis for axis, dim in enumerate(whole)}
+    lengths = {dim: [n] for dim, n in whole.items() if dim in spatial}
+    return find_windowed(shape, (), lengths, ()) if lengths else None
+
+
 def name_new_axes(names: Sequence[Hashable | None], taken: Collection[Hashable] = ()) -> list[Hashable]:
     """Call the unnamed axes `channel`, or `channel_0`, `channel_1`…"""
     count = names.count(None)

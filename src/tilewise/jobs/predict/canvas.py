@@ -189,12 +189,7 @@ class Canvas:
         for axis, along in enumerate(self._stitched_axes):
             # A window that is copied keeps the cells up to halfway to its neighbours.
             if self._how.operation == blend.COPY and along and along.cells.overlaps:
-                cells, own = along.cells, places[:, axis, 0]
-                at = -(-own // cells.stride)
-                before, after = ((own + cells.origins(at + step) + cells.size + 1) // 2 for step in (-1, 1))
-                places[:, axis, 1] = np.where(at > 0, np.maximum(before, own), own)
-                end = own + cells.size
-                places[:, axis, 2] = np.where(at < cells.count - 1, np.minimum(after, end), end)
+                places[:, axis, 1], places[:, axis, 2] = along.cells.nearest(places[:, axis, 0])
         return places
 
     def _paint(self, index: np.ndarray, places: np.ndarray, tiles: np.ndarray) -> None:

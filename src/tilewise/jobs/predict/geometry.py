@@ -14,7 +14,7 @@ from tilewise.coords.regrid import Move, regrid
 from tilewise.coords.windowed import WINDOW, frame_of_windows
 from tilewise.geometry.boxes import Box, Shape, ceil_div
 from tilewise.geometry.grid import WindowAxis
-from tilewise.jobs.predict.axes import find_windowed, insert_lacking, name_new_axes
+from tilewise.jobs.predict.axes import find_whole, find_windowed, insert_lacking, name_new_axes
 from tilewise.jobs.predict.settings import Choices, Settings, is_supported, require_whole
 from tilewise.jobs.windows.placement import Placement
 from tilewise.runtime.warning import warn_user
@@ -118,7 +118,11 @@ class OutputGeometry:
         both += f"{tuple(window.values())}: {window}."
         if names is None:
             optional = [dim for dim in placement.dims if lengths[dim][0] == 1]
-            if (found := find_windowed(shape, input_dims, lengths, optional)) is None:
+            whole = {dim: n for dim, n in window.items() if dim not in placement.dims}
+            found = find_windowed(shape, input_dims, lengths, optional)
+            if found is None and not set(placement.dims) & set(placement.frame.spatial):
+                found = find_whole(shape, whole, placement.frame.spatial)
+            if found is None:
                 raise ValueError(
                     f"{both} Which of its axes are {list(placement.dims)} cannot be told. Name them all with dims=(…); "
                     "give scale= if the model resizes, and halo= if it crops."
@@ -126,6 +130,7 @@ class OutputGeometry:
             by_axis = {axis: dim for dim, axis in found.items()}
             named = name_new_axes([by_axis.get(axis) for axis in range(len(shape))], placement.dims)
             self.new = {dim for dim in named if dim not in found}
+            self._warn_of_lost_places(named, {d: n for d, n in whole.items() if d in placement.frame.spatial})
             return named
         if len(names) != len(shape) or len(set(names)) < len(names):
             raise ValueError(
@@ -139,6 +144,20 @@ class OutputGeometry:
                 )
         self.new = {dim for dim in names if dim not in placement.frame.sizes}
         return list(names)
+
+    def _warn_of_lost_places(self, named: list[Hashable], spatial: dict[Hashable, int]) -> None:
+        """For the spatial dimensions that are not windowed, and that new axes seem to be."""
+        better, lost = list(named), list[Hashable]()
+        for dim, n in reversed(spatial.items()):
+            axes = [a for a, name in enumerate(better) if name in self.new and self.given_shape[a] == n > 1]
+            if axes and dim not in named:
+                better[axes[-1]] = dim
+                lost.insert(0, dim)
+        if lost:
+            warn_user(
+                f"{self.title} gets the axes {named}, without the coordinates of {lost}. If it has those "
+                f"dimensions, pass dims={tuple(better)}."
+            )
 
     def _core(self, dim: Hashable, n: int) -> slice:
         margin = max(n - self._lengths(dim)[0], 0) // 2 if dim in self.placement.dims else 0

@@ -10,7 +10,9 @@ import numpy as np
 
 from tilewise.engine.arguments import per_windowed
 from tilewise.geometry.boxes import ceil_div
+from tilewise.jobs.windows.api import Windows
 from tilewise.jobs.windows.masks import Mask, take_mask
+from tilewise.jobs.windows.named_masks import by_name
 from tilewise.jobs.windows.placement import Placement
 from tilewise.models.arrays import leaves
 from tilewise.runtime.checks import fitting_value, one_of
@@ -131,6 +133,12 @@ class Settings:
         """What resuming compares, besides each output's own settings."""
         mask = self.mask and self.mask.fingerprint()
         return {"anchor": self.anchor, "expand": bool(self.expand), "mask": mask}
+
+
+def mask_by_name(mask: Any, windows: Windows) -> Any:
+    """For the name of a member, or "valid", a lazy boolean array."""
+    placement = windows._placement
+    return by_name(mask, windows._input, [*placement.dims, *placement.frame.spatial], placement.nested)
 
 
 def require_whole(dim: Hashable, part: str, values: np.ndarray, factor: Fraction) -> None:

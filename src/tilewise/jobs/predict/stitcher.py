@@ -9,7 +9,7 @@ from tilewise.engine.results import Result
 from tilewise.geometry.boxes import whole
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.predict.assembly import require_signature, signature_of, stitched_outputs
-from tilewise.jobs.predict.settings import Settings
+from tilewise.jobs.predict.settings import Settings, mask_by_name
 from tilewise.jobs.windows.api import Windows, require_windows
 from tilewise.models.runner import Outputs, as_outputs
 from tilewise.runtime.budget import require_fits
@@ -39,6 +39,9 @@ class Stitcher:
         name: str = "prediction",
     ) -> None:
         self._placement, self._labelled = require_windows(windows)._placement, windows._input.labelled
+        if len(windows._scenes.scenes) > 1:
+            raise ValueError("A Stitcher is for one scene. Make one for each, or use tw.predict.")
+        mask = mask_by_name(mask, windows)
         self._settings = Settings(
             self._placement, dims, scale, anchor, expand, blend, finish, mask, fill, dtype, name
         )

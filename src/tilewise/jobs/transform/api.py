@@ -129,7 +129,7 @@ class _Run:
         assert options.out is not None
         request = options.request("transform", settings, frame_of(samples), sample_locations(samples))
         if isinstance(samples, Windows):  # Other windows over the same scene can be as many.
-            laid = samples._input.geometry() | samples._placement.settings()
+            laid = samples._identity()
             request = replace(request, place={**request.place, **laid})
         self._output = ZarrOutput(options.out, request)
         unfinished = self._output.resuming and not self._output.finished

@@ -1,63 +1,163 @@
-"""`tw.windows`: equal windows over an array."""
+"""`tw.windows`: equal windows over one scene or many."""
 
 import copy
-import math
 import numbers
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import product
 from typing import Any, Self
 
 import numpy as np
 import xarray as xr
 
-from tilewise.coords.frame import Frame
-from tilewise.engine.arguments import extents, per_windowed, whole_numbers
+from tilewise.coords.fingerprint import digest, fingerprint
 from tilewise.engine.copying import Copies
 from tilewise.engine.display import Summarised
-from tilewise.engine.inputs import Input, take_input
+from tilewise.engine.inputs import Input
 from tilewise.engine.options import Options
-from tilewise.geometry.grid import Grid, WindowAxis
-from tilewise.jobs.batches.passes import Batched, Reading, item_number
-from tilewise.jobs.windows.cutter import PAD_MODES
+from tilewise.jobs.batches.passes import Batched, Reader, Reading, item_number
+from tilewise.jobs.windows.crops import Crops
 from tilewise.jobs.windows.footprint import Footprint
-from tilewise.jobs.windows.masks import points_in, take_mask, windows_in
-from tilewise.jobs.windows.members import join_members
+from tilewise.jobs.windows.laying import Laying
+from tilewise.jobs.windows.parts import split_windows
 from tilewise.jobs.windows.placement import Placement
 from tilewise.jobs.windows.reader import WindowReader
 from tilewise.jobs.windows.routes import Route, direct_reader, in_own_order, rerouted
-from tilewise.runtime.checks import fitting_value, is_sequence, one_of
-from tilewise.runtime.warning import warn_user
+from tilewise.jobs.windows.scene_reader import SceneReader, Sizes
+from tilewise.jobs.windows.scenes import Scene, Scenes, naming, require_alike, take_scenes, title_of
+from tilewise.runtime.budget import whole_number
+from tilewise.runtime.checks import one_of
+from tilewise.storage import listing
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import BlockCache
 
-_NUMBER = numbers.Number | np.generic
-
 
 class Windows(Batched, Summarised):
-    """Equal windows over an array, numbered in C order. `tw.windows` makes them.
+    """Equal windows, numbered scene by scene and within one in C order. `tw.windows` makes them.
 
-    `len(w)` counts them, and `w[i]` reads one, with its own coordinates if the source is xarray.
+    `len(w)` counts them, and `w[i]` reads one, with its own coordinates if the source is xarray. A slice, a list of
+    numbers or a boolean mask in the brackets gives those windows as `Windows`.
     """
 
+    #: Whether the scenes came as a list or a glob, even of one.
+    _many = False
+    #: What draws them, for random crops.
+    _crops: Crops | None = None
+    #: Its name and its number, for a part of a split.
+    _part: tuple[Hashable, int] | None = None
+    #: For the repr: how the arguments were understood, where that may surprise.
+    _remark: str | None = None
+
     def __init__(self, data: Input, placement: Placement, as_dataset: bool = False) -> None:
-        self._input, self._placement, self._as_dataset = data, placement, as_dataset
+        self._scenes, self._as_dataset = Scenes([Scene(data, placement)]), as_dataset
         self._routes: dict[Any, Route] = {}
-        for value, source in product(placement.used_pad or (), data.sources):
-            if not isinstance(value, str):
-                fitting_value("pad", value, source.dtype)
+        #: The sizes of the scenes, and the cache of the last epoch, which the next one goes on with.
+        self._lasting: dict[str, Any] = {}
+
+    def _having(self, scenes: Scenes, **changes: Any) -> Self:
+        other = copy.copy(self)
+        vars(other).pop("_single", None)
+        vars(other).update({"_scenes": scenes, "_routes": {}, "_lasting": {}, "_crops": None} | changes)
+        return other
+
+    @property
+    def _input(self) -> Input:
+        """Of the first scene."""
+        return self._scenes.scenes[0].data
+
+    @property
+    def _placement(self) -> Placement:
+        return self._scenes.scenes[0].placement
 
     def __len__(self) -> int:
-        return len(self._placement)
+        return len(self._scenes)
+
+    @property
+    def origins(self) -> np.ndarray:
+        """`(n, k)`: where each window's core starts along the windowed dimensions. For crops, in epoch 0."""
+        return self._scenes.origins(np.arange(len(self)))
+
+    @property
+    def scene(self) -> np.ndarray:
+        """The number of each window's scene."""
+        return self._scenes.scene_numbers(np.arange(len(self)))
+
+    def split(
+        self, fractions: Mapping[Hashable, float], *, block: Any, gap: Any = 0, seed: int = 0
+    ) -> dict[Any, Self]:
+        """Parts, such as for training and validation, that share no ground.
+
+        Whole blocks go to a part, and windows that cross from one part to another are dropped. Halos count, and so do
+        scenes that overlap on the map, in any CRS.
+
+        Args:
+            fractions: Each part's share of the windows, such as `{"train": 0.8, "val": 0.2}`.
+            block: Its size in cells, in the forms that `stride` takes; or `"scene"`.
+            gap: The least number of cells between the ground of two parts.
+            seed: Gives another choice of blocks.
+        """
+        self._require_fixed("split. Split first, and draw crops from a part")
+        found = split_windows(self._scenes, fractions, block, gap, whole_number("seed", seed, None))
+        return {
+            name: self._having(self._scenes.chosen(index), _part=(name, number))
+            for number, (name, index) in enumerate(found.items())
+        }
+
+    def random(
+        self, n: int, *, seed: int = 0, balance: Hashable = None, shares: Mapping[int, float] | None = None
+    ) -> Self:
+        """`n` crops at any position inside the ground that these windows cover, drawn anew for each `epoch`.
+
+        Args:
+            n: Crops in an epoch.
+            seed: Gives other crops.
+            balance: A member that holds classes. Each class gets an equal share of the crops, centred on one of its
+                cells as nearly as the ground allows. That member is read once, now.
+            shares: Weights by class instead, such as `{0: 1, 1: 2}`. Classes that it leaves out get no crops.
+        """
+        crops = Crops(
+            self._scenes.scenes, whole_number("n", n), whole_number("seed", seed, None), balance, shares
+        )
+        return self._having(crops.drawn(0), _crops=crops)
+
+    def _require_fixed(self, what: str) -> None:
+        if self._crops is not None:
+            raise ValueError(f"Random crops change with each epoch, and cannot be {what}.")
+
+    def _at_epoch(self, epoch: int) -> Self:
+        if self._crops is None or not epoch:
+            return self
+        return self._having(self._crops.drawn(epoch), _crops=self._crops, _lasting=self._lasting)
 
     def _sources(self) -> list[Source]:
-        return self._input.sources
+        return [source for scene in self._scenes.scenes for source in scene.data.sources]
 
-    def _reader(self, n: int, memory: int | None) -> WindowReader:
-        return direct_reader(Footprint(self._input, self._placement), n, memory)
+    def _identity(self) -> dict[str, Any]:
+        """What resuming compares, besides the first scene's coordinates."""
+        found = self._input.geometry() | self._placement.settings()
+        if not self._scenes.is_plain:
+            every = [(s.path, s.data.geometry(), fingerprint(s.data.frame)) for s in self._scenes.scenes]
+            found |= {
+                "scenes": digest(np.array(repr(every))),
+                "windows": digest(np.column_stack([self.scene, self.origins])),
+            }
+        return found
 
-    def _epoch_reader(self, n: int, shuffle: bool, memory: int | None, scratch: Any) -> WindowReader:
+    def _sizes(self) -> Sizes:
+        if "sizes" not in self._lasting:
+            self._lasting["sizes"] = Sizes(list(self._scenes.scenes))
+        return self._lasting["sizes"]
+
+    def _reader(self, n: int, memory: int | None) -> Reader:
+        if self._scenes.is_plain:
+            return direct_reader(Footprint(self._input, self._placement), n, memory)
+        reader = SceneReader(self._scenes, self._sizes(), n, memory, self._lasting.get("cache"))
+        self._lasting["cache"] = reader.cache
+        return reader
+
+    def _epoch_reader(self, n: int, shuffle: bool, memory: int | None, scratch: Any) -> Reader:
+        if not self._scenes.is_plain:
+            return self._reader(n, memory)
         # The route is kept, so that later epochs and a DataLoader's workers find its scratch.
         key = n, shuffle, memory, str(scratch)
         if key not in self._routes:
@@ -66,26 +166,45 @@ class Windows(Batched, Summarised):
         return self._routes[key].reader()
 
     def _reading(self) -> Reading:
-        footprint = Footprint(self._input, self._placement)
-        return Reading(footprint.window, footprint.least, footprint.everything)
+        sizes = self._sizes()
+        return Reading(sizes.window, sizes.least, sizes.everything)
 
     def _keeping(self, memory: int, copies: Copies | None = None) -> Self:
-        other, footprint = copy.copy(self), Footprint(self._input, self._placement)
+        other, footprint = self._having(self._scenes), Footprint(self._input, self._placement)
+        if not self._scenes.is_plain:
+            other._single = other._reader(1, max(memory, self._sizes().least) + 2 * footprint.window)
+            return other
         if copies is not None:
             footprint = (
                 rerouted(footprint, in_own_order(footprint, memory, 1), [], copies, memory) or footprint
             )
-        other._single, other._routes = WindowReader(footprint, BlockCache(memory), 0, self._placement), {}
+        other._single = WindowReader(footprint, BlockCache(memory), 0, self._placement)
         return other
 
     @cached_property
-    def _single(self) -> WindowReader:
+    def _single(self) -> Reader:
         """It reads the windows that are asked for by number."""
         return self._reader(1, None)
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice | list | range) or np.ndim(index):
+            return self._having(self._scenes.chosen(self._numbers(index)))
         number = item_number(index, len(self), "window")
         return self._window(self._single.start(range(number, number + 1)).finish().data, number)
+
+    def _numbers(self, index: Any) -> np.ndarray:
+        if isinstance(index, slice):
+            return np.arange(*index.indices(len(self)))
+        given = np.asarray(index)
+        if given.dtype == bool and given.shape == (len(self),):
+            return np.flatnonzero(given)
+        if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+            raise TypeError(
+                f"Choose windows by whole numbers or {len(self)} booleans, not {given.shape} of {given.dtype}."
+            )
+        for end in (given.min(), given.max()) if given.size else ():
+            item_number(end, len(self), "window")
+        return given.astype(np.int64) % max(len(self), 1)
 
     def __iter__(self) -> Iterator[Any]:
         for number, batch in enumerate(self.batches(1)):
@@ -93,41 +212,68 @@ class Windows(Batched, Summarised):
 
     def _window(self, batch: Any, number: int) -> Any:
         data = {name: array[0] for name, array in batch.items()} if self._input.several else batch[0]
-        if self._input.labelled:
-            data = self._placement.label_window(data, number)
-        return xr.Dataset(data, attrs=self._input.attrs) if self._as_dataset else data
+        index = np.array([number])
+        scene = self._scenes.scenes[0 if self._scenes.is_plain else self._scenes.scene_numbers(index)[0]]
+        if scene.data.labelled:
+            origins = (scene.placement if self._scenes.is_plain else self._scenes).origins(index)
+            data = scene.placement.label_window(data, origins)
+        return xr.Dataset(data, attrs=scene.data.attrs) if self._as_dataset else data
 
-    def plot(self, ax: Any = None) -> Any:
-        """Draw the windows over the data, with their overlaps and halos, and those that `where` skips.
+    def plot(
+        self, ax: Any = None, *, parts: Mapping[Hashable, "Windows"] | None = None, scene: int = 0
+    ) -> Any:
+        """Draw the windows or crops over the data, with their overlaps and halos, and those that are skipped.
 
         Args:
-            ax: The Matplotlib axes to draw on; by default a new figure's.
+            ax: The Matplotlib axes to draw on; by default a new figure's. A part of a split has a colour of its own,
+                so several can be drawn on the same axes.
+            parts: From `split`, to draw in place of these windows.
+            scene: The number of the scene to draw.
 
         Returns:
             The axes.
         """
-        from tilewise.jobs.windows.plot import plot_windows
+        from tilewise.jobs.windows.plot import Layer, plot_windows
 
-        return plot_windows(self._input, self._placement, ax)
+        number, layers = item_number(scene, len(self._scenes.scenes), "scene"), []
+        for colour, (name, each) in enumerate((parts or {None: self}).items()):
+            name, colour = (name, colour) if parts else each._part or (None, 0)
+            placement = each._scenes.scenes[number].placement
+            if each._crops is not None:
+                placement = replace(placement, kept=None, scattered=each.origins[each.scene == number])
+            layers.append(Layer(placement, name, colour, each._crops is not None))
+        return plot_windows(self._scenes.scenes[number].data, layers, ax)
 
     def _summary(self) -> tuple[str, dict[str, object]]:
         placement, settings = self._placement, self._placement.settings()
-        rows = {"source": self._input.frame.sizes, "size": settings["size"]}
+        placements = [scene.placement for scene in self._scenes.scenes]
+        rows: dict[str, object] = (
+            {"scenes": f"{len(placements):,}"} if self._many else {"source": self._input.frame.sizes}
+        )
+        rows["size"] = settings["size"]
         if self._input.several:
             rows["variables"] = list(self._input.variables)
-        if placement.scattered is None:
-            grid = " × ".join(map(str, placement.grid.counts))
-            rows |= {"stride": settings["stride"], "grid": f"{grid}, edge={settings['edge']!r}"}
-        if placement.kept is not None:
-            rows["skipped"] = f"{len(placement.grid) - len(self):,}"
+        if self._crops is not None:
+            balanced = "" if self._crops.balance is None else f", balanced by {self._crops.balance!r}"
+            rows["crops"] = f"random in each epoch{balanced}"
+        elif placement.scattered is None:
+            grid = "" if self._many else " × ".join(map(str, placement.grid.counts)) + ", "
+            rows |= {"stride": settings["stride"], "grid": f"{grid}edge={settings['edge']!r}"}
+            if not all(each.full for each in placements):
+                rows["skipped"] = f"{sum(len(each.grid) - len(each) for each in placements):,}"
         if any(placement.halo):
             rows["halo"] = settings["halo"]
-        return f"Windows: {len(self):,}", rows
+        others = {"part": self._part and self._part[0], "note": self._remark}
+        return f"Windows: {len(self):,}", rows | {
+            name: value for name, value in others.items() if value is not None
+        }
 
 
 def require_windows(given: Any) -> Windows:
+    """For stitching."""
     if not isinstance(given, Windows):
         raise TypeError(f"Expected windows, as from tw.windows(data, size), not a {type(given).__name__}.")
+    given._require_fixed("stitched. Use the windows that they were drawn from")
     return given
 
 
@@ -143,135 +289,84 @@ def windows(
     where: Any = None,
     min_fraction: float | None = None,
     at: Any = None,
+    reference: Hashable = None,
+    gaps: str = "warn",
 ) -> Windows:
-    """Lay equal windows over an array. No cell of `data` is read.
+    """Lay equal windows over one scene or many. No cell of `data` is read, unless `where` names a member.
 
     `size`, `overlap`, `stride` and `halo` take a dict keyed by dimension name or axis number, a tuple, or one
     number for the spatial dimensions.
 
     Args:
         data: A path; an xarray, NumPy, zarr, dask, h5py or tensorstore array; a `Dataset`; or a dict of arrays.
+            A list, glob or folder of them is many scenes, which may differ in size and CRS.
         size: Dimensions that it leaves out go whole into each window.
-        overlap: Cells that neighbours share.
+        overlap: Cells that neighbours share, or below 1 a share of the size.
         stride: Cells from one window to the next, instead of `overlap`. Default: `size`.
         edge: "shift" moves a last window back to end at the edge, "drop" keeps only windows on the stride, and
             "pad" lets the last one run over.
         halo: Context on both sides. A model sees `size + 2 * halo` cells, and `predict` keeps the core.
         pad: Values outside the array: "reflect", "edge", "wrap" or a number; or a dict of them by dimension.
         where: A boolean mask over some or all windowed dimensions. Keeps windows whose core has a true cell.
+            It may be on a coarser, nested grid, or be the name of a member (true where not 0), or "valid" (where some
+            band is not nodata). For many scenes, a list has one for each.
         min_fraction: Keeps only windows with at least this share of true cells in their core.
-        at: `(n, k)` integer centres to use instead of a grid. A window starts at `centre - size // 2`.
+        at: `(n, k)` integer centres to use instead of a grid. A window starts at `centre - size // 2`. For many
+            scenes, a list has some for each.
+        reference: The member whose cells the sizes count. The others may be on finer or coarser nested grids, and give
+            the same ground at their own resolution.
+        gaps: For windows over a hole in a regular time axis: "warn", "skip" or "allow".
     """
-    if isinstance(data, Mapping) and not isinstance(data, xr.Dataset):
-        source, sizes = join_members(data, size)
-    else:
-        source = take_input(data)
-        sizes = extents("size", size, source.frame)
-    if not isinstance(size, Mapping) and not is_sequence(size):
-        sizes = _without_flat(sizes, source.frame, edge, at)
-    frame, dims = source.frame, tuple(sizes)
-    if not dims:
-        raise ValueError(f"size={size!r} names no dimension. Choose from {list(frame.dims)}.")
-    one_of("edge", edge, ("shift", "drop", "pad"))
-    if at is not None and (overlap is not None or stride is not None):
-        raise ValueError("at places each window itself. Leave out overlap and stride.")
-    strides = _strides(source, sizes, overlap, stride)
-    halos = whole_numbers("halo", per_windowed("halo", halo, frame, sizes), 0)
-    pads = dict.fromkeys(dims, pad)
-    if isinstance(pad, Mapping | tuple | list):
-        pads = per_windowed("pad", pad, frame, sizes)
-    for value in pads.values():
-        known = value in PAD_MODES if isinstance(value, str) else isinstance(value, _NUMBER)
-        if not known:
-            raise ValueError(f"pad={value!r} is unknown. Use {', '.join(map(repr, PAD_MODES))} or a number.")
-    grid = Grid(tuple(WindowAxis(frame.sizes[dim], sizes[dim], strides[dim], edge) for dim in dims))
-    if at is None:
-        _require_room(dims, grid)
-    placement = Placement(
-        frame,
-        dims,
-        grid,
-        tuple(halos.get(dim, 0) for dim in dims),
-        tuple(pads.get(dim, "reflect") for dim in dims),
-        {name: (variable.dims, variable.attrs) for name, variable in source.variables.items()},
-        scattered=None if at is None else _origins_at(at, dims, grid),
+    one_of("gaps", gaps, ("warn", "skip", "allow"))
+    laying = Laying(size, overlap, stride, edge, halo, pad, min_fraction, reference, gaps)
+    many, (items, taken) = listing.is_many(data), take_scenes(data)
+    wheres, ats = _for_each("where", where, len(items), many), _for_each("at", at, len(items), many)
+    scenes = []
+    for number, (members, path) in enumerate(taken):
+        with naming(title_of(number, path) if many else None):
+            source, placement = laying.over(members, wheres[number], ats[number])
+        scenes.append(Scene(source, replace(placement, scene=number), path))
+    first = scenes[0].placement
+    require_alike([scene.title for scene in scenes], [scene.data for scene in scenes], first.dims)
+    for scene in scenes:
+        own, usual = ((p.dims, {name: p.rates(name) for name in p.nested}) for p in (scene.placement, first))
+        if own != usual:
+            raise ValueError(
+                f"{scene.title} has the windowed dimensions and ratios {own}, but the first has {usual}."
+            )
+    as_dataset = all(isinstance(item, xr.Dataset) for item in items)
+    remark = _remark("stride", stride, first) or _remark("overlap", overlap, first)
+    return Windows(scenes[0].data, first, as_dataset)._having(Scenes(scenes), _many=many, _remark=remark)
+
+
+def _for_each(name: str, value: Any, count: int, many: bool) -> list[Any]:
+    """A list has an entry for each of many scenes. Anything else serves them all."""
+    is_list = many and isinstance(value, list | tuple)
+    if not is_list:
+        return [value] * count
+    if len(value) != count:
+        raise ValueError(f"{name} has {len(value)} entries for {count} scenes. Give one for each.")
+    return list(value)
+
+
+def _remark(name: str, value: Any, placement: Placement) -> str | None:
+    """One number applies to the spatial dimensions, which is easily missed when time is windowed too."""
+    if (
+        not isinstance(value, numbers.Real)
+        or not value
+        or not (spatial := [d for d in placement.dims if d in placement.frame.spatial])
+    ):
+        return None
+    others = {
+        d: a.stride for d, a in zip(placement.dims, placement.grid.axes, strict=True) if d not in spatial
+    }
+    skipped = {
+        d: n for d, n in others.items() if n > 1 and n == placement.size[placement.dims.index(d)] != value
+    }
+    if not skipped:
+        return None
+    dim, step = next(iter(skipped.items()))
+    return (
+        f"{name}={value} is for {spatial} alone, and {dim!r} moves by {step}. "
+        f"For that too, give {name}={dict.fromkeys([dim, *spatial], value)}."
     )
-    return Windows(source, _select(placement, where, min_fraction), isinstance(data, xr.Dataset))
-
-
-def _without_flat(sizes: dict[Hashable, int], frame: Frame, edge: str, at: Any) -> dict[Hashable, int]:
-    """One number for the size leaves out a spatial dimension of length 1, such as the sea surface's depth."""
-    longer = {dim: size for dim, size in sizes.items() if frame.sizes[dim] != 1 or size == 1}
-    if longer == sizes or len(longer) < 2:
-        return sizes
-    if at is not None:
-        return longer if np.shape(at)[1:] == (len(longer),) else sizes
-    if edge != "pad":
-        return longer
-    flat = [dim for dim in sizes if dim not in longer]
-    warn_user(f"Windows are padded along {flat}, of length 1. Give size={longer} to leave that whole.")
-    return sizes
-
-
-def _strides(source: Input, sizes: dict[Hashable, int], overlap: Any, stride: Any) -> dict[Hashable, int]:
-    if overlap is not None and stride is not None:
-        raise ValueError(
-            f"Give overlap={overlap!r} or stride={stride!r}, not both: stride is size - overlap."
-        )
-    if stride is not None:
-        return sizes | whole_numbers("stride", per_windowed("stride", stride, source.frame, sizes), 1)
-    given = per_windowed("overlap", 0 if overlap is None else overlap, source.frame, sizes)
-    shared = whole_numbers("overlap", given, 0)
-    for dim, cells in shared.items():
-        if cells >= sizes[dim]:
-            raise ValueError(
-                f"overlap of {dim!r} is {cells}, but must be below its size, {sizes[dim]}. "
-                f"Use at most {sizes[dim] - 1}."
-            )
-    return {dim: size - shared.get(dim, 0) for dim, size in sizes.items()}
-
-
-def _require_room(dims: tuple[Hashable, ...], grid: Grid) -> None:
-    for dim, axis in zip(dims, grid.axes, strict=True):
-        if axis.size > axis.length > 0 and axis.edge != "pad":
-            raise ValueError(
-                f"The window is larger than the array along {dim!r}: {axis.size} cells of {axis.length}. "
-                'Use a smaller size, or edge="pad".'
-            )
-    if math.prod(grid.counts) >= 2**63:
-        raise ValueError(f"{grid.counts} windows are more than can be numbered (2**63). Use a larger stride.")
-
-
-def _origins_at(at: Any, dims: tuple[Hashable, ...], grid: Grid) -> np.ndarray:
-    centres = np.asarray(at)
-    if centres.ndim == 1 and (len(dims) == 1 or not centres.size):
-        centres = centres.reshape(-1, len(dims))
-    if centres.ndim != 2 or centres.shape[1] != len(dims):
-        raise ValueError(
-            f"at has shape {centres.shape}, but needs (n, {len(dims)}): a column for each of {list(dims)}."
-        )
-    if centres.size and centres.dtype.kind not in "iu":
-        raise TypeError(
-            f"at must hold integer cell numbers, not {centres.dtype}. Round them and use .astype(int)."
-        )
-    lengths = [axis.length for axis in grid.axes]
-    if (outside := np.flatnonzero(((centres < 0) | (centres >= lengths)).any(axis=1))).size:
-        raise ValueError(
-            f"Point {outside[0]} of at, {centres[outside[0]].tolist()}, lies outside "
-            f"{dict(zip(dims, lengths, strict=True))}. Its columns are cell numbers, in that order."
-        )
-    return np.ascontiguousarray(centres, np.int64) - [axis.size // 2 for axis in grid.axes]
-
-
-def _select(placement: Placement, where: Any, min_fraction: float | None) -> Placement:
-    is_share = isinstance(min_fraction, numbers.Real) and 0 <= min_fraction <= 1
-    if min_fraction is not None and (where is None or not is_share):
-        raise ValueError(f"min_fraction={min_fraction!r} must be from 0 to 1, and needs a mask in where=.")
-    if where is None:
-        return placement
-    frame, dims = placement.frame, placement.dims
-    mask = take_mask("where", where, frame, {dim: [frame.sizes[dim]] for dim in dims})
-    if placement.scattered is not None:
-        kept = points_in(mask, dims, placement.size, placement.scattered, min_fraction)
-        return replace(placement, scattered=kept)
-    return replace(placement, kept=windows_in(mask, dims, placement.grid, min_fraction))

@@ -10,7 +10,6 @@ import pandas as pd
 
 from tilewise.geometry.boxes import ceil_div
 from tilewise.geometry.rechunk import SAMPLE
-from tilewise.jobs.windows.cutter import Cutter
 from tilewise.jobs.windows.footprint import Footprint
 
 #: For each lazy variable, the decodes of a chunk on average.
@@ -37,7 +36,7 @@ def _reach(footprint: Footprint, name: Hashable, column: int, groups: Groups | N
     count = axis.count if groups is None else len(groups[0])
     if column not in footprint.columns[name] or not count:
         return _Reach(count, 1)
-    side = footprint.blocks[name][footprint.columns[name].index(column)]
+    side = footprint.side(name, column)
     sample = np.arange(count) if count <= SAMPLE else np.append(np.arange(SAMPLE), count - 1)
     first, after = (sample, sample + 1) if groups is None else (groups[0][sample], groups[1][sample])
     start, stop = axis.origins(first) - halo, axis.origins(after - 1) + axis.size + halo
@@ -114,10 +113,7 @@ def simulated(
         shared: Whether a task finds in the cache what the one before has left.
     """
     placement, names = footprint.placement, list(footprint.blocks)
-    cutters = [
-        Cutter(footprint.variables[v].source, footprint.columns[v], placement.spans, placement.used_pad)
-        for v in names
-    ]
+    cutters = list(map(footprint.cutter, names))
     sizes = [footprint.block(name) for name in names]
     counts = [
         footprint.held(name, [a.length for a in placement.grid.axes]) // footprint.block(name)
@@ -135,7 +131,7 @@ def simulated(
             starts = placement.origins(task[first : first + slab]) - np.array(placement.halo)
             asked = []
             for variable, cutter in enumerate(cutters):
-                windows, blocks = cutter.blocks_under(starts)
+                windows, blocks = cutter.blocks_under(footprint.starts_in(names[variable], starts))
                 asked.append(pd.unique((windows // n * len(names) + variable) * max(counts) + blocks))
             turns, blocks = np.divmod(np.sort(np.concatenate(asked)), max(counts))
             for key in zip((turns % len(names)).tolist(), blocks.tolist(), strict=True):
@@ -163,10 +159,8 @@ def worst(decodes: Decodes) -> float:
 def first_share(footprint: Footprint, name: Hashable, n: int) -> float:
     """The share of a variable's blocks that the first `n` windows touch."""
     placement = footprint.placement
-    cutter = Cutter(
-        footprint.variables[name].source, footprint.columns[name], placement.spans, placement.used_pad
-    )
-    _, blocks = cutter.blocks_under(placement.origins(np.arange(n)) - np.array(placement.halo))
+    starts = placement.origins(np.arange(n)) - np.array(placement.halo)
+    _, blocks = footprint.cutter(name).blocks_under(footprint.starts_in(name, starts))
     everything = footprint.held(name, [axis.length for axis in placement.grid.axes])
     return len(np.unique(blocks)) * footprint.block(name) / max(everything, 1)
 

@@ -4,11 +4,14 @@ import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from tilewise.engine.inputs import Input
 from tilewise.geometry.boxes import ceil_div
-from tilewise.jobs.windows.placement import Placement
+from tilewise.jobs.windows.cutter import Cutter
+from tilewise.jobs.windows.placement import Placement, scaled
 from tilewise.storage.sources.base import Source
-from tilewise.storage.sources.cache import block_shape
+from tilewise.storage.sources.cache import BlockCache, block_shape
 
 
 class Footprint:
@@ -22,10 +25,29 @@ class Footprint:
             source = variable.source
             columns = [placement.dims.index(d) if d in placement.dims else -1 for d in variable.dims]
             self.columns[name] = columns
-            spans = [n if c < 0 else placement.spans[c] for c, n in zip(columns, source.shape, strict=True)]
+            own = self.in_cells_of(name, placement.spans)
+            spans = [n if c < 0 else own[c] for c, n in zip(columns, source.shape, strict=True)]
             self.window += math.prod(spans) * source.dtype.itemsize
             if source.array is None:
                 self.blocks[name] = block_shape(source, [axis for axis, c in enumerate(columns) if c < 0])
+
+    def in_cells_of(self, name: Hashable, extents: Sequence[int]) -> Sequence[int]:
+        """Lengths along the windowed dimensions, for a member that may be on a finer or coarser grid."""
+        if name not in self.placement.nested:
+            return extents
+        return [math.ceil(n * rate) for n, rate in zip(extents, self.placement.rates(name), strict=True)]
+
+    def starts_in(self, name: Hashable, starts: np.ndarray) -> np.ndarray:
+        return scaled(starts, self.placement.rates(name)) if name in self.placement.nested else starts
+
+    def side(self, name: Hashable, column: int) -> int:
+        """Of a variable's blocks along a windowed dimension, in the reference's cells."""
+        side = self.blocks[name][self.columns[name].index(column)]
+        return math.ceil(side / self.placement.rates(name)[column]) if name in self.placement.nested else side
+
+    def cutter(self, name: Hashable, cache: BlockCache | None = None, share: float = 1.0) -> Cutter:
+        spans, pads = self.in_cells_of(name, self.placement.spans), self.placement.used_pad
+        return Cutter(self.variables[name].source, self.columns[name], spans, pads, cache, share)
 
     @property
     def everything(self) -> int:
@@ -65,15 +87,15 @@ class Footprint:
     def sides(self) -> list[int]:
         """The longest block along each windowed dimension."""
         sides = [1] * len(self.placement.dims)
-        for name, block in self.blocks.items():
-            for column, side in zip(self.columns[name], block, strict=True):
+        for name in self.blocks:
+            for column in self.columns[name]:
                 if column >= 0:
-                    sides[column] = max(sides[column], side)
+                    sides[column] = max(sides[column], self.side(name, column))
         return sides
 
     def held(self, name: Hashable, extents: Sequence[int], aligned: Sequence[bool] | None = None) -> int:
         """The most that the blocks under a box of these extents come to."""
-        counts = []
+        counts, extents = [], self.in_cells_of(name, extents)
         shape = self.variables[name].source.shape
         for column, side, n in zip(self.columns[name], self.blocks[name], shape, strict=True):
             extra = 0 if column < 0 or (aligned and aligned[column]) else side - 1

@@ -15,6 +15,7 @@ from tilewise.engine.inputs import take_input
 from tilewise.geometry.boxes import Tiling, whole
 from tilewise.geometry.grid import Grid
 from tilewise.jobs.windows.cutter import Cutter
+from tilewise.jobs.windows.named_masks import on_finer_grid
 from tilewise.storage.sources.base import Source
 
 _STRIP = 2**24
@@ -68,6 +69,12 @@ def take_mask(name: str, mask: Any, frame: Frame, windowed: Lengths, others: Len
             require_agreement(("The source", name), frame, own, at_full_size)
             return Mask(given.sources[0], tuple(named))
     expected = {dim: frame.sizes[dim] for dim in dims}
+    for names in candidates:
+        if len(names) == len(own.dims) and (source := on_finer_grid(name, given, names, frame.only(dims))):
+            return Mask(
+                source,
+                tuple(d if expected.get(d) == n else None for d, n in zip(names, source.shape, strict=True)),
+            )
     raise ValueError(
         f"{name} has shape {own.sizes if given.labelled else own.shape}, which does not fit {expected}. "
         "Give it those dimensions, the last of them, or some of them by name as a DataArray."

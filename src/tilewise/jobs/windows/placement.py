@@ -1,7 +1,9 @@
 """Where a set of windows lies, and how it is labelled: everything about it but the cells."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,15 @@ from tilewise.coords.fingerprint import digest
 from tilewise.coords.frame import Frame
 from tilewise.coords.windowed import WINDOW, frame_of_window, frame_of_windows
 from tilewise.geometry.boxes import Box
-from tilewise.geometry.grid import Grid
+from tilewise.geometry.cover import Boxes, Owners, fitting
+from tilewise.geometry.grid import Grid, WindowAxis
+
+_ONE = Fraction(1)
+
+
+def scaled(cells: np.ndarray, rates: Sequence[Fraction]) -> np.ndarray:
+    """Places or lengths along the windowed dimensions, in a nested member's cells."""
+    return cells * [rate.numerator for rate in rates] // [rate.denominator for rate in rates]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +39,10 @@ class Placement:
     kept: np.ndarray | None = None
     #: The origins of windows placed by `at`. The grid then gives only sizes.
     scattered: np.ndarray | None = None
+    #: The members that lie on a finer or coarser grid, each with its own frame.
+    nested: dict[Hashable, Frame] = field(default_factory=dict)
+    #: Its number among several scenes.
+    scene: int = 0
 
     def __len__(self) -> int:
         chosen = self.kept if self.scattered is None else self.scattered
@@ -57,6 +71,74 @@ class Placement:
         if self.scattered is not None:
             return self.scattered.take(index, axis=0)
         return self.grid.origins(index if self.kept is None else self.kept[index])
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return tuple(axis.length for axis in self.grid.axes)
+
+    def rates(self, name: Hashable) -> tuple[Fraction, ...]:
+        """A member's cells for each of the reference's, along each windowed dimension."""
+        sizes = self.nested[name].sizes if name in self.nested else {}
+        return tuple(
+            Fraction(sizes[dim], n) if dim in sizes else _ONE
+            for dim, n in zip(self.dims, self.lengths, strict=True)
+        )
+
+    @property
+    def quantum(self) -> np.ndarray:
+        """Origins are multiples of this, so that they lie between the cells of the coarsest member."""
+        denominators = [[rate.denominator for rate in self.rates(name)] for name in self.nested]
+        return np.lcm.reduce([[1] * len(self.dims), *denominators])
+
+    def chosen(self, index: np.ndarray) -> "Placement":
+        """Only these windows. On a grid, their numbers must rise."""
+        if self.scattered is not None:
+            return replace(self, scattered=self.scattered[index])
+        return (
+            self
+            if len(index) == len(self)
+            else replace(self, kept=index if self.kept is None else self.kept[index])
+        )
+
+    def cores(self, origins: np.ndarray) -> Boxes:
+        """Of windows at `origins`, without what lies outside the array."""
+        return np.maximum(origins, 0), np.minimum(origins + self.size, self.lengths)
+
+    def ground(self, size: np.ndarray) -> Boxes:
+        """Disjoint boxes of the origins at which `size` cells lie inside the windows' cores."""
+        axes = self.grid.axes
+        if self.full and len(self) and all(axis.stride <= axis.size or axis.count == 1 for axis in axes):
+            ends = np.array([[min(axis.last + axis.size, axis.length) for axis in axes]])
+            return fitting(np.zeros_like(ends), ends, size)
+        lows, highs = fitting(*self.cores(self.origins(np.arange(len(self)))), size)
+        return lows[(highs > lows).all(axis=1)], highs[(highs > lows).all(axis=1)]
+
+    def scene_numbers(self, index: np.ndarray) -> np.ndarray:
+        return np.full(len(index), self.scene)
+
+    def owned(self, index: np.ndarray) -> np.ndarray:
+        """On a full grid a cell belongs to the nearest window, and otherwise to the first that covers it."""
+        origins = self.origins(index)
+        if not self.full:
+            return self.owned_by(self._owners, index, origins)
+        owned = np.ones((len(index), *self.spans), bool)
+        for column, axis in enumerate(self.grid.axes):
+            start, stop = axis.nearest(origins[:, column, None])
+            cells = origins[:, column, None] + np.arange(self.spans[column]) - self.halo[column]
+            others = [1 + other for other in range(len(self.dims)) if other != column]
+            owned &= np.expand_dims((cells >= start) & (cells < np.minimum(stop, axis.length)), others)
+        return owned
+
+    @cached_property
+    def _owners(self) -> Owners:
+        lows, highs = self.cores(self.origins(np.arange(len(self))))
+        return Owners(np.insert(lows, 0, 0, axis=1), np.insert(highs, 0, 1, axis=1))
+
+    def owned_by(self, owners: Owners, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
+        owned = np.empty((len(index), *self.spans), bool)
+        for row, (number, start) in enumerate(zip(index, origins - self.halo, strict=True)):
+            owned[row] = owners.owned(number, tuple(map(slice, start, start + self.spans)))
+        return owned
 
     def numbers(self, block: Box, start: int, stop: int) -> np.ndarray:
         """The windows at places `start:stop`, in C order, of a block of grid positions."""
@@ -98,22 +180,39 @@ class Placement:
                 cells[dim] %= self.frame.sizes[dim]
         return cells
 
-    def label_window(self, data: Any, number: int) -> Any:
-        origins = self.origins(np.array([number]))
+    def _of_member(self, name: Hashable) -> "Placement":
+        """The same windows in the cells of a nested member."""
+        rates = self.rates(name)
+        sizes = zip(self.lengths, self.size, rates, strict=True)
+        grid = Grid(tuple(WindowAxis(int(n * rate), int(size * rate), 1) for n, size, rate in sizes))
+        halo = tuple(scaled(np.array(self.halo), rates).tolist())
+        return Placement(self.nested[name], self.dims, grid, halo, self.pad, {name: self.variables[name]})
+
+    def label_window(self, data: Any, origins: np.ndarray) -> Any:
         starts = dict(zip(self.dims, (origins[0] - self.halo).tolist(), strict=True))
         frame = frame_of_window(self.frame, {dim: at[0] for dim, at in self._cells(origins).items()}, starts)
-        return self._dress(data, frame, (), {})
+        labelled = self._dress(data, frame, (), {})
+        for name in self.nested:
+            labelled[name] = self._of_member(name).label_window(data[name], scaled(origins, self.rates(name)))
+        return labelled
 
-    def label_batch(self, data: Any, index: np.ndarray) -> Any:
+    def label_batch(self, data: Any, index: np.ndarray, origins: np.ndarray | None = None) -> Any:
+        origins = self.origins(index) if origins is None else origins
         axes = zip(self.dims, self.spans, self.halo, strict=True)
         offsets = {dim: np.arange(span) - halo for dim, span, halo in axes}
-        frame = frame_of_windows(self.frame, index, self._cells(self.origins(index)), offsets)
+        frame = frame_of_windows(self.frame, index, self._cells(origins), offsets)
         labelled = self._dress(data, frame, (WINDOW,), {dim: f"{dim}_offset" for dim in self.dims})
+        for name in self.nested:
+            own = self._of_member(name).label_batch(data[name], index, scaled(origins, self.rates(name)))
+            labelled[name] = own.rename(
+                {key: f"{key}_{name}" for key, v in own.coords.items() if v.dims and key != WINDOW}
+            )
         return xr.Dataset(labelled) if isinstance(labelled, dict) else labelled
 
     def _dress(self, data: Any, frame: Frame, first: tuple[str, ...], names: dict[Hashable, str]) -> Any:
         arrays = {}
         for name, (dims, attrs) in self.variables.items():
             own = frame.only([*first, *(names.get(dim, dim) for dim in dims)])
-            arrays[name] = own.dress(data[name] if isinstance(data, dict) else data, name, attrs)
+            cells = data[name] if isinstance(data, dict) else data
+            arrays[name] = cells if name in self.nested else own.dress(cells, name, attrs)
         return arrays if isinstance(data, dict) else next(iter(arrays.values()))

@@ -1,6 +1,7 @@
 """`Windows.plot`."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,15 +14,36 @@ from tilewise.runtime.extras import require
 
 #: Windows along one side of the picture. More could not be told apart.
 _MOST = 64
-_KEPT, _HALO, _SKIPPED = "#ffc20a", "#00b7eb", "#e03030"
+_HALO, _SKIPPED = "#00b7eb", "#e03030"
+_COLOURS = ("#ffc20a", "#0c7bdc", "#d41159", "#1aff1a", "#a05cff", "#ff7f0e")
+#: Marks axes that already show the data.
+_OURS = "tilewise"
 
 
-def plot_windows(data: Input, placement: Placement, ax: Any) -> Any:
+@dataclass(frozen=True)
+class Layer:
+    """Some windows to draw. `part` is their name in a split, and `colour` their number there."""
+
+    placement: Placement
+    part: Hashable
+    colour: int
+    crops: bool
+
+    @property
+    def label(self) -> str:
+        if self.part is None:
+            return "crop" if self.crops else "window"
+        return f"{self.part} crop" if self.crops else str(self.part)
+
+
+def plot_windows(data: Input, layers: Sequence[Layer], ax: Any) -> Any:
+    placement, over_others = layers[0].placement, ax is not None and ax.get_gid() == _OURS
     ax = ax or require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
     from matplotlib.collections import PolyCollection
     from matplotlib.patches import Patch
 
-    variable = max(data.variables.values(), key=lambda variable: len(variable.dims))
+    on_grid = [variable for name, variable in data.variables.items() if name not in placement.nested]
+    variable = max(on_grid, key=lambda variable: len(variable.dims))
     frame = data.frame.only(variable.dims)
     if len(frame.dims) == 1:
         plane: tuple[Hashable, Hashable] = (None, frame.dims[0])
@@ -30,7 +52,8 @@ def plot_windows(data: Input, placement: Placement, ax: Any) -> Any:
     else:
         plane = _plane(placement, plane_of(frame))
         bottom, top, right = -0.5, frame.sizes[plane[0]] - 0.5, frame.sizes[plane[1]] - 0.5
-        ax.imshow(thumbnail(variable, frame, plane, 1024), extent=(-0.5, right, top, bottom))
+        if not over_others:
+            ax.imshow(thumbnail(variable, frame, plane, 1024), extent=(-0.5, right, top, bottom))
         ax.set_ylabel(str(plane[0]), parse_math=False)
 
     def outlines(origins: np.ndarray, grown: bool) -> np.ndarray:
@@ -44,26 +67,39 @@ def plot_windows(data: Input, placement: Placement, ax: Any) -> Any:
                 ends.append(np.tile(span, (len(origins), 1)))
         return np.stack([ends[1][:, [0, 1, 1, 0]], ends[0][:, [0, 0, 1, 1]]], axis=-1)
 
-    kept, skipped, partly = _shown(placement, plane)
-    layers: dict[str, tuple[np.ndarray, dict[str, Any]]] = {
-        "skipped": (outlines(skipped, False), {"facecolor": "none", "edgecolor": _SKIPPED, "hatch": "//"}),
-        "halo": (outlines(kept, True), {"facecolor": "none", "edgecolor": _HALO, "linestyle": "--"}),
-        "window": (outlines(kept, False), {"facecolor": _KEPT + "30", "edgecolor": _KEPT}),
-    }
-    handles = []
-    for name, (corners, style) in layers.items():
-        if len(corners) and (name != "halo" or any(placement.halo)):
-            ax.add_collection(PolyCollection(corners, label=name, linewidth=0.8, **style))
-            handles.append(Patch(label=name, **style))
+    legend = ax.get_legend() if over_others else None
+    handles, partly = list(legend.legend_handles[::-1]) if legend else [], False
+    for layer in layers:
+        kept, skipped, more = _shown(layer.placement, plane)
+        colour, partly = _COLOURS[layer.colour % len(_COLOURS)], partly or more
+        drawn: dict[str, tuple[np.ndarray, dict[str, Any]]] = {}
+        if layer.part is None:
+            drawn["skipped"] = (
+                outlines(skipped, False),
+                {"facecolor": "none", "edgecolor": _SKIPPED, "hatch": "//"},
+            )
+            if any(placement.halo):
+                drawn["halo"] = (
+                    outlines(kept, True),
+                    {"facecolor": "none", "edgecolor": _HALO, "linestyle": "--"},
+                )
+        fill = "none" if layer.crops else colour + ("30" if layer.part is None else "60")
+        drawn[layer.label] = outlines(kept, False), {"facecolor": fill, "edgecolor": colour}
+        for name, (corners, style) in drawn.items():
+            if len(corners):
+                ax.add_collection(PolyCollection(corners, label=name, linewidth=0.8, **style))
+                handles.append(Patch(label=name.replace("$", r"\$"), **style))
+    ax.set_gid(_OURS)
     ax.set_autoscale_on(True)
     ax.use_sticky_edges = False
     ax.margins(0.01)
-    if plane[0] is not None and north_is_last(frame, plane[0]):
+    if plane[0] is not None and north_is_last(frame, plane[0]) and not over_others:
         ax.invert_yaxis()
     ax.set_xlabel(str(plane[1]), parse_math=False)
     size = " × ".join(map(str, placement.size))
     remark = ", of which the first are drawn" if partly else ""
-    ax.set_title(f"{len(placement):,} windows of {size}{remark}")
+    count = "" if over_others else f"{sum(len(layer.placement) for layer in layers):,} "
+    ax.set_title(f"{count}{'crops' if layers[0].crops and count else 'windows'} of {size}{remark}")
     ax.legend(handles=handles[::-1], loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return ax
 

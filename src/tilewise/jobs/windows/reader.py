@@ -9,7 +9,6 @@ import numpy as np
 from tilewise.geometry.permutation import Permutation
 from tilewise.jobs.batches.batch import Batch, index_array
 from tilewise.jobs.batches.passes import Order
-from tilewise.jobs.windows.cutter import Cutter
 from tilewise.jobs.windows.footprint import Footprint
 from tilewise.jobs.windows.mixing import Mixing
 from tilewise.jobs.windows.placement import Placement
@@ -42,15 +41,14 @@ class WindowReader:
         self.placement, self._mixing = footprint.placement if placement is None else placement, mixing
         self.order = order
         placement = footprint.placement
-        self._cutters, pads = {}, placement.used_pad
+        self._cutters = {}
         # Half of the cache is for the batch in use, and half for the next one.
         batches = 1 if footprint.everything <= cache.memory else 2
-        for name, variable in footprint.variables.items():
+        for name in footprint.variables:
             own = footprint.held(name, placement.spans) if name in footprint.blocks else 0
 
             share = own / max(footprint.all_held(placement.spans), 1) / batches
-            columns = footprint.columns[name]
-            self._cutters[name] = Cutter(variable.source, columns, placement.spans, pads, cache, share)
+            self._cutters[name] = footprint.cutter(name, cache, share)
         self._halo = np.array(placement.halo) if any(placement.halo) else None
 
     def in_usual_order(self) -> "WindowReader":
@@ -61,14 +59,19 @@ class WindowReader:
 
     def start(self, index: np.ndarray | range) -> Pending[Any]:
         placement, cutters = self.footprint.placement, self._cutters.values()
-        small = placement.full and all(c.suits_stencil(placement.grid, len(index)) for c in cutters)
-        if small and isinstance(index, range):
-            parts = [Pending(partial(c.cut_run, placement.grid, index.start, len(index))) for c in cutters]
+        plain = placement.full and not placement.nested and isinstance(index, range)
+        if plain and all(c.suits_stencil(placement.grid, len(index)) for c in cutters):
+            parts = [Pending(partial(c.cut_run, placement.grid, int(index[0]), len(index))) for c in cutters]
         else:
-            starts = placement.origins(index_array(index))
-            starts = starts if self._halo is None else starts - self._halo
-            parts = [cutter.start(starts) for cutter in cutters]
+            parts = self.cut(placement.origins(index_array(index)))
         return Pending(partial(self._finish, parts, index), sum(part.cost for part in parts))
+
+    def cut(self, origins: np.ndarray) -> list[Pending[Any]]:
+        """Start reading each variable's windows at these origins."""
+        starts = origins if self._halo is None else origins - self._halo
+        return [
+            cutter.start(self.footprint.starts_in(name, starts)) for name, cutter in self._cutters.items()
+        ]
 
     def _finish(self, parts: list[Pending[Any]], index: np.ndarray | range) -> Batch:
         return Batch(self._as_data([part.finish() for part in parts]), index, self.placement)

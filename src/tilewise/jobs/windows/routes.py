@@ -37,7 +37,9 @@ _MANY_POINTS = 2**16
 
 
 def copyable(footprint: Footprint) -> list[Hashable]:
-    return [name for name in footprint.blocks if can_copy(footprint.variables[name].source)]
+    """A copy's blocks are shaped for windows on one grid, so members on several are read as they are."""
+    names = [] if footprint.placement.nested else footprint.blocks
+    return [name for name in names if can_copy(footprint.variables[name].source)]
 
 
 def heavy(footprint: Footprint, options: Options) -> list[Hashable]:

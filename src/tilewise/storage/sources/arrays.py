@@ -1,5 +1,6 @@
 """Sources over other libraries' array objects."""
 
+import math
 import mmap
 import os
 import pickle
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from xarray.backends.file_manager import FILE_CACHE
 
-from tilewise.geometry.boxes import Box, Shape, Tiling, as_view, whole
+from tilewise.geometry.boxes import Box, Shape, Tiling, as_view, box_shape, whole
 from tilewise.runtime.extras import is_instance
 from tilewise.runtime.forks import PerProcess, delaying_fork, forked, on_fork
 from tilewise.runtime.sidecar import call_unforked
@@ -59,6 +60,14 @@ class MappedSource(Source):
     ) -> None:
         self.path, self.shape, self.dtype, self._offset = path, shape, native(dtype), offset
         self._layout = {"shape": shape, "dtype": dtype, "offset": offset, "strides": strides}
+        self._stored = dtype
+        self._strides = strides or tuple(
+            dtype.itemsize * math.prod(shape[a + 1 :]) for a in range(len(shape))
+        )
+        inner = min(range(len(shape)), key=lambda a: (shape[a] < 2, abs(self._strides[a])), default=0)
+        self.page = tuple(
+            min(n, mmap.PAGESIZE // dtype.itemsize) if a == inner else 1 for a, n in enumerate(shape)
+        )
 
     @classmethod
     def of(cls, array: np.ndarray) -> "MappedSource | None":
@@ -79,7 +88,21 @@ class MappedSource(Source):
     def locations(self) -> Iterable[Location]:
         return [Location.of(self.path)]
 
+    def _read_run(self, box: Box) -> np.ndarray | None:
+        """If the cells lie side by side in the file, one call reads them, which is quicker than mapping it."""
+        values = np.empty(box_shape(box), self._stored)
+        if not values.size or any(
+            n > 1 and a != b for n, a, b in zip(values.shape, values.strides, self._strides, strict=True)
+        ):
+            return None
+        with open(self.path, "rb") as file:
+            file.seek(self._offset + sum(span.start * n for span, n in zip(box, self._strides, strict=True)))
+            whole = file.readinto(values.reshape(-1).view(np.uint8).data) == values.nbytes
+        return values.astype(self.dtype, copy=False) if whole else None
+
     def read(self, box: Box) -> np.ndarray:
+        if (values := self._read_run(box)) is not None:
+            return values
         with open(self.path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
             try:
                 cells: np.ndarray = np.ndarray(buffer=mapped, **self._layout)  # type: ignore[arg-type]

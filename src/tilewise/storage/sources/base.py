@@ -19,6 +19,8 @@ class Source:
     dtype: np.dtype
     #: The least that one read decodes; None if any box costs only its own size.
     chunks: Shape | None = None
+    #: For an uncompressed file, the cells in one page of it: the least that the system reads.
+    page: Shape | None = None
     #: The whole array, in any layout and byte order, if it is in memory.
     array: np.ndarray | None = None
     #: Whether one `read_many` is cheaper than as many reads side by side.

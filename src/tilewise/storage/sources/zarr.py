@@ -13,7 +13,9 @@ from zarr.core.buffer import default_buffer_prototype
 from zarr.storage import StorePath
 
 from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, relative, shrink, tiles_touching
+from tilewise.runtime.forks import forked
 from tilewise.storage.sources.base import Source, native
+from tilewise.storage.sources.zarr_chunks import PlainChunks
 from tilewise.storage.stores import bulk
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.zarr import LocationStore
@@ -94,9 +96,14 @@ class ZarrArray(Source):
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         try:
-            arrays = self._bulk.call(bulk.read, boxes) if self._bulk else list(map(self._read_slowly, boxes))
+            if self.location.local and forked():
+                arrays = list(map(self._read_after_fork, boxes))
+            else:
+                arrays = (
+                    self._bulk.call(bulk.read, boxes) if self._bulk else list(map(self._read_slowly, boxes))
+                )
         except PermissionError:
-            if self._bulk is None or self.location.local or not self.location.denies_missing_keys():
+            if self.location.local or self._bulk is None or not self.location.denies_missing_keys():
                 raise
             # tensorstore takes the 403 for a failure. zarr-python asks for each chunk through the location.
             self._bulk = None
@@ -122,6 +129,18 @@ class ZarrArray(Source):
         picks = [[*range(0, n, side), n - 1] for n, side in zip(values.shape, self.chunks or (), strict=True)]
         cells = values[np.ix_(*picks)]
         return bool(((cells == self.fill) | (cells != cells)).any())
+
+    @cached_property
+    def _plain(self) -> PlainChunks | None:
+        return PlainChunks.of(self._metadata, self.chunks or (), self.shard, self.dtype)
+
+    def _read_after_fork(self, box: Box) -> np.ndarray:
+        if self._plain is None:
+            return self._read_slowly(box)
+        if self._complete and self._only is None:
+            self._require(self.keys(box))
+        key_of = self._zarr.metadata.encode_chunk_key
+        return self._plain.read(box, self.fill, lambda at: f"{self.location.url}/{key_of(at)}")
 
     def _read_slowly(self, box: Box) -> np.ndarray:
         keys = self.keys(box)

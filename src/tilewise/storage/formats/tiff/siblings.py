@@ -165,6 +165,7 @@ class _Unopened(Source):
         self._location, self._placed = location, placed
         self._opened: Source | None = None
         self.shape, self.chunks = shape, chunks
+        self.page = like.page if shape == like.shape else None
         self.dtype, self.batched, self.overhead = like.dtype, like.batched, like.overhead
 
     def locations(self) -> list[Location]:

@@ -1,0 +1,111 @@
+"""Decoding a local Zarr array's chunks with numcodecs, for forked processes, where tensorstore cannot run.
+
+It is several times as fast as zarr-python, and needs no helper process.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numcodecs
+import numpy as np
+
+from tilewise.geometry.boxes import Box, Shape, box_shape, intersect, relative, tiles_touching
+
+_COMPRESSORS = ("zstd", "gzip", "blosc", "crc32c")
+_ABSENT = 2**64 - 1
+_LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
+
+
+@dataclass(frozen=True)
+class PlainChunks:
+    """
+    Attributes:
+        order: The axes of a stored chunk, outermost first.
+        codecs: From the stored bytes to the cells.
+        index: For shards: whether their index is at the start, and whether it has a checksum.
+    """
+
+    chunks: Shape
+    shard: Shape
+    dtype: np.dtype
+    order: Sequence[int]
+    codecs: Sequence[Any]
+    index: tuple[bool, bool] | None = None
+
+    @classmethod
+    def of(
+        cls, metadata: dict[str, Any], chunks: Shape, shard: Shape, dtype: np.dtype
+    ) -> "PlainChunks | None":
+        """None for an array with other codecs than the usual ones."""
+        order, index = list(range(len(chunks))), None
+        if dtype.kind not in "biufc" or not chunks:
+            return None
+        if metadata["zarr_format"] == 2:
+            found = [numcodecs.get_codec(metadata["compressor"])] if metadata["compressor"] else []
+            order = order[::-1] if metadata["order"] == "F" else order
+            return (
+                None if metadata["filters"] else cls(chunks, shard, np.dtype(metadata["dtype"]), order, found)
+            )
+        codecs = list(metadata["codecs"])
+        if [codec["name"] for codec in codecs] == ["sharding_indexed"]:
+            settings = codecs[0]["configuration"]
+            first, *others = settings["index_codecs"]
+            if first != _LITTLE or [codec["name"] for codec in others] not in ([], ["crc32c"]):
+                return None
+            codecs, index = (
+                list(settings["codecs"]),
+                (settings.get("index_location") == "start", bool(others)),
+            )
+        if codecs[0]["name"] == "transpose":
+            order = codecs.pop(0)["configuration"]["order"]
+        names = [codec["name"] for codec in codecs]
+        if names[0] != "bytes" or not set(names[1:]) <= set(_COMPRESSORS):
+            return None
+        dtype = dtype.newbyteorder(">" if codecs[0].get("configuration", {}).get("endian") == "big" else "<")
+        return cls(
+            chunks, shard, dtype, order, [numcodecs.get_codec({"id": name}) for name in names[:0:-1]], index
+        )
+
+    def read(self, box: Box, fill: Any, path_of: Callable[[Shape], str]) -> np.ndarray:
+        """`path_of` gives the file of the shard at a position."""
+        out = np.empty(box_shape(box), self.dtype.newbyteorder("="))
+        for at in tiles_touching(box, self.shard):
+            shard = tuple(slice(i * n, i * n + n) for i, n in zip(at, self.shard, strict=True))
+            into, path = out[relative(common := intersect(box, shard), box)], path_of(at)
+            try:
+                with open(path, "rb", buffering=0) as file:
+                    self._read_shard(file, relative(common, shard), fill, into)
+            except FileNotFoundError:
+                into[...] = fill
+            except (OSError, ValueError, RuntimeError, EOFError) as error:
+                raise OSError(f"{path} cannot be decoded: {error}") from error
+        return out
+
+    def _read_shard(self, file: Any, box: Box, fill: Any, out: np.ndarray) -> None:
+        if self.index is None:
+            out[...] = self._decoded(file.read())[box]
+            return
+        (at_start, checked), grid = (
+            self.index,
+            [n // side for n, side in zip(self.shard, self.chunks, strict=True)],
+        )
+        size = 16 * math.prod(grid) + 4 * checked
+        file.seek(*((0, 0) if at_start else (-size, 2)))
+        stored = numcodecs.get_codec({"id": "crc32c"}).decode(file.read(size)) if checked else file.read(size)
+        ranges = np.frombuffer(stored, "<u8").reshape(*grid, 2)
+        for at in tiles_touching(box, self.chunks):
+            chunk = tuple(slice(i * n, i * n + n) for i, n in zip(at, self.chunks, strict=True))
+            common, (offset, length) = intersect(box, chunk), ranges[at].tolist()
+            if offset == _ABSENT:
+                out[relative(common, box)] = fill
+                continue
+            file.seek(offset)
+            out[relative(common, box)] = self._decoded(file.read(length))[relative(common, chunk)]
+
+    def _decoded(self, stored: Any) -> np.ndarray:
+        for codec in self.codecs:
+            stored = codec.decode(stored)
+        cells = np.frombuffer(stored, self.dtype).reshape([self.chunks[axis] for axis in self.order])
+        return cells.transpose(np.argsort(self.order))
