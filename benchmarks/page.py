@@ -16,6 +16,8 @@ TITLES = {
     "layouts": "Awkward layouts",
     "files": "GeoTIFF",
     "views": "Many files and grids",
+    "training": "Training sets",
+    "objects": "Objects",
     "downsample": "Downsampling kernels",
     "pyramid": "Downsampling from store to store",
     "webknossos": "Beside webknossos",

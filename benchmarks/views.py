@@ -2,7 +2,8 @@
 
 The slices are TIFFs, uncompressed or deflated.
 The scene has four bands of 5490² at 10 m and two at 20 m, in deflated tiles. The monthly
-files hold days of 90 × 180 cells, and the windows step by one day. Both mosaics are tiled and deflated at level 1.
+files hold days of 90 × 180 cells, and the windows step by one day. Both mosaics are tiled and deflated at level 1,
+with the predictor.
 """
 
 import os
@@ -21,11 +22,12 @@ import tifffile
 import torch
 import xarray as xr
 import xbatcher
+import zarr
 from rasterio.merge import merge
 from scipy import ndimage
 
 import tilewise as tw
-from benchmarks.data import terrain
+from benchmarks.data import bulk, terrain
 from benchmarks.harness import peak_above_idle, race, race_writing
 from tests.scenes import placed, saved
 from tilewise.storage.formats.tiff.segments import Segments
@@ -71,7 +73,16 @@ def slices(report, folder, compression=None):
         np.testing.assert_array_equal(ours(folder / "o")[0][300], np.roll(plane, 331 * 300, (0, 1)))
     if compression:
         report.figure(case, "decodes of each strip, at most", max(decoded.values()), at_most=1)
-    report.faster(case, "dask-image with ngff-zarr", *race_writing(ours, theirs, rounds=1), 4)
+    slab = np.stack([np.roll(plane, 331 * z, (0, 1)) for z in range(128)])
+
+    def floor(out):
+        zarr.from_array(out, data=zarr.open_array(folder / "o/0"), write_data=False)
+        for z in range(0, 512, 128):
+            bulk(out)[z : z + 128].write(slab, can_reference_source_data_indefinitely=True).result()
+
+    own, peer, plain = race_writing(ours, theirs, floor, rounds=1)
+    report.faster(case, "dask-image with ngff-zarr", own, peer, 4)
+    report.within(case, "tensorstore's write of level 0 from memory", own, plain)
     job = "tw.pyramid(tw.stack({!r}, 'z'), {!r}, method='mean', memory='256MB', if_exists='replace')"
     peak(report, case, job.format(f"{folder}/s00[01].tif", f"{folder}/w"), job.format(pattern, f"{folder}/p"))
 
@@ -177,7 +188,7 @@ def mosaic(report, folder):
         return tw.save(tw.mosaic(paths), out.with_suffix(".tif"), memory="256MB")
 
     def theirs(out):
-        how = {"compress": "deflate", "zlevel": 1, "num_threads": os.cpu_count()}
+        how = {"compress": "deflate", "zlevel": 1, "predictor": 2, "num_threads": os.cpu_count()}
         merge(paths, dst_path=out.with_suffix(".tif"), dst_kwds=how)
 
     theirs(folder / "theirs")

@@ -2,6 +2,9 @@ from .adapters.tfds import from_tfds as from_tfds
 from .engine.plans import plan as plan
 from .jobs.batches.batch import Batch as Batch
 from .jobs.downsample.api import downsample as downsample
+from .jobs.objects.detect import detect as detect
+from .jobs.objects.label import label as label
+from .jobs.objects.measures import objects as objects
 from .jobs.predict.api import predict as predict
 from .jobs.predict.stitcher import Stitcher as Stitcher
 from .jobs.pyramid.api import pyramid as pyramid

@@ -8,7 +8,7 @@ from cyclopts import App, Parameter
 
 import tilewise as tw
 from tilewise.cli import values
-from tilewise.cli.shared import Display, Many, Method, NewGrid, Shared, StorageOptions
+from tilewise.cli.shared import Display, Laid, Many, Method, NewGrid, Shared, Signed, StorageOptions
 from tilewise.cli.values import number, per_dimension, word_or_number
 
 app = App(
@@ -22,7 +22,6 @@ app = App(
 )
 
 
-Signed = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 _DEFAULTS, _PLAIN, _ONE, _SAME = Shared(), Display(), Many(), NewGrid()
 
 
@@ -38,12 +37,7 @@ def predict(
     /,
     *,
     model: str,
-    size: str,
-    overlap: str | None = None,
-    stride: str | None = None,
-    edge: Literal["shift", "drop", "pad"] = "shift",
-    halo: str = "0",
-    pad: Signed = "reflect",
+    laid: Laid,
     batch_size: int = 32,
     prepare: str | None = None,
     device: str | None = None,
@@ -51,7 +45,8 @@ def predict(
     scale: str = "1",
     anchor: str | None = None,
     expand: bool = False,
-    blend: Literal["mean", "hann", "gaussian", "max", "nearest"] | None = None,
+    blend: Literal["mean", "hann", "gaussian", "max", "nearest", "instances"] | None = None,
+    min_iou: float = 0.5,
     finish: str | None = None,
     fill: Signed = None,
     dtype: str | None = None,
@@ -68,12 +63,6 @@ def predict(
         source: A file or store that tilewise opens, or its URL.
         out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store.
         model: module:name, file.py:name, a .onnx file, or a .pt2 file from torch.export.
-        size: Of a window: 256, 256,256, 256x256 or y=256,x=256.
-        overlap: Cells that neighbouring windows share, or below 1 a share of the size.
-        stride: Cells from one window to the next, instead of --overlap.
-        edge: What a last window that does not fit does.
-        halo: Context on each side, which the result leaves out.
-        pad: Values outside the array: reflect, edge, wrap or a number.
         batch_size: Windows in a batch.
         prepare: A function from a Batch to the model's input, as file.py:name.
         device: Such as cuda, for a PyTorch or ONNX model.
@@ -81,7 +70,8 @@ def predict(
         scale: Output cells for each source cell, such as 2 or 1/16.
         anchor: Where a window's one value is stamped, such as time=next.
         expand: Repeat a value per window over the window's cells.
-        blend: How overlaps are joined. Default: hann for floats, else nearest.
+        blend: How overlaps are joined. Default: hann for floats, else nearest. instances numbers objects.
+        min_iou: For instances: how far two pieces must agree to be one object.
         finish: argmax, or a cell-wise function as file.py:name.
         fill: For cells that no window reaches.
         dtype: Of the result.
@@ -91,17 +81,16 @@ def predict(
     """
     from tilewise.cli.loading import load_function, load_model
 
-    windows = tw.windows(
-        shared.open(source, variable, level, many),
-        per_dimension("--size", size),
-        overlap=per_dimension("--overlap", overlap, number),
-        stride=per_dimension("--stride", stride),
-        edge=edge,
-        halo=per_dimension("--halo", halo),
-        pad=per_dimension("--pad", pad, word_or_number),
-    )
+    windows = laid.over(shared.open(source, variable, level, many))
     loaded, device = load_model(model, device)
-    as_given = {"batch_size": batch_size, "expand": expand, "blend": blend, "dtype": dtype, "name": name}
+    as_given = {
+        "batch_size": batch_size,
+        "expand": expand,
+        "blend": blend,
+        "dtype": dtype,
+        "name": name,
+        "min_iou": min_iou,
+    }
     parsed = {
         "prepare": prepare and load_function("--prepare", prepare),
         "dims": dims and tuple(dim.strip() for dim in dims.split(",")),
@@ -245,6 +234,105 @@ def mosaic(
     _report(paths[-1], shared.run(tw.save, joined, paths[-1], **display.keywords))
 
 
+def _report_table(out: str | None, table: Any) -> None:
+    if table is not None:
+        print(table if out is None else f"Wrote {out}: {len(table):,} objects")
+
+
+@app.command(sort_key=2.7)
+def label(
+    source: str,
+    out: str,
+    /,
+    *,
+    connectivity: int = 1,
+    min_size: int = 1,
+    variable: list[str] | None = None,
+    level: int = 0,
+    many: Many = _ONE,
+    display: Display = _PLAIN,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Number the connected components of a mask or of classes.
+
+    Args:
+        source: A file or store that tilewise opens, or its URL.
+        out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store.
+        connectivity: 1 joins cells by their faces; 2 and 3 by their edges and corners too.
+        min_size: Leave out objects of fewer cells.
+        variable: The variable to read.
+        level: The level of a pyramid to read.
+    """
+    how = {"connectivity": connectivity, "min_size": min_size, **display.keywords}
+    _report(out, shared.run(tw.label, shared.open(source, variable, level, many), out=out, **how))
+
+
+@app.command(sort_key=2.8)
+def objects(
+    labels: str,
+    out: str | None = None,
+    /,
+    *,
+    intensity: str | None = None,
+    variable: list[str] | None = None,
+    level: int = 0,
+    many: Many = _ONE,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Measure the objects of a label image.
+
+    Args:
+        labels: A file or store of integer ids, or its URL.
+        out: A .csv, .parquet, .gpkg or .geojson file. Without it, some of the table is printed.
+        intensity: An image on the same cells, for each object's mean, min and max.
+        variable: The variable to read.
+        level: The level of both pyramids to read.
+    """
+    image = intensity and shared.open(intensity, None, level, _ONE)
+    _report_table(
+        out, shared.run(tw.objects, shared.open(labels, variable, level, many), intensity=image, out=out)
+    )
+
+
+@app.command(sort_key=2.9)
+def detect(
+    source: str,
+    out: str,
+    /,
+    *,
+    model: str,
+    laid: Laid,
+    batch_size: int = 32,
+    prepare: str | None = None,
+    device: str | None = None,
+    variable: list[str] | None = None,
+    level: int = 0,
+    many: Many = _ONE,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Run a detector over windows, and list each object once.
+
+    Args:
+        source: A file or store that tilewise opens, or its URL.
+        out: A .csv, .parquet, .gpkg or .geojson file.
+        model: module:name or file.py:name. It returns a dict for each window, with boxes as x0, y0, x1, y1.
+        batch_size: Windows in a batch.
+        prepare: A function from a Batch to the model's input, as file.py:name.
+        device: Such as cuda, for a PyTorch model.
+        variable: The variable to read. Repeat it for several.
+        level: The level of a pyramid to read.
+    """
+    from tilewise.cli.loading import load_function
+
+    windows = laid.over(shared.open(source, variable, level, many))
+    how = {
+        "batch_size": batch_size,
+        "prepare": prepare and load_function("--prepare", prepare),
+        "device": device,
+    }
+    _report_table(out, shared.run(tw.detect, load_function("--model", model), windows, out=out, **how))
+
+
 @app.command(sort_key=3, usage="Usage: tilewise transform SOURCE... OUT [OPTIONS]")
 def transform(
     *paths: str,
@@ -374,10 +462,12 @@ def preview(
     size: int = 1024,
     variable: str | None = None,
     level: int | None = None,
+    labels: str | None = None,
+    plane: str | None = None,
     many: Many = _ONE,
     storage: StorageOptions = None,
 ) -> None:
-    """Draw an array's middle plane, or some of a table's images.
+    """Draw a plane of an array, with any labels over it, or some of a table's images.
 
     Args:
         path: Anything that tilewise reads or writes.
@@ -385,16 +475,20 @@ def preview(
         size: Its longest side, at most.
         variable: The variable or column to draw.
         level: Of a pyramid. Default: the coarsest that fills the picture.
+        labels: Draw these over it: the name of attached labels, or a path.
+        plane: Where to cut the other dimensions, in cells, such as z=40 or t=0,c=1. Default: in the middle.
         storage: KEY=VALUE for S3. Repeat it for several.
     """
-    from tilewise.cli.preview import picture, png_path, preview
+    from tilewise.cli.preview import png_path, preview
 
-    target = png_path(png)
-    if many == _ONE:
-        drawn = preview(path, variable, level, size, values.storage_options(storage))
-    else:
-        drawn = picture(many.open(path, None if variable is None else [variable], level or 0, storage), size)
-    drawn.save(target, "PNG")
+    target, chosen = png_path(png), per_dimension("--plane", plane)
+    stacked = (
+        None
+        if many == _ONE
+        else many.open(path, None if variable is None else [variable], level or 0, storage)
+    )
+    how = {"labels": labels, "plane": chosen, "data": stacked}
+    preview(path, variable, level, size, values.storage_options(storage), **how).save(target, "PNG")
     print(f"Wrote {png}")
 
 

@@ -72,6 +72,13 @@ def _array(array: xr.DataArray) -> dict[str, Any]:
         "chunks": variable.source.chunks,
         "shards": array.encoding.get("shards") or shard,
         "nodata": nodata if nodata is None or abs(nodata) < float("inf") else str(nodata),
+        "units": {
+            str(d): str(v.attrs["units"])
+            for d in array.dims
+            if (v := given.frame.index(d)) is not None and "units" in v.attrs
+        }
+        or None,
+        "value_units": None if "units" not in variable.attrs else str(variable.attrs["units"]),
         "crs": None if name is None else crs_name(given.frame.coords[name].attrs),
         "transform": None if transform is None else transform.ravel().tolist(),
     }
@@ -83,7 +90,7 @@ def as_text(facts: Mapping[str, Any]) -> str:
     rows |= {f"level {number}": level for number, level in enumerate(facts.get("levels", ()))}
     rows |= {f"variable {name}": array for name, array in facts.get("variables", {}).items()}
     rows |= {f"column {name}": field for name, field in facts.get("schema", {}).items()}
-    shown = {name: _short(value) for name, value in rows.items() if value is not None}
+    shown = {name: _short(value) for name, value in rows.items() if value not in (None, [])}
     return text_table(facts["path"], shown)
 
 

@@ -9,9 +9,11 @@ import numpy as np
 from PIL import Image
 
 from tilewise.cli.info import is_table
+from tilewise.coords.frame import Frame
 from tilewise.engine.inputs import take_input
 from tilewise.jobs.table.api import Table
-from tilewise.jobs.windows.thumbnail import north_is_last, plane_of, thumbnail
+from tilewise.jobs.windows.members import join_members
+from tilewise.jobs.windows.thumbnail import north_is_last, outlined, plane_of, plane_values, thumbnail
 from tilewise.runtime.budget import whole_number
 from tilewise.storage import opening
 from tilewise.storage.formats.pyramids import multiscale
@@ -29,24 +31,60 @@ def png_path(text: str) -> Path:
     return path
 
 
-def picture(data: Any, side: int) -> Image.Image:
+def picture(data: Any, side: int, chosen: Any = None, labels: Any = None) -> Image.Image:
+    """`chosen` has a position for some dimensions, or is one for the only one that could need it."""
     given = take_input(data)
-    plane = plane_of(given.frame)
-    pixels = thumbnail(next(iter(given.variables.values())), given.frame, plane, side)
-    return Image.fromarray(pixels[::-1] if north_is_last(given.frame, plane[0]) else pixels)
+    frame, variable = given.frame, next(iter(given.variables.values()))
+    plane = plane_of(frame)
+    at = _positions(chosen, {dim: n for dim, n in frame.sizes.items() if dim not in plane}, frame)
+    pixels = thumbnail(variable, frame, plane, side, at)
+    if labels is not None:
+        members: dict[Any, Any] = {"image": given, "labels": take_input(labels)}
+        ids = join_members(members, dict.fromkeys(plane, 1))[0].variables["labels"]
+        if ids.source.dtype.kind not in "biu":
+            raise TypeError(f"--labels must be integers, not {ids.source.dtype}.")
+        pixels = outlined(pixels, plane_values(ids, frame, plane, side, at, colours=False), ids.nodata)
+    return Image.fromarray(pixels[::-1] if north_is_last(frame, plane[0]) else pixels)
+
+
+def _positions(chosen: Any, sizes: dict[Any, int], frame: Frame) -> dict[Any, int]:
+    if chosen is not None and not isinstance(chosen, dict):
+        free = [dim for dim in sizes if dim in frame.spatial] or [dim for dim, n in sizes.items() if n > 1]
+        chosen = {free[0]: chosen} if len(free) == 1 and isinstance(chosen, int) else {None: chosen}
+    if not all(dim in sizes and -sizes[dim] <= at < sizes[dim] for dim, at in (chosen or {}).items()):
+        raise ValueError(f"--plane must give cells within {sizes}, such as {next(iter(sizes), 'z')}=0.")
+    return chosen or {}
 
 
 def preview(
-    path: str, variable: str | None, level: int | None, side: int, storage_options: Mapping[str, Any] | None
+    path: str,
+    variable: str | None,
+    level: int | None,
+    side: int,
+    storage_options: Mapping[str, Any] | None,
+    labels: str | None = None,
+    plane: Any = None,
+    data: Any = None,
 ) -> Image.Image:
+    """`data` is drawn in the place of `path`, if it is given. `plane` counts the cells of `level`, or of the finest."""
     location, side = Location.of(path, storage_options), whole_number("--size", side)
-    if is_table(location):
+    if data is None and is_table(location):
         return _montage(Table(location), variable, side)
-    if level is None and (pyramid := multiscale.describe(location)) is not None and pyramid["levels"]:
-        plane = [axis for axis, name in enumerate(pyramid["axes"]) if name in ("y", "x")] or [-2, -1]
-        sides = [max(coarser["shape"][axis] for axis in plane) for coarser in pyramid["levels"][1:]]
+    pyramid = (data is None and multiscale.describe(location)) or {}
+    attached = pyramid["labels"] if isinstance(pyramid.get("labels"), list) else []
+    if level is None and pyramid.get("levels") and plane is None and labels in (None, *attached):
+        axes = [axis for axis, name in enumerate(pyramid["axes"]) if name in ("y", "x")] or [-2, -1]
+        sides = [max(coarser["shape"][axis] for axis in axes) for coarser in pyramid["levels"][1:]]
         level = sum(longest >= side for longest in sides)
-    return picture(opening.open(location, variable, level=level or 0), side)
+    ids = None
+    if labels is not None:
+        where = location / f"labels/{labels}" if labels in attached else Location.of(labels, storage_options)
+        if where.local and not where.local.exists():
+            raise FileNotFoundError(f"--labels {labels} is no file, and the attached labels are {attached}.")
+        ids = opening.open(where, level=level or 0)
+    return picture(
+        opening.open(location, variable, level=level or 0) if data is None else data, side, plane, ids
+    )
 
 
 def _montage(table: Table, column: str | None, side: int) -> Image.Image:

@@ -1,5 +1,6 @@
 """The flags that every job takes, and running a job with them."""
 
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,6 +15,60 @@ from tilewise.runtime.extras import require
 Method = Literal["mean", "median", "mode", "min", "max", "nearest"]
 Resampling = Literal["nearest", "linear", "cubic", "mean", "mode"]
 StorageOptions = Annotated[list[str] | None, Parameter(name="--storage-option")]
+
+
+Signed = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
+
+
+@Parameter(name="*", group="Windows")
+@dataclass
+class Laid:
+    """The flags that lay windows.
+
+    Args:
+        size: Of a window: 256, 256,256, 256x256 or y=256,x=256.
+        overlap: Cells that neighbouring windows share, or below 1 a share of the size.
+        stride: Cells from one window to the next, instead of --overlap.
+        edge: What a last window that does not fit does.
+        halo: Context on each side, which the result leaves out.
+        pad: Values outside the array: reflect, edge, wrap or a number.
+        where: Keep only windows with a true cell: valid (not nodata), a variable's name, or a file that is not 0.
+        min_fraction: Keep only those with at least this share of such cells.
+        gaps: For windows over a hole in a time axis.
+    """
+
+    size: str
+    overlap: str | None = None
+    stride: str | None = None
+    edge: Literal["shift", "drop", "pad"] = "shift"
+    halo: str = "0"
+    pad: Signed = "reflect"
+    where: str | None = None
+    min_fraction: float | None = None
+    gaps: Literal["warn", "skip", "allow"] = "warn"
+
+    def over(self, data: Any) -> Any:
+        return tw.windows(
+            data,
+            values.per_dimension("--size", self.size),
+            overlap=values.per_dimension("--overlap", self.overlap, values.number),
+            stride=values.per_dimension("--stride", self.stride),
+            edge=self.edge,
+            halo=values.per_dimension("--halo", self.halo),
+            pad=values.per_dimension("--pad", self.pad, values.word_or_number),
+            where=mask_from(self.where),
+            min_fraction=self.min_fraction,
+            gaps=self.gaps,
+        )
+
+
+def mask_from(text: str | None) -> Any:
+    """A name stays as it is. Most formats hold no booleans, so a file is true where it is valid and not 0."""
+    if text is None or (text.isidentifier() and (text == "valid" or not os.path.exists(text))):
+        return text
+    from tilewise.jobs.windows.named_masks import where_not_zero
+
+    return where_not_zero(tw.open(text))
 
 
 @Parameter(name="*", group="Many files")

@@ -58,6 +58,9 @@ class StoredArrays:
             )
             self.output, self.file_memory = FileOutput(out, request, form, file), form.MEMORY
             self.steps = geotiff.overview_steps(file) if options.overviews else []
+        self._compression = options.compression
+        if isinstance(self.output, FileOutput):
+            self._compression = self.output.quick_compression(options.compression)
         self.group = self._image.group if self._image else group
         self._layouts = {name: self._layout(name, array) for name, array in self.group.arrays.items()}
         self.describe(None)
@@ -104,9 +107,7 @@ class StoredArrays:
     def describe(self, fills: Mapping[Any, Any] | None) -> None:
         """Put the metadata in the output's template. `fills` are as for `describe_group`."""
         template = self.output.template
-        describe_group(
-            template, self.group, self._layouts, self._options.compression, fills, bool(self._image)
-        )
+        describe_group(template, self.group, self._layouts, self._compression, fills, bool(self._image))
         if self._image is not None:
             # xarray has written the root's attributes past this object.
             zarr.open_group(template.store).attrs.update(self._image.attributes)
@@ -132,7 +133,7 @@ class StoredArrays:
                 dtype=array.dtype,
                 chunks=chunks,
                 shards=shards,
-                compressors=compressors(self._options.compression, version),
+                compressors=compressors(self._compression, version),
                 fill_value=array.nodata or 0,
                 **naming,
             )

@@ -11,6 +11,7 @@ from tilewise.models.arrays import to_numpy
 
 #: A model's outputs by key, position or field name. A lone array's key is None.
 Outputs = dict[Any, np.ndarray]
+RAGGED = "For boxes, or anything else that a window may have any number of, use tw.detect."
 
 
 class Runner:
@@ -29,6 +30,10 @@ class Runner:
         outputs = as_outputs(self.model(inputs))
         return lambda: outputs
 
+    def call(self, inputs: Any) -> Any:
+        """What the model returns, as it is."""
+        return self.model(inputs)
+
 
 def named(result: Any) -> dict[Any, Any]:
     """A model's result as a dict, without its None entries."""
@@ -43,7 +48,20 @@ def named(result: Any) -> dict[Any, Any]:
 
 
 def as_outputs(result: Any) -> Outputs:
-    return {key: returned_array(value) for key, value in named(result).items()}
+    outputs = named(result)
+    for value in outputs.values():
+        shapes = (
+            {tuple(item.shape) for item in value if hasattr(item, "shape")} if isinstance(value, list) else ()
+        )
+        if (
+            len(shapes) > 1
+            or isinstance(value, Mapping)
+            or (isinstance(value, list) and value and isinstance(value[0], Mapping))
+        ):
+            raise TypeError(
+                f"The model must return arrays whose first axis is the batch, not a ragged or nested result. {RAGGED}"
+            )
+    return {key: returned_array(value) for key, value in outputs.items()}
 
 
 def returned_array(value: Any) -> np.ndarray:

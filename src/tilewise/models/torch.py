@@ -60,9 +60,14 @@ class TorchRunner(Runner):
         converts = isinstance(value, np.ndarray) and not tensor.is_complex()
         return tensor.to(self._dtype or torch.get_default_dtype()) if converts else tensor
 
+    def call(self, inputs: Any) -> Any:
+        with torch.inference_mode():
+            return self._module(
+                map_leaves(self._input, inputs, lambda v: isinstance(v, Mapping) or type(v) in (tuple, list))
+            )
+
     def _call(self, inputs: Any) -> dict[Any, Any]:
-        inputs = map_leaves(self._input, inputs, lambda v: isinstance(v, Mapping) or type(v) in (tuple, list))
-        result = self._module(inputs)
+        result = self.call(inputs)
         return named(tuple(result) if isinstance(result, list) else result)
 
     def start(self, inputs: Any) -> Callable[[], Outputs]:

@@ -67,7 +67,7 @@ class Regridded(View):
 
             def make_slab(slab: Box) -> None:
                 into = out[relative(slab, box)]
-                if (needs := self._needs(slab)) is None:
+                if (needs := held if slab == piece else self._needs(slab)) is None:
                     into[...] = gap
                     return
                 part = relative(needs, held)
@@ -106,6 +106,10 @@ class Resampled(Regridded):
         direct = self.dtype == self._work and variable.source.array is not None and method == "linear"
         cells = max(int(_SLAB_CELLS * (4 if direct else 1) / max(self._ratio / 4, 1)), 1)
         self._slab = grow((*[1] * (len(old) - 1), max(min(shape[-1], _LONGEST_ROW, cells), 1)), shape, cells)
+        if (
+            self.chunks and math.prod(self.chunks) <= cells
+        ):  # A job's box is whole chunks, which slabs should not cut.
+            self._slab = grow(self.chunks, shape, cells)
         self._inside = {axis: stretch.inside(method) for axis, stretch in stretches.items()}
         self._known: dict[tuple[int, str], Taps] = {}
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewise.geometry.boxes import Box, box_shape, with_axis
+from tilewise.geometry.boxes import Box, box_shape, whole, with_axis
 from tilewise.runtime.prefetch import side_by_side
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import read_shared
@@ -70,8 +70,8 @@ class Stacked(View):
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         axis, results = self._axis, [np.empty(box_shape(box), self.dtype) for box in boxes]
-        wanted: dict[int, list[tuple[Box, np.ndarray]]] = {}
-        for box, out in zip(boxes, results, strict=True):
+        wanted: dict[int, list[tuple[Box, int, Box]]] = {}
+        for place, (box, out) in enumerate(zip(boxes, results, strict=True)):
             span = box[axis]
             first, last = np.searchsorted(self._starts, [span.start, span.stop - 1], side="right") - 1
             for run in range(first, last + 1) if math.prod(out.shape) else ():
@@ -81,15 +81,18 @@ class Stacked(View):
                     min(end, span.stop),
                     int(self._firsts[run]) - begin,
                 )
-                into = out[(*[slice(None)] * axis, slice(start - span.start, stop - span.start))]
+                into = with_axis(whole(out.shape), axis, start - span.start, stop - span.start)
                 own = box[1:] if self._new else with_axis(box, axis, start + shift, stop + shift)
-                wanted.setdefault(int(self._owners[run]), []).append((own, into))
+                wanted.setdefault(int(self._owners[run]), []).append((own, place, into))
 
         def fill(number: int) -> None:
-            part, some = self._parts[number], [box for box, _ in wanted[number]]
+            part, some = self._parts[number], [box for box, _, _ in wanted[number]]
             found = [read_shared(part, box) for box in some] if number in self._cut else part.read_many(some)
-            for (_, into), values in zip(wanted[number], found, strict=True):
-                into[...] = values
+            for (_, place, span), values in zip(wanted[number], found, strict=True):
+                if (out := results[place])[span].shape == out.shape and values.flags.owndata:
+                    results[place] = values.reshape(out.shape)  # One part has the whole box.
+                else:
+                    out[span] = values
 
         side_by_side(fill, list(wanted))
         return results

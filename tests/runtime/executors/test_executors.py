@@ -18,9 +18,11 @@ import shapely
 import xarray as xr
 import zarr
 from scenes import placed, saved
+from skimage import measure
 
 import tilewise as tw
 from tilewise.cli import main
+from tilewise.jobs.objects import joining
 from tilewise.runtime.executors import choose_executor
 from tilewise.storage.stores.location import Location
 
@@ -125,6 +127,20 @@ def test_stats(executor):
     xr.testing.assert_identical(
         tw.stats(scenes, percentiles=[5], executor=executor), tw.stats(scenes, percentiles=[5])
     )
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_objects(executor, tmp_path, monkeypatch, stored):
+    monkeypatch.setattr(joining, "_LARGEST_TASK", 2048)
+    truth = measure.label(CELLS > 0.5, connectivity=1)
+    w = tw.windows(truth, 24, overlap=4)
+    outs = [{"out": tmp_path / name, **LAYOUT} if stored else {} for name in "ab"]
+    np.testing.assert_array_equal(tw.label(CELLS > 0.5, executor=executor, **outs[0]), truth)
+    np.testing.assert_array_equal(
+        tw.predict(lambda b: 2 * b, w, blend="instances", executor=executor, **outs[1]), truth
+    )
+    assert tw.objects(truth, executor=executor)["cells"].tolist() == np.bincount(truth.ravel())[1:].tolist()
+    assert len(tw.detect(lambda b: [{"boxes": [[8, 8, 9, 9]]}] * len(b), w, executor=executor)) == len(w)
 
 
 def test_results_in_memory(executor):

@@ -6,10 +6,11 @@ from typing import Any, Unpack
 from tilewise.engine.options import OF_ARRAYS, Options, SharedByArrays
 from tilewise.engine.plans import job
 from tilewise.jobs.batches.batch import Batch
+from tilewise.jobs.predict.instances import instances_job
 from tilewise.jobs.predict.planning import Prediction
 from tilewise.jobs.predict.settings import Settings, mask_by_name
-from tilewise.jobs.predict.worker import Model
 from tilewise.jobs.windows.api import Windows, require_windows
+from tilewise.jobs.windows.feeding import Model
 from tilewise.models.choosing import as_runner
 from tilewise.runtime.budget import whole_number
 
@@ -32,6 +33,7 @@ def predict(
     fill: Any = None,
     dtype: Any = None,
     name: str = "prediction",
+    min_iou: float = 0.5,
     **shared: Unpack[SharedByArrays],
 ) -> Any:
     """Run a model over windows, and put its outputs back on the source's coordinates.
@@ -52,12 +54,15 @@ def predict(
             its centre.
         expand: Repeat a value per window over the window's cells.
         blend: "mean", "hann" (default for floats), "gaussian", "max" or "nearest" (default for integers,
-            booleans and `expand`).
+            booleans and `expand`). "instances" is for a model that gives objects ids which hold within a window: they
+            are joined across windows, and numbered from 1 in C order of their first cells.
         finish: "argmax", or a cell-wise function of a blended block, whose axes are the result's.
         mask: A boolean array. The result has `fill` where it is false.
         fill: Also for cells that no window reaches. Default: NaN for floats, else 0.
         dtype: Of the result. Integers round half to even; a value that does not fit is an error.
         name: Of the result.
+        min_iou: For "instances": two pieces are one object if their intersection over union, in the cells that both
+            windows see, is above this.
         **shared: `out`, `storage_options`, `chunks`, `shards`, `compression`, `zarr_format`, `if_exists`, `tag`,
             `executor`, `workers`, `memory`, `scratch`, `overviews`, `colormap` and `progress`.
 
@@ -70,4 +75,7 @@ def predict(
     if prepare is not None and not callable(prepare):
         raise TypeError(f"prepare must be a function of a Batch, not {prepare!r}.")
     batch_size = min(whole_number("batch_size", batch_size), max(len(windows), 1))
-    return Prediction(Model(as_runner(model, device), prepare), windows, batch_size, settings, options).job()
+    fed = Model(as_runner(model, device), prepare)
+    if isinstance(blend, str) and blend == "instances":
+        return instances_job(fed, windows, batch_size, settings, min_iou, options)
+    return Prediction(fed, windows, batch_size, settings, options).job()

@@ -12,7 +12,7 @@ from tilewise.jobs.predict.canvas import Blend, Canvas
 from tilewise.jobs.predict.finishing import Finisher
 from tilewise.jobs.predict.geometry import OutputGeometry
 from tilewise.jobs.predict.settings import Settings
-from tilewise.models.runner import Outputs
+from tilewise.models.runner import RAGGED, Outputs
 from tilewise.runtime.prefetch import Background
 from tilewise.storage.formats.zarr.groups import ResultArray
 from tilewise.storage.sources.base import Sink
@@ -26,7 +26,7 @@ def signature_of(outputs: Outputs, n: int) -> Signature:
         if values.shape[:1] != (n,):
             raise ValueError(
                 f"The model's output{'' if key is None else f' {key!r}'} has shape {values.shape} for a batch of "
-                f"{n} windows. Its first axis must be the batch; beware of squeeze()."
+                f"{n} windows. Its first axis must be the batch; beware of squeeze(). {RAGGED}"
             )
     return [(key, values.shape[1:], values.dtype) for key, values in outputs.items()]
 
@@ -42,7 +42,7 @@ def require_signature(outputs: Outputs, n: int, first: Signature) -> None:
     if (found := signature_of(outputs, n)) != first and sorted(found, key=str) != sorted(first, key=str):
         was, now = map(_described, (first, found))
         raise ValueError(
-            f"The model's output for a window changed from {was} to {now}. It must stay the same."
+            f"The model's output for a window changed from {was} to {now}. It must stay the same. {RAGGED}"
         )
 
 

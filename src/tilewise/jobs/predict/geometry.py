@@ -17,6 +17,7 @@ from tilewise.geometry.grid import WindowAxis
 from tilewise.jobs.predict.axes import find_whole, find_windowed, insert_lacking, name_new_axes
 from tilewise.jobs.predict.settings import Choices, Settings, is_supported, require_whole
 from tilewise.jobs.windows.placement import Placement
+from tilewise.models.runner import RAGGED
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.sources.base import native
 
@@ -78,7 +79,7 @@ class OutputGeometry:
         self.key, self.given_shape, self.dtype, self.choices = key, shape, native(dtype), choices
         self.title = "The model's output" + ("" if key is None else f" {key!r}")
         if not is_supported(dtype):
-            raise TypeError(f"{self.title} has dtype {dtype}. It must hold booleans or numbers.")
+            raise TypeError(f"{self.title} has dtype {dtype}. It must hold booleans or numbers. {RAGGED}")
         names = self._name_axes(settings)
         self._crop = tuple(self._core(dim, n) for dim, n in zip(names, shape, strict=True))
         sizes = {dim: crop.stop - crop.start for dim, crop in zip(names, self._crop, strict=True)}
@@ -100,6 +101,10 @@ class OutputGeometry:
             self.dims = insert_lacking(names, [dim for dim in lacking if dim not in names], source, last)
             self.stitched_axes = {dim: self._stitched_axis(dim, settings) for dim in placement.dims}
         self._kept = tuple(sizes.get(dim, 1) for dim in self.dims)
+        margins = {dim: crop.start for dim, crop in zip(names, self._crop, strict=True)}
+        #: The halo that the model returns on each side, and a window's extent with that.
+        self.margins = tuple(margins.get(dim, 0) for dim in self.dims)
+        self.seen = tuple(n + 2 * margin for n, margin in zip(self._kept, self.margins, strict=True))
         axes = self.stitched_axes
         self.tile = tuple(axes[d].cells.size if d in axes else sizes[d] for d in self.dims)
         self.shape = tuple(axes[d].move.count if d in axes else sizes[d] for d in self.dims)

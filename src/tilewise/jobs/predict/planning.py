@@ -15,14 +15,22 @@ from tilewise.engine.results import Result, earlier_settings
 from tilewise.engine.stages import Stage, filled, peak_memory
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.downsample.overviews import overview_stages
-from tilewise.jobs.predict.assembly import Signature, StitchedOutput, signature_of, stitched_outputs
+from tilewise.jobs.predict.assembly import (
+    Signature,
+    StitchedOutput,
+    require_signature,
+    signature_of,
+    stitched_outputs,
+)
 from tilewise.jobs.predict.budget import Scheduler
 from tilewise.jobs.predict.canvas import PIECE
+from tilewise.jobs.predict.hints import warn_of_instances
 from tilewise.jobs.predict.settings import Settings
 from tilewise.jobs.predict.sparse import leave_out_empty_shards
-from tilewise.jobs.predict.worker import Model, Worker, blaming
+from tilewise.jobs.predict.worker import Worker
 from tilewise.jobs.windows.api import Windows
 from tilewise.jobs.windows.decodes import covered_share, first_share, worst
+from tilewise.jobs.windows.feeding import LEAST_THREADED_BATCH, Feeder, Model, blaming
 from tilewise.jobs.windows.footprint import Footprint
 from tilewise.jobs.windows.reader import WindowReader
 from tilewise.jobs.windows.routes import as_if_copied, copyable, direct_reader, heavy, rerouted
@@ -35,8 +43,6 @@ from tilewise.storage.sources.base import locations_of
 from tilewise.storage.sources.cache import BlockCache, Cached
 from tilewise.storage.sources.raw import RawArray
 
-# Handing a smaller batch from one thread to another costs more than cutting it.
-_LEAST_THREADED_BATCH = 2**19
 #: What the first batch may decode before the job decodes it again: this share of a source, or this many bytes.
 _MOST_FOR_PLANNING, _FREE_FOR_PLANNING = 0.1, 2**20
 _LEAST_SHARD_FOR_CHUNKS = 2**20
@@ -99,17 +105,13 @@ class Prediction:
         # A budget that is too small is refused below, once the output's size tells the least that works.
         memory = max(options.budget // 2, self._batch + probed.least)
         probe = direct_reader(probed, self._batch_size, memory, windows._placement)
-        if self._recorded:
-            first, signature = (
-                None,
-                [(key, tuple(shape), np.dtype(kind)) for key, shape, kind in self._recorded],
-            )
-        else:
-            first, signature = _first_outputs(model, windows, probe, self._batch_size)
+        first, signature = first_outputs(model, windows, probe, self._batch_size, self._recorded)
         stitched = stitched_outputs(self._settings, signature, first)
         to_geotiff = options.out is not None and file_format(options.out) is geotiff
         for output in stitched:
             output.geometry.check_spacing(to_geotiff)
+            if first is not None and len(windows) > 1:
+                warn_of_instances(output.geometry, first[output.geometry.key])
         result, scheduler, budget = options.fitting(partial(self._arrange, stitched, signature))
         too_large = heavy(source, options) if scheduler.least(source) > budget else []
         plan = scheduler.schedule(source, budget)
@@ -133,17 +135,16 @@ class Prediction:
             probe.cache.clear()
         probe.cache.resize(plan.cache)
         self._mask_cache.resize(plan.mask_cache)
-        worker = Worker(
+        feeder = Feeder(
             model,
             WindowReader(source, probe.cache, plan.ahead, windows._placement),
-            stitched,
-            result.sinks,
-            signature,
+            partial(require_signature, first=signature),
             first=first if len(windows) else None,
             batch_size=self._batch_size,
-            threaded=not remote and options.executor.workers > 1 and self._batch >= _LEAST_THREADED_BATCH,
+            threaded=not remote and options.executor.workers > 1 and self._batch >= LEAST_THREADED_BATCH,
             remote=remote,
         )
+        worker = Worker(feeder, stitched, result.sinks)
         computed = len(windows) if plan.merged else sum(grid.computed() for grid in plan.groups)
         stage = Stage(
             "predict", plan.tasks(), worker, plan.count, computed, "windows", plan.memory, serial=not remote
@@ -201,8 +202,15 @@ class Prediction:
         return result, scheduler, scheduler.budget(as_if_copied(self._source, heavy(self._source, options)))
 
 
-def _first_outputs(model: Model, windows: Windows, reader: WindowReader, n: int) -> tuple[Outputs, Signature]:
-    """The first batch's outputs, which show the result's shape. With no windows, one of zeros does."""
+def first_outputs(
+    model: Model, windows: Windows, reader: WindowReader, n: int, recorded: Any
+) -> tuple[Outputs | None, Signature]:
+    """The first batch's outputs, which show the result's shape. With no windows, one of zeros does.
+
+    A run that is resumed has `recorded` their signature, and needs none.
+    """
+    if recorded:
+        return None, [(key, tuple(shape), np.dtype(kind)) for key, shape, kind in recorded]
     placement = windows._placement
     if len(windows):
         batch = reader.start(range(n)).finish()

@@ -18,7 +18,7 @@ from tilewise.models.arrays import leaves
 from tilewise.runtime.checks import fitting_value, one_of
 
 _BY_OUTPUT = ("dims", "scale", "blend", "finish")
-BLENDS = ("mean", "hann", "gaussian", "max", "nearest")
+BLENDS = ("mean", "hann", "gaussian", "max", "nearest", "instances")
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,10 @@ class Settings:
             one_of("anchor", value, ("first", "last", "next"))
         for value in leaves(self.blend, _has_entries):
             one_of("blend", value, (*BLENDS, None))
+            if value == "instances" and self.blend != value:
+                raise ValueError(
+                    'blend="instances" is for a model that returns ids alone. Predict other outputs apart.'
+                )
         for value in leaves(self.finish, _has_entries):
             if not (value is None or callable(value) or (isinstance(value, str) and value == "argmax")):
                 raise ValueError(f'finish={value!r} is unknown. Use "argmax" or a function.')

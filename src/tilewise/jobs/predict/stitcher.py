@@ -41,6 +41,8 @@ class Stitcher:
         self._placement, self._labelled = require_windows(windows)._placement, windows._input.labelled
         if len(windows._scenes.scenes) > 1:
             raise ValueError("A Stitcher is for one scene. Make one for each, or use tw.predict.")
+        if isinstance(blend, str) and blend == "instances":
+            raise ValueError('blend="instances" takes two passes. Use tw.predict for it.')
         mask = mask_by_name(mask, windows)
         self._settings = Settings(
             self._placement, dims, scale, anchor, expand, blend, finish, mask, fill, dtype, name

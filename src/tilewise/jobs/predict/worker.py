@@ -1,51 +1,19 @@
 """Running one task of a prediction: reading, the model and writing, side by side."""
 
 import itertools
-import threading
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from tilewise.geometry.boxes import Box, box_size
-from tilewise.jobs.batches.batch import Batch
-from tilewise.jobs.predict.assembly import Signature, StitchedOutput, require_signature
+from tilewise.jobs.predict.assembly import StitchedOutput
 from tilewise.jobs.predict.tasks import OwnedBoxes, windows_around
+from tilewise.jobs.windows.feeding import Feeder
 from tilewise.jobs.windows.placement import Placement
-from tilewise.jobs.windows.reader import WindowReader
-from tilewise.models.runner import Outputs, Runner
-from tilewise.runtime.forks import PerProcess
-from tilewise.runtime.prefetch import Background, look_ahead, one_ahead
+from tilewise.runtime.prefetch import Background
 from tilewise.runtime.receipts import advance
 from tilewise.storage.sources.base import Sink
-from tilewise.storage.sources.cache import BlockCache
-
-
-@contextmanager
-def blaming(what: str, placement: Placement, index: np.ndarray) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        error.add_note(f"Raised by {what}, for {placement.name_windows(index)}.")
-        raise
-
-
-@dataclass
-class Model:
-    """The user's `prepare` and model."""
-
-    runner: Runner
-    prepare: Callable[[Batch], Any] | None
-
-    def start(self, batch: Batch) -> Callable[[], Outputs]:
-        index = batch.index
-        with blaming("prepare", batch._placement, index):
-            inputs = batch.data if self.prepare is None else self.prepare(batch)
-        with blaming("the model", batch._placement, index):
-            return self.runner.start(inputs)
 
 
 class _Unfinished:
@@ -89,36 +57,23 @@ class _Unfinished:
 
 @dataclass
 class Worker:
-    """The function that runs a prediction's tasks.
+    """The function that runs a prediction's tasks."""
 
-    Attributes:
-        first: The outputs for the first windows, which planning has already computed.
-        threaded: Whether batches are cut on a thread of their own.
-        remote: Whether tasks run in other processes, maybe several at once on one copy of this.
-    """
-
-    model: Model
-    reader: WindowReader
+    feeder: Feeder
     stitched: Sequence[StitchedOutput]
     sinks: Mapping[Hashable, Sink]
-    signature: Signature
-    first: Outputs | None
-    batch_size: int
-    threaded: bool
-    remote: bool
-    _turn: PerProcess[Any] = field(default_factory=lambda: PerProcess(threading.Lock))
 
     @property
     def placement(self) -> Placement:
-        return self.reader.placement
+        return self.feeder.placement
 
     def __call__(self, task: OwnedBoxes) -> None:
         own = [output for output in self.stitched if output.name in task]
         todo = {p.name: _Unfinished(p, self.sinks[p.name], task[p.name]) for p in own}
         stitched = [p for p in self.stitched if p.name in todo and box_size(todo[p.name].box)]
-        with Background("write") as writer, Background("cut" if self.threaded else None) as cutter:
+        with Background("write") as writer, self.feeder.cutter() as cutter:
             canvases = [p.canvas(self.sinks[p.name], todo[p.name].box, True, writer) for p in stitched]
-            for index, outputs in self._outputs(self._windows(stitched, task, todo), cutter):
+            for index, outputs in self.feeder.outputs(self._windows(stitched, task, todo), cutter):
                 origins = self.placement.origins(index)
                 for output, canvas in zip(stitched, canvases, strict=True):
                     canvas.add(index, origins, outputs[output.geometry.key])
@@ -135,59 +90,3 @@ class Worker:
             wanted = np.any([todo[p.name].touched_by(index, origins) for p in stitched], axis=0)
             advance(len(index) - int(wanted.sum()))
             yield index[wanted]
-
-    def _outputs(
-        self, windows: Iterator[np.ndarray], cutter: Background
-    ) -> Iterator[tuple[np.ndarray, Outputs]]:
-        known = len(next(iter(self.first.values()))) if self.first else 0
-        fresh = np.empty(0, np.int64)
-        for index in windows:
-            old, fresh = np.split(index, [np.searchsorted(index, known)])
-            if self.first and len(old):
-                yield old, (self.first if len(old) == known else {k: v[old] for k, v in self.first.items()})
-            if len(fresh):
-                break
-        reader = self.reader
-        # Several tasks may run on this one copy, and each was planned with a cache of its own.
-        if self.remote:
-            reader = WindowReader(
-                reader.footprint, BlockCache(reader.cache.memory), reader.ahead, reader.placement
-            )
-        started = map(reader.start, _in_batches(fresh, windows, self.batch_size))
-        yield from self._through_model(one_ahead(look_ahead(started, reader.ahead), cutter))
-
-    def _through_model(self, batches: Iterator[Batch]) -> Iterator[tuple[np.ndarray, Outputs]]:
-        running: deque[tuple[np.ndarray, Callable[[], Outputs]]] = deque()
-
-        def oldest() -> tuple[np.ndarray, Outputs]:
-            index, wait = running.popleft()
-            with blaming("the model", self.placement, index):
-                require_signature(outputs := wait(), len(index), self.signature)
-            return index, outputs
-
-        for batch in batches:
-            running.append((batch.index, self._start(batch)))
-            if len(running) > self.model.runner.ahead:
-                yield oldest()
-        while running:
-            yield oldest()
-
-    def _start(self, batch: Batch) -> Callable[[], Outputs]:
-        if not self.remote:
-            return self.model.start(batch)
-        # A worker's threads share the model, which may reuse its output buffer for the next of them.
-        with self._turn.get(), self.model.runner.ready():
-            outputs = {key: values.copy() for key, values in self.model.start(batch)().items()}
-        return lambda: outputs
-
-
-def _in_batches(first: np.ndarray, rest: Iterator[np.ndarray], n: int) -> Iterator[np.ndarray | range]:
-    held: np.ndarray | None = first
-    while held is not None:
-        more = next(rest, None)
-        full = len(held) if more is None else len(held) - len(held) % n
-        for at in range(0, full, n):
-            index = held[at : min(at + n, full)]
-            consecutive = index[-1] - index[0] + 1 == len(index)
-            yield range(int(index[0]), int(index[-1]) + 1) if consecutive else index
-        held = None if more is None else np.concatenate([held[full:], more])

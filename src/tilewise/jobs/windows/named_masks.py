@@ -1,6 +1,7 @@
 """Masks that are asked for by name, or that lie on a coarser grid."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from tilewise.coords.agreement import require_agreement
 from tilewise.coords.frame import Frame
 from tilewise.coords.ground import line_of
-from tilewise.engine.inputs import Input
+from tilewise.engine.inputs import Input, take_input
 from tilewise.geometry.boxes import Box, Tiling, box_shape, grow, relative
 from tilewise.geometry.taps import Stretch, snapped
 from tilewise.storage.sources.base import Source, locations_of
@@ -81,6 +82,12 @@ def by_name(mask: Any, data: Input, dims: Sequence[Hashable], nested: Mapping[Ha
     own = [dim for dim in variables[0].dims if dim in dims]
     source, frame = _Somewhere(variables, own, names == [mask]), nested.get(names[0], data.frame).only(own)
     return lazy_array(source, own, frame.coords)
+
+
+def where_not_zero(array: Any) -> Any:
+    """A lazy boolean array, without a raster's one band."""
+    data = replace(take_input(array.rename("mask")), several=True)
+    return by_name("mask", data, [dim for dim, n in data.frame.sizes.items() if n > 1], {})
 
 
 def _may_have_gaps(variable: Variable) -> bool:

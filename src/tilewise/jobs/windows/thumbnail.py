@@ -1,6 +1,6 @@
 """A small picture of one plane of an array, reading little more than that plane."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
@@ -30,17 +30,45 @@ def north_is_last(frame: Frame, rows: Hashable) -> bool:
     return (mapped or str(rows).lower() in ("lat", "latitude")) and bool(index[-1] > index[0])
 
 
-def thumbnail(variable: Variable, frame: Frame, plane: tuple[Hashable, Hashable], side: int) -> np.ndarray:
-    """RGBA, at most `side` cells long. An axis of three or four is colour; any other is cut at its middle."""
+def thumbnail(
+    variable: Variable,
+    frame: Frame,
+    plane: tuple[Hashable, Hashable],
+    side: int,
+    at: Mapping[Hashable, int] = {},
+) -> np.ndarray:
+    """RGBA, at most `side` cells long."""
+    return coloured(plane_values(variable, frame, plane, side, at), variable.nodata, variable.is_labels)
+
+
+def plane_values(
+    variable: Variable,
+    frame: Frame,
+    plane: tuple[Hashable, Hashable],
+    side: int,
+    at: Mapping[Hashable, int],
+    colours: bool = True,
+) -> np.ndarray:
+    """An axis of three or four is `colours`. Any other is cut where `at` says, or at its middle."""
     if variable.source.dtype.kind not in "biuf":
         raise TypeError(f"A picture needs numbers or booleans, not {variable.source.dtype}.")
     cells = lazy_variable(variable.source, variable.dims)
     step = ceil_div(max(cells.sizes[dim] for dim in plane), side)
     others = [dim for dim in variable.dims if dim not in plane]
-    colours = [d for d in others if cells.sizes[d] in (3, 4) and d not in (*frame.spatial, "t", "time")][-1:]
-    index = {dim: slice(0, 3) if dim in colours else cells.sizes[dim] // 2 for dim in others}
+    apart = (*frame.spatial, "t", "time", *at)
+    kept = [d for d in others if colours and cells.sizes[d] in (3, 4) and d not in apart][-1:]
+    index = {dim: slice(0, 3) if dim in kept else at.get(dim, cells.sizes[dim] // 2) for dim in others}
     values = cells.isel(index | dict.fromkeys(plane, slice(None, None, step))).load().transpose(*plane, ...)
-    return coloured(values.values, variable.nodata, variable.is_labels)
+    return values.values
+
+
+def outlined(pixels: np.ndarray, ids: np.ndarray, nodata: object) -> np.ndarray:
+    """The picture with each object tinted in a colour of its own, and its outline in that colour."""
+    around = np.pad(ids, 1, "edge")
+    sides = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
+    inside = (ids != 0) & (ids != nodata)
+    share = (inside * np.where(np.any([ids != side for side in sides], axis=0), 1, 0.3))[..., None]
+    return (pixels * (1 - share) + coloured(ids, labels=True) * share).round().astype(np.uint8)
 
 
 def coloured(values: np.ndarray, nodata: object = None, labels: bool = False) -> np.ndarray:

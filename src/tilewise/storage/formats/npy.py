@@ -1,11 +1,11 @@
 """NumPy's `.npy` files."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 import xarray as xr
 
+from tilewise.storage.formats import sidecar_record
 from tilewise.storage.formats.files import FileRequest, Levels, write_cells
 from tilewise.storage.formats.pyramids.levels import require_level
 from tilewise.storage.sources.arrays import MappedSource
@@ -31,17 +31,11 @@ def open(location: Location, level: int) -> xr.DataArray:
 
 def sidecars(out: Path) -> list[Path]:
     """The format has no room for a job's record, so that is a hidden file, which names the version that it is for."""
-    return [Location.of(out).beside("record").path]
-
-
-def _version(path: Path) -> list[int]:
-    return [path.stat().st_size, path.stat().st_mtime_ns]
+    return [sidecar_record.path_of(out)]
 
 
 def read_record(location: Location) -> str | None:
-    notes = location.beside("record")
-    found = notes.parent.get_json(notes.name) or {}
-    return found.get("record") if found.get("of") == _version(location.path) else None
+    return sidecar_record.read(location)
 
 
 def check(request: FileRequest) -> list[str]:
@@ -70,4 +64,4 @@ def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[
         np.lib.format.write_array_header_1_0(file, header)
         offset = file.tell()
     write_cells(path, offset, cells[name][0], range(len(array.frame.dims)), array.dtype)
-    return {sidecars(request.out)[0]: json.dumps({"of": _version(path), "record": record}).encode()}
+    return sidecar_record.beside(request.out, path, record)

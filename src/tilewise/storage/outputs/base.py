@@ -157,7 +157,7 @@ def _resumed(earlier: Mapping[str, Any] | None, wanted: dict[str, Any], where: o
     if changed:
         fix = 'Use the same source and arguments, another out, or if_exists="replace".'
         raise ValueError(f"Cannot resume {where}: {'; '.join(changed)}. {fix}")
-    layout = {key: earlier[key] for key in ("shard_bytes", "sparse", "ome") if key in earlier}
+    layout = {key: earlier[key] for key in ("shard_bytes", "sparse", "ome", "blosc") if key in earlier}
     return wanted | layout | {"trims": earlier.get("trims", False)}
 
 

@@ -45,6 +45,13 @@ class FileOutput(ZarrOutput):
         for doubt in form.check(file):
             warn_user(doubt)
 
+    def quick_compression(self, usual: str | None) -> str | None:
+        """For the hidden store, which is read only once. A run that was begun with another goes on with that."""
+        if usual is None or (self.resuming and "blosc" not in self._record):
+            return usual
+        self._record["blosc"] = True
+        return "blosc"
+
     def _doubts(self) -> list[str]:
         """A shell's glob can put an input in the place of the output."""
         if self._if_exists != "replace" or not self.location.path.exists():

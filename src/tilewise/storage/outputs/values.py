@@ -23,6 +23,14 @@ class KeptValues:
         np.savez(file, **value)
         self.location.put(f"{_VALUES}/{key}.npz", file.getvalue())
 
+    def has(self, key: str) -> bool:
+        """Whether an earlier run has kept it."""
+        return self.resuming and self.location.exist([f"{_VALUES}/{key}.npz"])[0]
+
+    def load(self, key: str) -> dict[str, np.ndarray]:
+        if (stored := self.location.get(f"{_VALUES}/{key}.npz")) is None:
+            raise OSError(f"{self.location} has lost the value {key}. Resume the job to make it again.")
+        return dict(np.load(io.BytesIO(stored), allow_pickle=False))
+
     def get(self, key: str) -> dict[str, np.ndarray] | None:
-        stored = self.location.get(f"{_VALUES}/{key}.npz") if self.resuming else None
-        return None if stored is None else dict(np.load(io.BytesIO(stored), allow_pickle=False))
+        return self.load(key) if self.has(key) else None

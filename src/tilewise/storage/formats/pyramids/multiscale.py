@@ -102,7 +102,9 @@ def describe(location: Location) -> dict[str, Any] | None:
         array, cells = level.open()
         shape, chunks = list(box_shape(cells)), list(array.chunks or ())
         levels.append({"shape": shape, "chunks": chunks, "scale": list(level.scale)})
-    return {"layout": found.layout, "axes": list(found.names), "labels": found.labels, "levels": levels}
+    # A label image says so, and any other lists the labels that are attached to it.
+    labels = found.labels or (ome.label_names(found.location) if found.layout == ome.LAYOUT else [])
+    return {"layout": found.layout, "axes": list(found.names), "labels": labels, "levels": levels}
 
 
 def dressed(pyramid: Multiscale, number: int) -> xr.DataArray:

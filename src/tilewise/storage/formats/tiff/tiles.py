@@ -38,6 +38,7 @@ _WIDTH, _LENGTH, _COMPRESSION, _TILE_WIDTH, _TILE_LENGTH, _OFFSETS, _COUNTS = (
     324,
     325,
 )
+_PREDICTOR = 317
 _TYPES = {"<u2": 3, "<u4": 4, "<u8": 16}
 _SCHEMES = {None: 1, "gzip": 8, "zstd": 50000}
 _TILE, _LEAST_BLOCK, _MOST_IN_FLIGHT = 256, 2**21, 2**23
@@ -81,10 +82,16 @@ class Encoding:
             (sides[0], sides[1]), request.compression if request.compression in _SCHEMES else "gzip", refused
         )
 
+    def takes_differences(self, dtype: np.dtype) -> bool:
+        """Neighbours in an image of 16 bits are close, so their differences compress better, and sooner."""
+        return self.compression is not None and dtype.kind in "iu" and dtype.itemsize == 2
+
     def encode(self, tile: np.ndarray) -> bytes:
         if self.compression is None:
             return tile.tobytes()
         codecs = require("imagecodecs", "tiff")
+        if self.takes_differences(tile.dtype):
+            tile = codecs.delta_encode(tile, axis=1)
         return bytes(
             (codecs.zstd_encode if self.compression == "zstd" else codecs.deflate_encode)(tile, level=1)
         )
@@ -149,6 +156,8 @@ def _header(
         )
         shared = image.tags | {code: numbers(n, dtype="<u4") for code, n in layout.items()}
         shared[_COMPRESSION] = numbers(_SCHEMES[encoding.compression])
+        if encoding.takes_differences(image.dtype):
+            shared[_PREDICTOR] = numbers(2)
         pages = found.reshape(2, math.prod(image.shape[:-2]) if image.planes == "pages" else 1, -1)
         for page in range(pages.shape[1]):
             tags = ({} if page else image.first_tags) | shared

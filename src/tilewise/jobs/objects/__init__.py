@@ -1,0 +1,1 @@
+"""Objects: connected components, their measures, and detections."""

@@ -1,0 +1,159 @@
+"""Connected components within a task, and across the faces between tasks."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from tilewise.geometry.boxes import Box, Shape, box_shape, intersect, relative, whole, with_axis
+from tilewise.jobs.objects.joining import Found
+from tilewise.jobs.objects.runs import Runs, as_rows, read_labels
+from tilewise.kernels import runs as kernels
+from tilewise.storage.variables import Variable
+
+
+def steps_to_neighbours(spatial: tuple[bool, ...], connectivity: int) -> list[Shape]:
+    """From a cell to those that touch it and come before it."""
+    steps = itertools.product(*((-1, 0, 1) if along else (0,) for along in spatial))
+    return [step for step in steps if step < (0,) * len(step) and np.count_nonzero(step) <= connectivity]
+
+
+@dataclass(frozen=True)
+class Components:
+    """Cells touch along the `spatial` axes. If the last is not one, rows of one cell are made by adding an axis."""
+
+    variable: Variable
+    spatial: tuple[bool, ...]
+    connectivity: int
+    least: int
+
+    def _with_row(self, values: tuple[int, ...], one: object = 1) -> tuple:
+        return values if self.spatial[-1] else (*values, one)
+
+    @cached_property
+    def _neighbours(self) -> np.ndarray:
+        steps = steps_to_neighbours(self._with_row(self.spatial, False), self.connectivity)
+        rows = {step[:-1]: int((*step[:-1], 1) in steps) for step in steps if any(step[:-1])}
+        return np.array([(*row, corners) for row, corners in rows.items()], np.int64)
+
+    def open_faces(self, box: Box) -> list[tuple[int, int]]:
+        """The axis and the side, 0 or 1, of each face of the box that another task touches."""
+        ends = zip(box, self.variable.source.shape, self.spatial, strict=True)
+        sides = [(along and span.start > 0, along and span.stop < n) for span, n, along in ends]
+        return [(axis, side) for axis, both in enumerate(sides) for side in (0, 1) if both[side]]
+
+    def find(self, box: Box) -> "_Labelled":
+        shape = self._with_row(box_shape(box))
+        cells = as_rows(read_labels(self.variable, box), shape[-1])
+        runs = Runs.of(cells)
+        binary = self.variable.source.dtype.kind == "b" or (cells.dtype == np.uint8 and cells.max() <= 1)
+        kernels.connect_runs(
+            cells, *runs[:3], np.array(shape[:-1]), self._neighbours, bool(binary), runs.labels
+        )
+        count = kernels.number_sets(runs.labels)
+        open_rows, open_ends = np.zeros(shape[:-1], bool), np.zeros(2, bool)
+        for axis, side in self.open_faces(box):
+            if axis == len(shape) - 1:
+                open_ends[side] = True
+            else:
+                np.moveaxis(open_rows, axis, 0)[-side] = True
+        firsts, sizes, bordering = (
+            np.empty(count, np.uint32),
+            np.zeros(count, np.uint32),
+            np.zeros(count, bool),
+        )
+        kernels.describe_objects(*runs, shape[-1], open_rows.ravel(), open_ends, firsts, sizes, bordering)
+        paint, nbytes = partial(self._paint, runs, shape), runs.nbytes + 13 * count
+        values = cells.ravel()[firsts[bordering]]
+        return _Labelled(
+            box, self.variable.source.shape, firsts, sizes, bordering, self.least, paint, nbytes, values
+        )
+
+    def _paint(
+        self, runs: Runs, shape: Shape, ids: np.ndarray, box: Box, out: np.ndarray | None
+    ) -> np.ndarray:
+        return runs.paint(shape, ids, self._with_row(box, slice(0, 1)), out).reshape(box_shape(box))  # type: ignore[arg-type]
+
+    def contacts(self, found: Found) -> dict[str, np.ndarray]:
+        """The values of the bordering objects, and each open face with their numbers from 1, as runs."""
+        assert isinstance(found, _Labelled)
+        numbers, own = np.cumsum(found.bordering, dtype=np.uint32), whole(box_shape(found.box))
+        contacts = {"values": found.values}
+        for axis, side in self.open_faces(found.box):
+            at = own[axis].stop - 1 if side else 0
+            face = found.paint(numbers, with_axis(own, axis, at, at + 1), None).ravel()
+            ends = np.append(np.flatnonzero(face[1:] != face[:-1]), len(face) - 1)
+            contacts[f"face {axis} {side}"] = np.stack(
+                [face[ends], np.diff(ends, prepend=-1).astype(np.uint32)]
+            )
+        return contacts
+
+
+@dataclass(eq=False)
+class _Labelled(Found):
+    values: np.ndarray
+
+
+class Faces:
+    """Unites objects across faces. Tasks come in C order, and a face is kept only until its neighbours have come."""
+
+    def __init__(self, components: Components, tile: Shape) -> None:
+        self._tile, self._shape = tile, components.variable.source.shape
+        self._steps = steps_to_neighbours(components.spatial, components.connectivity)
+        self._parents, self._values = np.zeros(1, np.uint32), np.zeros(1)
+        #: By axis and a task's position: the number of its first object, and its far face.
+        self._faces: list[dict[Shape, tuple[int, np.ndarray]]] = [{} for _ in tile]
+
+    def add(self, box: Box, first: int, contacts: Mapping[str, np.ndarray]) -> None:
+        values, at = (
+            contacts["values"],
+            tuple(span.start // n for span, n in zip(box, self._tile, strict=True)),
+        )
+        if first + len(values) > len(self._parents) or self._values.dtype != values.dtype:
+            room = max(first + len(values), first * 3 // 2)
+            self._parents = np.concatenate([self._parents[:first], np.arange(first, room, dtype=np.uint32)])
+            self._values = np.resize(self._values.astype(values.dtype, copy=False), room)
+        self._values[first : first + len(values)] = values
+        for axis, faces in enumerate(self._faces):
+            if (near := contacts.get(f"face {axis} 0")) is not None:
+                self._unite(axis, at, with_axis(box, axis, 0, 1), first, near)
+            # The earliest task whose face this one or a later one can touch.
+            earliest = (*at[:axis], *(i - 1 for i in at[axis:]))
+            while faces and next(iter(faces)) < earliest:
+                del faces[next(iter(faces))]
+            if (far := contacts.get(f"face {axis} 1")) is not None:
+                faces[at] = first, far
+
+    def _unite(self, axis: int, at: Shape, face: Box, first: int, near: np.ndarray) -> None:
+        """With the tasks before it that first differ from it along `axis`. Both sides get a margin of one cell."""
+        wide = tuple(s if a == axis else slice(s.start - 1, s.stop + 1) for a, s in enumerate(face))
+        own, other = np.zeros((2, *box_shape(wide)), np.uint32)
+        own[relative(face, wide)] = _cells(first, near, face)
+        steps = [tuple(s if step[axis] < 0 else -s for s in step) for step in self._steps if step[axis]]
+        for shift in {(0,) * axis + step[axis:] for step in steps}:
+            if (
+                known := self._faces[axis].get(place := tuple(map(sum, zip(at, shift, strict=True))))
+            ) is not None:
+                its = tuple(
+                    slice(i * n, min(i * n + n, end))
+                    for i, n, end in zip(place, self._tile, self._shape, strict=True)
+                )
+                common = intersect(wide, its := with_axis(its, axis, 0, 1))
+                other[relative(common, wide)] = _cells(*known, its)[relative(common, its)]
+        strides = np.array(own.strides) // own.itemsize
+        strides[axis] = 0
+        kernels.unite_faces(
+            self._parents, self._values, own.ravel(), other.ravel(), np.array(steps) @ strides
+        )
+
+    def parents(self, count: int) -> np.ndarray:
+        self._faces, self._values = [], np.zeros(1)
+        return self._parents[:count]
+
+
+def _cells(first: int, face: np.ndarray, box: Box) -> np.ndarray:
+    return np.repeat(np.where(face[0], face[0] + np.uint32(first - 1), face[0]), face[1]).reshape(
+        box_shape(box)
+    )

@@ -1,0 +1,249 @@
+"""`tw.detect`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import numpy as np
+import pandas as pd
+
+from tilewise.engine.copying import Copies
+from tilewise.engine.options import Options, Shared
+from tilewise.engine.plans import Job, Plan, job
+from tilewise.engine.stages import Stage, peak_memory
+from tilewise.jobs.batches.batch import Batch
+from tilewise.jobs.objects.merging import merged
+from tilewise.jobs.objects.tables import TableResult, in_coordinates, on_the_map
+from tilewise.jobs.windows.api import Windows, require_windows
+from tilewise.jobs.windows.feeding import LEAST_THREADED_BATCH, Feeder, Model, reader_in_order
+from tilewise.jobs.windows.footprint import Footprint
+from tilewise.jobs.windows.placement import Placement
+from tilewise.models.arrays import to_numpy
+from tilewise.models.choosing import as_runner
+from tilewise.models.runner import Outputs, Runner
+from tilewise.runtime.budget import whole_number
+from tilewise.runtime.extras import require
+from tilewise.runtime.receipts import advance
+from tilewise.runtime.warning import warn_user
+from tilewise.storage.outputs.table_file import Contents
+from tilewise.storage.sources.base import locations_of
+
+_BATCHES_IN_A_TASK = 8
+#: A box's value of more numbers than this, such as a mask, gets no columns.
+_MOST_COLUMNS = 64
+_CORNERS = ("x0", "y0", "x1", "y1")
+#: Among a batch's arrays: the number of boxes in each window. The model's own have a prefix.
+_COUNTS, _OWN, _LEFT_OUT = "counts", "of ", "left out"
+_FORM = (
+    'It must return a dict for each window, with "boxes" of shape (n, 4) and any other values for each box.'
+)
+
+
+@job
+def detect(
+    model: Callable[[Any], Any],
+    windows: Windows,
+    *,
+    batch_size: int = 32,
+    prepare: Callable[[Batch], Any] | None = None,
+    device: Any = None,
+    **shared: Unpack[Shared],
+) -> Any:
+    """Run a detector over windows, and list each object once.
+
+    Boxes of the same `labels` that agree where windows overlap are one object. It gets the box and values of a window
+    that saw it whole, and otherwise the box around its pieces.
+
+    Args:
+        model: It returns a dict for each window of a batch, as torchvision's do: `boxes` as `x0, y0, x1, y1`
+            in the cells that it was given, and other values for each box, such as `scores` and `labels`.
+        windows: From `tw.windows`, best with an overlap or a halo as wide as an object.
+        batch_size: Windows in a batch.
+        prepare: Turns a `Batch` into the model's input.
+        device: For a `torch.nn.Module`.
+        **shared: `out`, `memory`, `executor` and the like. `out` is as for `tw.objects`, with boxes for geometries.
+
+    Returns:
+        A `DataFrame` indexed by `id`: `x0`, `y0`, `x1`, `y1` in the scene's cells, the centre `x`, `y` in its
+        coordinates, and the model's values.
+    """
+    options, placement = Options.of(shared), require_windows(windows)._placement
+    if len(windows._scenes.scenes) > 1:
+        raise ValueError("detect takes the windows of one scene. Call it for each, or on tw.mosaic(scenes).")
+    if prepare is not None and not callable(prepare):
+        raise TypeError(f"prepare must be a function of a Batch, not {prepare!r}.")
+    n, plane = min(whole_number("batch_size", batch_size), max(len(windows), 1)), _plane(placement)
+    source, copies, remote = (
+        Footprint(windows._input, placement),
+        Copies(options),
+        not options.executor.shares_memory,
+    )
+    reader, memory, decodes = reader_in_order(source, n, 4 * n * source.window, copies)
+    runner, parts = _Detector(as_runner(model, device)), list[Outputs]()
+    threaded = not remote and options.executor.workers > 1 and n * source.window >= LEAST_THREADED_BATCH
+    run = _Detecting(Feeder(Model(runner, prepare), reader, _require_all_windows, None, n, threaded, remote))
+    tasks = [
+        range(at, min(at + n * _BATCHES_IN_A_TASK, len(windows)))
+        for at in range(0, len(windows), n * _BATCHES_IN_A_TASK)
+    ]
+
+    def collect(values: Iterator[Outputs]) -> None:
+        parts.extend(values)
+
+    how: dict[str, Any] = {"serial": not remote, "collect": collect, "ordered": True, "keep": True}
+    stages = [*copies.stages, Stage("detect", tasks, run, len(tasks), len(windows), "windows", memory, **how)]
+    sources, frame = locations_of(windows._sources()), placement.frame
+    result = TableResult(
+        "detect", windows._identity(), frame, sources, options, lambda: _contents(parts, placement, plane)
+    )
+
+    def run_all() -> pd.DataFrame:
+        with nullcontext() if remote else runner.ready():
+            return result.run(stages, copies.scratch)
+
+    rows = {"windows": f"{len(windows):,}", **copies.rows(decodes)}
+    return Job(
+        lambda: Plan(
+            "detect", sum(s.count or 0 for s in stages), None, None, peak_memory(stages, options), rows
+        ),
+        run_all,
+    )
+
+
+def _plane(placement: Placement) -> list[int]:
+    """The places, among the windowed dimensions, of the rows and the columns that the model sees."""
+    plane = [column for column, span in enumerate(placement.spans) if span > 1]
+    if len(plane) != 2:
+        raise ValueError(
+            f"detect needs windows of rows and columns, not {dict(zip(placement.dims, placement.spans, strict=True))}. "
+            "Give any other dimension a size of 1, or leave it whole."
+        )
+    return plane
+
+
+class _Detector(Runner):
+    """It gives the boxes of all of a batch's windows, one after another."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def ready(self) -> AbstractContextManager[Any]:
+        return self._runner.ready()
+
+    def start(self, inputs: Any) -> Callable[[], Outputs]:
+        result = self._runner.call(inputs)
+        if isinstance(result, tuple) and len(result) == 2 and result[0] == {} and isinstance(result[1], list):
+            result = result[1]  # In TorchScript, torchvision's detectors return their losses first.
+        if isinstance(result, Mapping) and "boxes" in result:
+            result = [{key: values[i] for key, values in result.items()} for i in range(len(result["boxes"]))]
+        if not isinstance(result, list | tuple) or not all(
+            own is None or isinstance(own, Mapping) for own in result
+        ):
+            raise TypeError(f"The model returned a {type(result).__name__}. {_FORM}")
+        outputs = _joined([_of_window(own or {"boxes": []}) for own in result])
+        return lambda: outputs
+
+
+def _of_window(found: Mapping[str, Any]) -> Outputs:
+    arrays = {str(key): to_numpy(values) for key, values in found.items()}
+    boxes = arrays.get("boxes", np.empty((1, 1)))
+    if boxes.size and (
+        boxes.shape[1:] != (4,) or any(values.shape[:1] != boxes.shape[:1] for values in arrays.values())
+    ):
+        raise ValueError(
+            f"The model returned { ({key: values.shape for key, values in arrays.items()}) }. {_FORM}"
+        )
+    if not boxes.size:
+        return {_COUNTS: np.zeros(1, np.int64)}
+    large = [key for key, values in arrays.items() if values[0].size > _MOST_COLUMNS]
+    kept = {
+        _OWN + key: v.astype(str) if v.dtype.hasobject else v for key, v in arrays.items() if key not in large
+    }
+    return kept | {_COUNTS: np.array([len(boxes)]), _LEFT_OUT: np.array(large, str)}
+
+
+def _joined(parts: Sequence[Outputs]) -> Outputs:
+    names = {tuple(sorted(part)) for part in parts if len(part) > 1}
+    if len(names) > 1:
+        raise ValueError(
+            f"The model's values differ from one window to another: {sorted(names)}. Return the same."
+        )
+    keys = {key: None for part in parts for key in part}
+    joined = {key: np.concatenate([part[key] for part in parts if key in part]) for key in keys}
+    return {key: np.unique(values) if key == _LEFT_OUT else values for key, values in joined.items()}
+
+
+def _require_all_windows(outputs: Outputs, n: int) -> None:
+    if (count := len(outputs.get(_COUNTS, ()))) != n:
+        raise ValueError(f"The model returned {count} dicts for {n} windows. {_FORM}")
+
+
+@dataclass(frozen=True)
+class _Detecting:
+    feeder: Feeder
+
+    def __call__(self, windows: range) -> Outputs:
+        parts = []
+        with self.feeder.cutter() as cutter:
+            for index, outputs in self.feeder.outputs(iter([np.array(windows)]), cutter):
+                parts.append(outputs)
+                advance(len(index))
+        return _joined(parts)
+
+
+def _contents(parts: Sequence[Outputs], placement: Placement, plane: list[int]) -> Contents:
+    found, frame = _joined([{_COUNTS: np.empty(0, np.int64)}, *parts]), placement.frame
+    if len(large := found.get(_LEFT_OUT, ())):
+        warn_user(
+            f"The table is without {list(map(str, large))}, which have over {_MOST_COLUMNS} numbers for a box."
+        )
+    values = {key.removeprefix(_OWN): column for key, column in found.items() if key.startswith(_OWN)}
+    windows = np.repeat(np.arange(len(placement)), found[_COUNTS])
+    starts = placement.origins(windows) - placement.halo
+    boxes = (
+        values.pop("boxes", np.empty((0, 4))).astype(float).reshape(-1, 2, 2)[..., ::-1]
+        + starts[:, None, plane]
+    )
+    boxes = boxes.clip(0, np.array(placement.lengths)[plane])
+    rows = np.flatnonzero((boxes[:, 0] < boxes[:, 1]).all(axis=1))  # The others lie in the padding.
+    kinds, scores = (values.get(key, np.zeros(len(boxes)))[rows] for key in ("labels", "scores"))
+    kinds = np.unique(kinds, axis=0, return_inverse=True)[1].ravel()
+    best, boxes = merged(
+        placement,
+        plane,
+        windows[rows],
+        boxes[rows],
+        kinds,
+        scores if scores.ndim == 1 else scores.max(axis=1),
+    )
+    others = [column for column in range(len(placement.dims)) if column not in plane]
+    order = np.lexsort((*boxes[:, 0].T[::-1], *starts[rows[best]].T[others[::-1]]))
+    rows, boxes = rows[best][order], boxes[order]
+    dims = [placement.dims[column] for column in plane]
+    positions = {placement.dims[column]: starts[rows, column] for column in others}
+    places = in_coordinates(frame, positions | dict(zip(dims, boxes.mean(axis=1).T - 0.5, strict=True)))
+    columns = dict(zip(_CORNERS, boxes[..., ::-1].reshape(-1, 4).T, strict=True))
+    # In a scene that has x before y, the model's columns are its y.
+    y, x = frame.plane if frame.plane and set(frame.plane) == set(dims) else dims
+    columns |= {"x": places.pop(x), "y": places.pop(y), **{str(dim): at for dim, at in places.items()}}
+    for name, column in values.items():
+        name, flat = (
+            f"model_{name}" if name in (*columns, "id") else name,
+            column[rows].reshape(len(rows), column[0].size),
+        )
+        columns |= (
+            {name: flat[:, 0]} if column.ndim == 1 else {f"{name}_{i}": own for i, own in enumerate(flat.T)}
+        )
+
+    def geometries() -> Any:
+        corners = dict(
+            zip(dims, (boxes[:, [0, 0, 1, 1], 0] - 0.5, boxes[:, [0, 1, 1, 0], 1] - 0.5), strict=True)
+        )
+        return (
+            require("shapely", "geo").polygons(on_the_map(frame, corners[y], corners[x]))
+            if len(boxes)
+            else np.empty(0, object)
+        )
+
+    return pd.DataFrame(columns, pd.RangeIndex(1, len(rows) + 1, name="id")), geometries

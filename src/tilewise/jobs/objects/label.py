@@ -1,0 +1,144 @@
+"""`tw.label`."""
+
+import math
+from dataclasses import replace
+from typing import Any, Unpack
+
+import numpy as np
+
+from tilewise.coords.bands import CHANNEL_COORDINATES
+from tilewise.coords.frame import Frame
+from tilewise.coords.regrid import regrid
+from tilewise.coords.rulers import is_made_up
+from tilewise.engine.copying import MOST_DECODES, Copies, can_copy, is_heavy, with_cache
+from tilewise.engine.inputs import Input, take_input
+from tilewise.engine.options import OF_ARRAYS, Options, SharedByArrays
+from tilewise.engine.plans import Job, Plan, job
+from tilewise.engine.results import Result
+from tilewise.engine.stages import peak_memory
+from tilewise.geometry.boxes import Tiling, whole
+from tilewise.geometry.rechunk import times_cut
+from tilewise.jobs.downsample.overviews import overview_stages
+from tilewise.jobs.objects.components import Components, Faces
+from tilewise.jobs.objects.joining import choose_tile, ids_array, joining_stages, widening
+from tilewise.jobs.objects.runs import run_bytes
+from tilewise.runtime.budget import settle_budget, whole_number
+from tilewise.storage.formats.zarr.groups import ResultGroup
+from tilewise.storage.sources.base import locations_of
+from tilewise.storage.variables import Variable
+from tilewise.views.base import sources_of
+
+#: Bytes for a run beside its ends: its label, and the first cell, size, mark and id of an object that it may be.
+_RUN_BYTES = 18
+
+
+@job
+def label(data: Any, *, connectivity: int = 1, min_size: int = 1, **shared: Unpack[SharedByArrays]) -> Any:
+    """Number the connected components of equal, non-zero, valid cells, as `skimage.measure.label` does.
+
+    Cells touch along the spatial dimensions. Each step of the others, such as time, has objects of its own.
+
+    Args:
+        data: A mask, classes or ids: a path, or any array that jobs take.
+        connectivity: Along how many axes at once touching cells may differ: 1 is by faces alone.
+        min_size: Objects of fewer cells become 0, and get no number.
+        **shared: `out`, `memory`, `executor` and the other keywords that every job takes.
+
+    Returns:
+        Ids from 1, in C order of each object's first cell, as `uint32`, or `uint64` if there are too many for that.
+    """
+    options = Options.of(shared, OF_ARRAYS)
+    given = take_input(data, options.storage_options)
+    variable, spatial = only_variable(given, "label"), _spatial(given.frame)
+    if whole_number("connectivity", connectivity) > sum(spatial):
+        raise ValueError(f"connectivity={connectivity} is more than the {sum(spatial)} spatial dimensions.")
+    least, source = whole_number("min_size", min_size, 0) or 1, variable.source
+    key = "labels" if given.labelled or options.out is not None else None
+    frame = regrid(given.frame.without(CHANNEL_COORDINATES), None, {})
+    settings = {
+        "connectivity": connectivity,
+        "min_size": least,
+        "nodata": variable.nodata,
+        **given.geometry(),
+    }
+
+    def arrange(dtype: np.dtype, options: Options) -> tuple[Job, Result]:
+        request = options.request("label", settings, given.frame, locations_of(sources_of([variable])))
+        group = ResultGroup({key: ids_array(frame, dtype)}, {})
+        result, copies = (
+            Result(group, options, request, labelled=given.labelled, several=False),
+            Copies(options),
+        )
+        sink, shape = result.sinks[key], source.shape
+        rows = (
+            *shape[:-1],
+            max(min(shape[-1], sink.shard[-1] if sink.in_storage else shape[-1]), 1) if spatial[-1] else 1,
+        )
+        reading = source.dtype.itemsize * ((source.overhead if source.array is None else 0) + 1) + 2 * (
+            variable.nodata is not None
+        )
+        each = (
+            run_bytes(source.dtype, rows, _RUN_BYTES)
+            + reading
+            + (0 if sink.in_storage or sink.array is not None else 5 * dtype.itemsize)
+        )
+        fixed = result.overhead + 2 * math.prod(sink.shard) * dtype.itemsize
+        settle_budget(
+            options.memory,
+            max(int((fixed + each * math.prod(map(min, sink.shard, shape))) * 4 / 3) + 1, result.at_end),
+        )
+        chunk = source.chunks if source.chunks and source.array is None else (1,) * len(shape)
+        tile = choose_tile(shape, sink.shard, chunk, each, fixed, options)
+        decodes = math.prod(times_cut(0, *axis) for axis in zip(shape, tile, chunk, strict=True))
+        read = with_cache(source, options.budget // 16)[0]
+        if (
+            (decodes > MOST_DECODES or is_heavy([source]))
+            and can_copy(source)
+            and copies.allows(2 * decodes, [source])
+        ):
+            read, decodes = copies.copy(source, tuple(map(min, tile, shape)), "cells"), 0.5
+        finder = Components(replace(variable, source=read), spatial, connectivity, least)
+        tasks, memory = Tiling(whole(shape), tile), fixed + int(each * math.prod(map(min, tile, shape)))
+        own = joining_stages("label", tasks, finder, Faces(finder, tile), least, sink, memory, options)
+        stages = [*copies.stages, *own, *overview_stages(result)]
+
+        def plan() -> Plan:
+            count, peak = (
+                len(tasks) + sum(s.count or 0 for s in stages),
+                max(peak_memory(stages, options), result.at_end),
+            )
+            rows = result.describe() | {"task": tuple(map(min, tile, shape))} | copies.rows(2 * decodes)
+            return Plan(
+                "label",
+                count,
+                round(2 * decodes * source.nbytes) + 2 * copies.nbytes,
+                result.nbytes,
+                peak,
+                rows,
+            )
+
+        return Job(plan, lambda: result.run(stages, copies.scratch)), result
+
+    return widening(arrange, options)
+
+
+def only_variable(given: Input, job: str) -> Variable:
+    if given.several:
+        raise TypeError(f"{job} takes one array. Choose one of {list(given.variables)}.")
+    (variable,) = given.variables.values()
+    if variable.source.dtype.kind not in "biuf":
+        raise TypeError(f"{job} needs booleans or real numbers, not {variable.source.dtype}.")
+    return variable
+
+
+def _spatial(frame: Frame) -> tuple[bool, ...]:
+    """For each axis, whether cells touch along it. Axes without names of their own count, as a TIFF's pages do."""
+    known = [dim in frame.spatial or is_made_up(dim) for dim in frame.dims]
+    if not any(known) and len(known) == 2:
+        known = [True, True]
+    if sum(known) not in (2, 3):
+        raise ValueError(
+            f"label needs two or three spatial dimensions, and finds {sum(known)} in {frame.sizes}. Name them z, y and "
+            'x, as in xr.DataArray(data, dims=("time", "z", "y", "x")).'
+        )
+    return tuple(known)
