@@ -135,7 +135,8 @@ class Report:
             target, met = f"≥ {at_least:g}{unit}", bool(value >= at_least)
         if at_most is not None:
             target, met = f"≤ {at_most:g}{unit}", bool(value <= at_most)
-        shown = f"{value:,.0f}{unit}" if value >= 100 else f"{value:.3g}{unit}"
+        rounded = float(f"{value:.2g}") if unit == "×" else value
+        shown = f"{rounded:,.0f}{unit}" if value >= 100 else f"{rounded:.3g}{unit}"
         row = {"case": case, "measure": measure, "value": float(value), "shown": shown}
         self.rows.append(row | {"target": target, "met": met, "detail": detail, "peer": peer})
         verdict = {True: "ok", False: "MISSED", None: ""}[met]

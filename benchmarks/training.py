@@ -169,7 +169,7 @@ def volumes(report, folder):
         ]
         sampler = torchio.LabelSampler(64, "label", {0: 1, 1: 1})
         queue = torchio.Queue(torchio.SubjectsDataset(subjects), 64, 16, sampler, num_workers=workers)
-        return torchio.SubjectsLoader(queue, 16)
+        return torchio.SubjectsLoader(queue, batch_size=16)
 
     crops, case = tw.windows(files, 64).random(128, balance="label"), "Balanced 64³ crops of 8 NIfTI volumes"
     uncached = min(best(by_torchio, 1), by_monai(monai.data.Dataset(files, steps)))

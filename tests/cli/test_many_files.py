@@ -45,3 +45,39 @@ def test_stats(cli):
     np.testing.assert_allclose(found["percentiles"], np.percentile(np.tile(CELLS, 2), [2, 98], axis=(1, 2)).T)
     assert f"{CELLS.mean():.3f}"[:-1] in cli("stats", "my scène.TIF", "--counts", "--percentiles", "50")
     assert "std" in cli("stats", "my scène.TIF", "--counts", "--by", "band")
+
+
+def test_an_archive_in_one_command(cli, tmp_path):
+    scene = tw.open("my scène.TIF").load()
+    scene[:, :, :20] = 0
+    for i in range(3):
+        saved(scene[:, 5 * i :], tmp_path / "scenes" / f"s{i}.tif")
+    (tmp_path / "net.py").write_text("def net(batch): return batch.astype('f4')")
+    command = ["--model", "net.py:net", "--size", 16, "--overlap", 0.25, "--flips", "y,x", "--mask", "valid"]
+    command += [
+        "--finish",
+        "argmax",
+        "--overviews",
+        "mode",
+        "--attr",
+        "version=2",
+        "--coord",
+        "channel=a,b,c",
+    ]
+    assert "3 scenes" in cli("predict", "scenes/*.tif", "maps/{name}.tif", *command, "--blend", "max")
+    found = tw.open("maps/s1.tif")
+    np.testing.assert_array_equal(found[0], np.where(scene[0] == 0, 255, scene.values.argmax(axis=0))[5:])
+    assert (found.rio.nodata, found.version, json.loads(found.names)["2"]) == (255, 2, "c")
+    assert "{name}" in cli("predict", "scenes", "one.tif", *command, status=1)
+    cli(
+        "predict",
+        "scenes/s0.tif",
+        "w.zarr",
+        "--model",
+        "net.py:net",
+        "--size",
+        10,
+        "--where",
+        "scenes/s0.tif",
+    )
+    assert tw.open("w.zarr").isnull().sum() == 3 * 40 * 20

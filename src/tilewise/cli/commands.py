@@ -8,7 +8,17 @@ from cyclopts import App, Parameter
 
 import tilewise as tw
 from tilewise.cli import values
-from tilewise.cli.shared import Display, Laid, Many, Method, NewGrid, Shared, Signed, StorageOptions
+from tilewise.cli.shared import (
+    Display,
+    Laid,
+    Many,
+    Method,
+    NewGrid,
+    Shared,
+    Signed,
+    StorageOptions,
+    mask_from,
+)
 from tilewise.cli.values import number, per_dimension, word_or_number
 
 app = App(
@@ -26,16 +36,15 @@ _DEFAULTS, _PLAIN, _ONE, _SAME = Shared(), Display(), Many(), NewGrid()
 
 
 def _report(out: str, result: Any) -> None:
-    if result is not None:
+    if isinstance(result, list):
+        print(f"Wrote {out}: {len(result):,} scenes")
+    elif result is not None:
         print(f"Wrote {out}: {', '.join(f'{dim} {n}' for dim, n in result.sizes.items())}")
 
 
-@app.command(sort_key=0)
+@app.command(sort_key=0, usage="Usage: tilewise predict SOURCE... OUT --model MODEL --size SIZE [OPTIONS]")
 def predict(
-    source: str,
-    out: str,
-    /,
-    *,
+    *paths: str,
     model: str,
     laid: Laid,
     batch_size: int = 32,
@@ -48,9 +57,13 @@ def predict(
     blend: Literal["mean", "hann", "gaussian", "max", "nearest", "instances"] | None = None,
     min_iou: float = 0.5,
     finish: str | None = None,
+    flips: str | None = None,
+    mask: str | None = None,
     fill: Signed = None,
     dtype: str | None = None,
     name: str = "prediction",
+    attr: list[str] | None = None,
+    coord: list[str] | None = None,
     variable: list[str] | None = None,
     level: int = 0,
     many: Many = _ONE,
@@ -60,8 +73,8 @@ def predict(
     """Run a model over windows, and stitch its outputs on the source's coordinates.
 
     Args:
-        source: A file or store that tilewise opens, or its URL.
-        out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store.
+        paths: A file, store or URL; or many scenes, as files, folders or globs. Then the output: a .tif, .ome.tif,
+            .nc, .nii, .nii.gz or .npy file, or a Zarr store. For many, it has {name} or {index} in it.
         model: module:name, file.py:name, a .onnx file, or a .pt2 file from torch.export.
         batch_size: Windows in a batch.
         prepare: A function from a Batch to the model's input, as file.py:name.
@@ -73,6 +86,10 @@ def predict(
         blend: How overlaps are joined. Default: hann for floats, else nearest. instances numbers objects.
         min_iou: For instances: how far two pieces must agree to be one object.
         finish: argmax, or a cell-wise function as file.py:name.
+        flips: Take the mean over these mirrorings, such as y,x.
+        mask: valid skips nodata, and marks it in the result. Or a variable's name, or a file that is 0 where masked.
+        attr: KEY=VALUE for the result, such as units=K. Repeat it for several.
+        coord: NAME=A,B,C along an axis of the output, such as channel=water,forest. Repeat it for several.
         fill: For cells that no window reaches.
         dtype: Of the result.
         name: Of the result.
@@ -80,8 +97,18 @@ def predict(
         level: The level of a pyramid to read.
     """
     from tilewise.cli.loading import load_function, load_model
+    from tilewise.jobs.predict.archive import FIELD
+    from tilewise.storage.listing import is_many
 
-    windows = laid.over(shared.open(source, variable, level, many))
+    if len(paths) < 2:
+        raise ValueError("predict takes a source and an output, as in scene.tif map.tif.")
+    *sources, out = paths
+    one = len(sources) == 1 and not FIELD.search(out) and (many.stack or not is_many(sources[0]))
+    windows = laid.over(
+        shared.open(sources[0], variable, level, many)
+        if one
+        else shared.scenes(sources, variable, level, many)
+    )
     loaded, device = load_model(model, device)
     as_given = {
         "batch_size": batch_size,
@@ -98,6 +125,10 @@ def predict(
         "anchor": per_dimension("--anchor", anchor, str),
         "finish": load_function("--finish", finish) if finish and ":" in finish else finish,
         "fill": fill and word_or_number(fill),
+        "flips": flips and [word_or_number(dim.strip()) for dim in flips.split(",")],
+        "mask": mask_from(mask),
+        "attrs": values.pairs("--attr", attr, listed=False),
+        "coords": values.pairs("--coord", coord, listed=True),
         **display.keywords,
     }
     _report(out, shared.run(tw.predict, loaded, windows, out=out, device=device, **as_given, **parsed))

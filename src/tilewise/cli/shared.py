@@ -169,7 +169,12 @@ class Shared:
 
         files = list(paths) if many.stack else [file for text in paths for file in listed(text)]
         as_they_are = variable is None and not level and not self.storage and many == Many()
-        return files if as_they_are else [self.open(file, variable, level, many) for file in files]
+        if as_they_are:
+            return files
+        opened = [self.open(file, variable, level, many) for file in files]
+        for file, data in zip(files, opened, strict=True):
+            data.encoding["source"] = str(file)  # Outputs are named after it.
+        return opened
 
     def run(self, job: Any, *args: Any, **own: Any) -> Any:
         """The job's result, or None after printing its plan."""

@@ -73,3 +73,16 @@ def colormap(texts: list[str] | None) -> dict[int, tuple[int, ...]] | None:
                 f"--colormap {text!r} cannot be read. Write it as 1=#ff8000 or 1=255,128,0."
             ) from None
     return colours or None
+
+
+def pairs(flag: str, texts: list[str] | None, listed: bool) -> dict[str, Any] | None:
+    """Entries such as `units=K`, or if `listed` such as `lead=6,12,18`, which are numbers if all can be."""
+    found: dict[str, Any] = {}
+    for key, equals, value in (text.partition("=") for text in texts or ()):
+        if not equals or not key.strip():
+            raise ValueError(f"{flag} takes KEY=VALUE, not {key + equals + value!r}.")
+        words = [word.strip() for word in value.split(",")]
+        numbers = all(re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?", word) for word in words)
+        values = list(map(number, words)) if numbers else words
+        found[key.strip()] = values if listed else values[0] if numbers and len(words) == 1 else value
+    return found or None

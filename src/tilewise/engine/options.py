@@ -87,6 +87,12 @@ class Options:
     #: The folder that the user named; None for the default, and False for no copies.
     scratch: Location | Literal[False] | None = None
     progress: bool | None = None
+    #: For a job that is one task of another. It is told the units of each stage's progress.
+    report: Callable[[str, int], None] | None = None
+    #: Such a job holds a file of fewer bytes than this in memory, and writes it once.
+    in_memory_below: int | None = None
+    #: Without this, it returns the name or names to open a stored result by, and not the result.
+    reopens: bool = True
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], also: Sequence[str] = ()) -> "Options":

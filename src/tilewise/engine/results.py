@@ -64,7 +64,7 @@ class Result:
         self.stored = StoredArrays(self._group, options, request, out)
         self.output, largest = self.stored.output, self.stored.largest_shard
         self.sinks = {name: self._stored_sink(name) for name in group.arrays}
-        self.overhead = write_overhead(largest)
+        self.overhead = self.nbytes * 3 // 2 if self.stored.is_held else write_overhead(largest)
         self.at_end = 0 if self.stored.file_memory is None else 4 * largest + self.stored.file_memory
 
     def _stored_sink(self, name: Hashable) -> Sink:
@@ -119,7 +119,8 @@ class Result:
     def for_user(self) -> Any:
         if not isinstance(self.output, MemoryOutput):
             names = [str(name) for name in self._group.data]
-            return opening.open(self.output.location, names if self._several else names[0])
+            variable = names if self._several else names[0]
+            return opening.open(self.output.location, variable) if self.options.reopens else variable
         cells: dict[Hashable, Any] = {name: self.output.arrays[name] for name in self._group.data}
         if self._labelled:
             for name, array in self._group.data.items():

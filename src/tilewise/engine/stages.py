@@ -132,7 +132,8 @@ def _run(stage: Stage, fn: Any, options: Options, output: Output | MemoryOutput)
         options.executor.map, fn, stage.tasks, slots=stage.at_once(options)[1], ordered=stage.ordered
     )
     bar = progress_bar(options.progress, stage.name, stage.units, stage.unit, stage.done)
-    with bar, closing(values(report=bar.update, receive=receive)) as done:
+    report = bar.update if options.report is None else partial(options.report, stage.name)
+    with bar, closing(values(report=report, receive=receive)) as done:
         later = stage.collect(done) if stage.collect else None
         deque(done, maxlen=0)  # The tasks run only as their values are taken.
     if stage.fills:

@@ -24,8 +24,8 @@ from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup, descr
 from tilewise.storage.formats.zarr.layout import NESTED_KEYS, compressors
 from tilewise.storage.outputs.base import Request
 from tilewise.storage.outputs.file import FileOutput
-from tilewise.storage.outputs.zarr import ZarrOutput
-from tilewise.storage.sources.zarr import ZarrArray
+from tilewise.storage.outputs.held_file import Held, HeldFile
+from tilewise.storage.outputs.zarr import ZarrOutput, work_beside
 from tilewise.storage.stores.location import Location
 
 
@@ -56,12 +56,24 @@ class StoredArrays:
             file = FileRequest(
                 out.local or Path(), group, options.file_compression, chunks, bool(options.overviews)
             )
-            self.output, self.file_memory = FileOutput(out, request, form, file), form.MEMORY
+            nbytes = sum(array.nbytes for array in group.arrays.values())
+            held = (
+                options.in_memory_below is not None
+                and nbytes < options.in_memory_below
+                and not work_beside(out, "parts")
+            )
+            self.output, self.file_memory = (
+                (HeldFile if held else FileOutput)(out, request, form, file),
+                form.MEMORY,
+            )
             self.steps = geotiff.overview_steps(file) if options.overviews else []
+        self.group = self._image.group if self._image else group
+        if isinstance(self.output, HeldFile):
+            self.output.levels = {name: self._held(array) for name, array in group.arrays.items()}
+            return
         self._compression = options.compression
         if isinstance(self.output, FileOutput):
             self._compression = self.output.quick_compression(options.compression)
-        self.group = self._image.group if self._image else group
         self._layouts = {name: self._layout(name, array) for name, array in self.group.arrays.items()}
         self.describe(None)
         self._paths = {
@@ -69,6 +81,18 @@ class StoredArrays:
         }
         if isinstance(self.output, FileOutput):
             self.output.overviews = {name: paths[1:] for name, paths in self._paths.items()}
+
+    def _held(self, array: ResultArray) -> list[Held]:
+        sizes, levels = array.frame.sizes, []
+        for step in ({}, *self.steps):
+            sizes = {dim: ceil_div(n, step.get(dim, 1)) for dim, n in sizes.items()}
+            levels.append(Held(tuple(sizes.values()), array.dtype))
+        return levels
+
+    @property
+    def is_held(self) -> bool:
+        """Whether its cells are in memory until the end."""
+        return isinstance(self.output, HeldFile)
 
     def _as_image(self, out: Location) -> ResultImage | None:
         options = self._options
@@ -140,12 +164,16 @@ class StoredArrays:
             paths.append(f"{folder}/{number}")
         return paths
 
-    def levels(self, name: Hashable) -> list[ZarrArray]:
-        """The array, and then its coarser levels."""
+    def levels(self, name: Hashable) -> list[Any]:
+        """The array, and then its coarser levels. Each is a source and a sink."""
+        if isinstance(self.output, HeldFile):
+            return self.output.levels[name]
         return [self.output.sink(path) for path in self._paths[name]]
 
     @property
     def largest_shard(self) -> int:
+        if self.is_held:
+            return 0
         arrays = self.group.arrays
         return max(
             math.prod(shard or chunk) * arrays[n].dtype.itemsize

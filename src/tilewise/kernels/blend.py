@@ -27,6 +27,10 @@ def painter(operation: int) -> Any:
         totals: np.ndarray,
         keys: np.ndarray,
         ranks: np.ndarray,
+        weights: np.ndarray,
+        line: np.ndarray,
+        counts: np.ndarray,
+        at: np.ndarray,
     ) -> None:
         """`canvas`, `values` and `keys` are flat.
 
@@ -37,9 +41,7 @@ def painter(operation: int) -> Any:
         """
         last = len(layout) - 2
         repeat = layout[last, 2]
-        weights = np.empty_like(tapers)
-        line = np.empty(tapers.shape[1] * repeat, tapers.dtype)
-        counts, at = np.empty(last + 1, np.int64), np.zeros(last + 1, np.int64)
+
         for window in range(len(places)):
             target, source, key, axis = 0, window * layout[last + 1, 0], 0, 0
             for a in range(last + 1):
@@ -102,26 +104,49 @@ def painter(operation: int) -> Any:
     return paint
 
 
-@kernel
 def taper_totals(taper: np.ndarray, origins: np.ndarray, length: int) -> np.ndarray:
-    """The sum of the tapers of windows at `origins`, in their order, on cells 0 to `length`."""
-    totals = np.zeros(length, np.float64)
-    for origin in origins:
-        for cell in range(max(origin, 0), min(origin + len(taper), length)):
-            totals[cell] += taper[cell - origin]
-    return totals
+    """The sum of the tapers of windows at the rising `origins`, in their order, on cells 0 to `length`."""
+    totals = np.zeros(length + 2 * len(taper))
+    if len(origins) < len(taper):
+        for origin in origins.tolist():
+            totals[len(taper) + origin :][: len(taper)] += taper
+    else:
+        for offset in reversed(range(len(taper))):
+            totals[len(taper) + origins + offset] += taper[offset]
+    return totals[len(taper) : len(taper) + length]
+
+
+def scratch_for(layout: np.ndarray, tapers: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The last arguments of `paint`. A kernel that made them itself would take much longer to compile."""
+    line = np.empty(tapers.shape[1] * layout[-2, 2], tapers.dtype)
+    return (
+        np.empty_like(tapers),
+        line,
+        np.empty(len(layout) - 1, np.int64),
+        np.zeros(len(layout) - 1, np.int64),
+    )
 
 
 @kernel
-def argmax(scores: np.ndarray, classes: np.ndarray, spoiled: np.ndarray) -> None:
-    """Over the middle of three axes, the first on a tie. `spoiled` marks cells where a score is NaN."""
-    best = np.empty(min(scores.shape[2], 4096), scores.dtype)
-    for outer in range(scores.shape[0]):
-        for start in range(0, scores.shape[2], 4096):
-            found, bad = classes[outer, start : start + 4096], spoiled[outer, start : start + 4096]
-            for k in range(scores.shape[1]):
-                row = scores[outer, k, start : start + 4096]
-                for i in range(len(row)):
+def argmax(
+    scores: np.ndarray,
+    firsts: np.ndarray,
+    count: int,
+    stride: int,
+    best: np.ndarray,
+    classes: np.ndarray,
+    spoiled: np.ndarray,
+) -> None:
+    """Over `count` rows of the flat `scores`, `stride` apart, for each of `firsts`. A tie goes to the first.
+
+    `spoiled` marks cells where a score is NaN. `best` is room for a part of a row.
+    """
+    for outer in range(len(firsts)):
+        for start in range(0, classes.shape[1], len(best)):
+            found, bad = classes[outer, start : start + len(best)], spoiled[outer, start : start + len(best)]
+            for k in range(count):
+                row = scores[firsts[outer] + k * stride + start :]
+                for i in range(len(found)):
                     wins = k == 0 or row[i] > best[i]
                     best[i] = row[i] if wins else best[i]
                     found[i] = k if wins else found[i]

@@ -96,19 +96,23 @@ def _copy_line(target: int, source: int, count: int, step: int, size: int) -> No
 _ABREAST = 16
 
 
+def room_to_work(ndim: int) -> np.ndarray:
+    """A kernel that made its own arrays would take much longer to compile."""
+    return np.zeros((5, max(_ABREAST, ndim)), np.int64)
+
+
 @kernel
 def copy_pieces(
-    pieces: np.ndarray, slots: np.ndarray, blocks: np.ndarray, out: np.ndarray, size: int
+    pieces: np.ndarray, slots: np.ndarray, blocks: np.ndarray, out: np.ndarray, size: int, work: np.ndarray
 ) -> None:
     """Copy each piece from `blocks[slots[piece]]` into the batch `out`, in items of `size` bytes.
 
     A block is its address, then its strides. `out` is the address, the stride between windows, then a
     window's strides. Neighbouring pieces of one shape go line by line abreast, so that a row of windows reads
-    the source in long runs, and scattered windows wait for memory together.
+    the source in long runs, and scattered windows wait for memory together. `work` is from `room_to_work`.
     """
     ndim = blocks.shape[1] - 1
-    sources, targets = np.empty(_ABREAST, np.int64), np.empty(_ABREAST, np.int64)
-    counts, steps, at = np.empty(ndim, np.int64), np.empty(ndim, np.int64), np.zeros(ndim, np.int64)
+    sources, targets, counts, steps, at = work[0], work[1], work[2], work[3], work[4]
     p = 0
     while p < len(pieces):
         abreast = 0

@@ -79,3 +79,10 @@ def stream_bytes(target: np.ndarray, source: np.ndarray) -> None:
         target[i] = source[i]
     for i in range(head + _LANES * lane, len(source)):
         target[i] = source[i]
+
+
+def flat_view(array: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """All the memory that an array with rising strides spans, and its strides in cells."""
+    strides = [stride // array.itemsize for stride in array.strides]
+    span = 1 + sum((n - 1) * stride for n, stride in zip(array.shape, strides, strict=True))
+    return np.lib.stride_tricks.as_strided(array, (span,), (array.itemsize,)), strides

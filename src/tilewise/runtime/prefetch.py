@@ -24,6 +24,8 @@ DECODERS = PerProcess(lambda: ThreadPoolExecutor(cpu_count(), "tilewise-decode")
 # Threads are used again, each in one role: glibc would give every new one an arena, and keep its freed batches there.
 _IDLE: PerProcess[dict[str | None, list[ThreadPoolExecutor]]] = PerProcess(partial(defaultdict, list))
 
+_CORES = PerProcess(lambda: (cpu_count(), ThreadPoolExecutor(cpu_count(), "tilewise-kernel")))
+_LEAST_SHARE = 2**20
 _MOST_STARTED = 64
 _MOST_BYTES_AHEAD = 2**25
 
@@ -139,3 +141,21 @@ def side_by_side(fn: Callable[[Any], None], items: Sequence[Any]) -> None:
     finally:
         for future in running:
             future.cancel()
+
+
+def cores_for(nbytes: int) -> int:
+    """Among how many threads to share a kernel's work on so many bytes."""
+    if nbytes < 2 * _LEAST_SHARE or threading.current_thread().name.startswith("tilewise"):
+        return 1
+    return min(_CORES.get()[0], nbytes // _LEAST_SHARE)
+
+
+def all_at_once(calls: Sequence[Callable[[], Any]]) -> None:
+    """For kernels that share one piece of work. The caller's thread takes the first, and they wait behind no read."""
+    running = [_CORES.get()[1].submit(call) for call in calls[1:]]
+    try:
+        calls[0]()
+    finally:
+        wait(running)
+    for future in running:
+        future.result()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 
@@ -32,13 +33,22 @@ def run_task(fn: Callable[[Any], Any], task: Any, receipt: Receipt) -> Receipt:
 
 def advance(units: int = 0) -> None:
     """From inside a task: count progress, and stop here if the job has failed or was interrupted."""
-    if (receipt := _CURRENT.get()) is None:
+    _advance(_CURRENT.get(), units)
+
+
+def _advance(receipt: Receipt | None, units: int) -> None:
+    if receipt is None:
         return
     if receipt.cancelled is not None and receipt.cancelled():
         raise CancelledError
     receipt.units += units
     if receipt.report is not None and units:
         receipt.report(units)
+
+
+def reporter() -> Callable[[int], None]:
+    """From inside a task: its `advance`, for a job that it runs, whose own tasks have other receipts."""
+    return partial(_advance, _CURRENT.get())
 
 
 def units_done() -> int:

@@ -21,15 +21,18 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.futures: list[Any] = []
+        self.needs_gpu = False
 
     def reducer_override(self, part: Any) -> Any:
         if is_instance(part, "distributed", "Future"):
             self.futures.append(part)
+        if type(part).__module__.startswith("tilewise.models") and getattr(part, "needs_gpu", False):
+            self.needs_gpu = True
         return super().reducer_override(part)
 
 
-def pack(value: Any, what: str) -> tuple[bytes, list[Any]]:
-    """The pickle of `value`, and the Dask futures in it."""
+def pack(value: Any, what: str) -> tuple[bytes, list[Any], bool]:
+    """The pickle of `value`, the Dask futures in it, and whether it has a model that needs a GPU."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:
@@ -39,7 +42,7 @@ def pack(value: Any, what: str) -> tuple[bytes, list[Any]]:
             f"{what} cannot be pickled for other processes: {error}. Open files, locks and connections "
             'inside the function, or use executor="threads".'
         ) from error
-    return file.getvalue(), pickler.futures
+    return file.getvalue(), pickler.futures, pickler.needs_gpu
 
 
 class WorkerTraceback(Exception):

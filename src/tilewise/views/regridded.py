@@ -10,6 +10,7 @@ import numpy as np
 from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, grow, relative, whole
 from tilewise.geometry.taps import BY_AREA, Stretch, Taps
 from tilewise.kernels import resample as kernels
+from tilewise.kernels.memory import flat_view
 from tilewise.runtime.prefetch import side_by_side
 from tilewise.storage.variables import Variable
 from tilewise.views.base import View, nodata_for_gaps, read_valid, sources_of, store
@@ -182,16 +183,9 @@ def _picked(values: np.ndarray, nearest: Mapping[int, Taps]) -> np.ndarray:
     return values
 
 
-def _flat(array: np.ndarray) -> tuple[np.ndarray, list[int]]:
-    """All the memory that an array with rising strides spans, and its strides in cells."""
-    strides = [stride // array.itemsize for stride in array.strides]
-    span = 1 + sum((n - 1) * stride for n, stride in zip(array.shape, strides, strict=True))
-    return np.lib.stride_tricks.as_strided(array, (span,), (array.itemsize,)), strides
-
-
 def _weigh(values: np.ndarray, taps: Mapping[int, Taps], out: np.ndarray) -> bool:
     """Both have their last axis side by side in memory. Returns whether any new cell is NaN."""
-    (old, old_strides), (new, new_strides), last = _flat(values), _flat(out), out.ndim - 1
+    (old, old_strides), (new, new_strides), last = flat_view(values), flat_view(out), out.ndim - 1
     along = taps.get(last) or Taps.same(out.shape[last])
     starts = sum(
         np.ix_(*(np.arange(n) * stride for n, stride in zip(out.shape[:last], new_strides, strict=False)))

@@ -23,6 +23,7 @@ from skimage import measure
 import tilewise as tw
 from tilewise.cli import main
 from tilewise.jobs.objects import joining
+from tilewise.models.files import FileModel
 from tilewise.runtime.executors import choose_executor
 from tilewise.storage.stores.location import Location
 
@@ -141,6 +142,24 @@ def test_objects(executor, tmp_path, monkeypatch, stored):
     )
     assert tw.objects(truth, executor=executor)["cells"].tolist() == np.bincount(truth.ravel())[1:].tolist()
     assert len(tw.detect(lambda b: [{"boxes": [[8, 8, 9, 9]]}] * len(b), w, executor=executor)) == len(w)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_many_scenes(executor, tmp_path, count):
+    scenes = [placed(CELLS[9 * i :]) for i in range(count)]
+    for out in (None, tmp_path / "{index}.tif"):
+        found = tw.predict(
+            np.sqrt, tw.windows(scenes, 24), blend="max", flips="x", mask="valid", executor=executor, out=out
+        )
+        for result, scene in zip(found, scenes, strict=True):
+            np.testing.assert_array_equal(result.squeeze(), np.sqrt(scene))
+
+
+def test_ray_asks_for_a_gpu_for_a_model_on_one(executor, tmp_path):
+    if executor != "ray":
+        pytest.skip("only Ray is told of GPUs")
+    with pytest.raises(ValueError, match="the Ray cluster has none"):
+        choose_executor("ray", None).prepare(FileModel(tmp_path / "a.onnx", "cuda"))
 
 
 def test_results_in_memory(executor):

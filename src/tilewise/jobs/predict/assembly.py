@@ -1,12 +1,16 @@
 """All of a model's outputs, from their first batch to the result's arrays."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
+from tilewise.coords import meaning
+from tilewise.coords.bands import as_words
+from tilewise.coords.frame import Frame
 from tilewise.geometry.boxes import Box, Shape, box_shape, relative, whole, with_axis
 from tilewise.jobs.predict.canvas import Blend, Canvas
 from tilewise.jobs.predict.finishing import Finisher
@@ -46,6 +50,44 @@ def require_signature(outputs: Outputs, n: int, first: Signature) -> None:
         )
 
 
+def _coordinate(name: Hashable, given: Any, sizes: Mapping[Hashable, int]) -> xr.Variable:
+    """From values along the dimension `name`, one value, or `(dimension, values)`, as xarray takes them."""
+    coord = (
+        xr.as_variable(given, name, auto_convert=False)
+        if isinstance(given, tuple | xr.DataArray) and not _is_listed(given)
+        else None
+    )
+    if coord is None:
+        values = np.asarray(given)
+        coord = xr.Variable([name] if values.ndim else [], values)
+    if any(dim in sizes and n != sizes[dim] for dim, n in coord.sizes.items()):
+        raise ValueError(
+            f"coords[{name!r}] has the sizes {dict(coord.sizes)}, but the result has {dict(sizes)}."
+        )
+    return coord
+
+
+def _is_listed(given: Any) -> bool:
+    return isinstance(given, tuple) and (len(given) < 2 or not np.ndim(given[1]))
+
+
+def with_coordinates(frame: Frame, given: Mapping[Any, Any]) -> Frame:
+    """With those of the user's coordinates whose dimensions it has."""
+    coords = {name: _coordinate(name, value, frame.sizes) for name, value in given.items()}
+    return replace(
+        frame, coords=frame.coords | {n: v for n, v in coords.items() if set(v.dims) <= set(frame.dims)}
+    )
+
+
+def require_known_coordinates(settings: Settings, dims: Sequence[Hashable]) -> None:
+    for name, given in (settings.coords or {}).items():
+        if not set(own := _coordinate(name, given, {}).dims) <= set(dims):
+            raise ValueError(
+                f"coords[{name!r}] lies along {list(own)}, but the result has {list(dict.fromkeys(dims))}. "
+                "Name the model's axes with dims=."
+            )
+
+
 @dataclass(frozen=True)
 class StitchedOutput:
     """One output, and all that turns it into an array of the result."""
@@ -54,6 +96,9 @@ class StitchedOutput:
     geometry: OutputGeometry
     blend: Blend
     finisher: Finisher
+    attrs: dict[Any, Any]
+    #: As the user gave them, for all outputs.
+    coords: Mapping[Any, Any]
 
     def array(self) -> ResultArray:
         geometry, sizes = self.geometry, self.finisher.sizes
@@ -64,7 +109,16 @@ class StitchedOutput:
             column = along.column if along else None
             stepped = column is not None and geometry.placement.size[column] == 1
             groups[0 if along is None else 2 if stepped else 1].append(axis)
-        return ResultArray(geometry.frame(sizes), self.finisher.dtype, {}, self.finisher.nodata, groups)
+        classes, attrs = self.finisher.classes, dict(self.attrs)
+        if classes in self.coords:  # They name the values now.
+            names = as_words(
+                _coordinate(
+                    classes, self.coords[classes], dict(zip(geometry.dims, geometry.shape, strict=True))
+                ).values
+            )
+            attrs.setdefault(meaning.NAMES, meaning.as_text(dict(enumerate(names))))
+        frame = with_coordinates(geometry.frame(sizes), self.coords)
+        return ResultArray(frame, self.finisher.dtype, attrs, self.finisher.nodata, groups)
 
     def comparable(self) -> dict[str, Any]:
         finish = self.geometry.choices.finish
@@ -140,5 +194,9 @@ def stitched_outputs(
         geometry = OutputGeometry(key, shape, dtype, settings, settings.choices(key, keys))
         blend = Blend(geometry, settings.dtype)
         finisher = Finisher(geometry, blend.canvas_dtype, settings, None if sample is None else sample[key])
-        stitched.append(StitchedOutput(settings.result_name(key), geometry, blend, finisher))
+        described = settings.attrs_of(key, keys), settings.coords or {}
+        stitched.append(StitchedOutput(settings.result_name(key), geometry, blend, finisher, *described))
+    require_known_coordinates(
+        settings, [dim for p in stitched for dim in (*p.geometry.dims, *p.finisher.sizes)]
+    )
     return stitched

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from tilewise.geometry.boxes import Box, Shape, box_shape, with_axis
 from tilewise.jobs.predict.geometry import OutputGeometry
 from tilewise.kernels import blend
+from tilewise.runtime.prefetch import all_at_once, cores_for
 
 #: Blocks of about this many bytes stay in the processor's cache between steps.
 PIECE = 2**21
@@ -208,8 +211,52 @@ class Canvas:
             # Copies go as unsigned integers, so that one kernel serves each width.
             if layer.operation in (blend.COPY, blend.NEAREST) and cells.itemsize <= 8:
                 cells, values = cells.view(f"u{cells.itemsize}"), values.view(f"u{cells.itemsize}")
-            paint = blend.painter(layer.operation)
-            paint(cells, values, places, layer.layout, layer.tapers, self._totals, keys, ranks)
+            paint, constants = (
+                blend.painter(layer.operation),
+                (layer.layout, layer.tapers, self._totals, keys, ranks),
+            )
+            shares = self._shared(places, cores_for(tiles.nbytes))
+            all_at_once(
+                [
+                    partial(paint, cells, values, own, *constants, *blend.scratch_for(*constants[:2]))
+                    for own in shares
+                ]
+            )
+
+    def _shared(self, places: np.ndarray, cores: int) -> list[np.ndarray]:
+        """`places`, cut into parts on different cells. A cell still gets its windows in order, so no bit changes."""
+        if cores == 1:
+            return [places]
+        # Classes come first, and have equal work. They share the keys of "nearest", which two threads must not.
+        usable = [
+            a for a in range(self._painted) if self._stitched_axes[a] or self._how.operation != blend.NEAREST
+        ]
+        lengths = {axis: int(places[:, axis, 2].max() - places[:, axis, 1].min()) for axis in usable}
+        axis = next(
+            (a for a in usable if lengths[a] % cores == 0 or lengths[a] >= 4 * cores),
+            max(usable, key=lengths.__getitem__),
+        )
+        starts, stops = places[:, axis, 1], places[:, axis, 2]
+        ends = np.sort(np.concatenate([starts, stops]))
+        work = np.append(
+            0,
+            np.cumsum(
+                np.diff(ends)
+                * (
+                    np.searchsorted(np.sort(starts), ends, "right")
+                    - np.searchsorted(np.sort(stops), ends, "right")
+                )[:-1]
+            ),
+        )
+        edges = [
+            ends[0],
+            *np.interp(np.arange(1, cores) * work[-1] / cores, work, ends).astype(int),
+            ends[-1],
+        ]
+        shares = [places.copy() for _ in range(cores)]
+        for share, (low, high) in zip(shares, pairwise(edges), strict=True):
+            share[:, axis, 1], share[:, axis, 2] = np.maximum(starts, low), np.minimum(stops, high)
+        return shares
 
     def _rows(self, start: int, stop: int) -> tuple[slice, ...]:
         return (*[slice(None)] * self._axis, slice(start, stop))
@@ -221,13 +268,26 @@ class Canvas:
             self._emit_rows(done)
             self._top += done
             for layer in self._layers:
-                kept = self._height - done
-                for start in range(0, kept, done):  # In steps that do not overlap, or NumPy would copy twice.
-                    stop = min(start + done, kept)
-                    layer.cells[self._rows(start, stop)] = layer.cells[self._rows(start + done, stop + done)]
-                layer.cells[self._rows(kept, self._height)] = layer.blank
+                whole = (
+                    self._axis == 0 or (cores := min(cores_for(layer.cells.nbytes), len(layer.cells))) == 1
+                )
+                parts = [layer.cells] if whole else np.array_split(layer.cells, cores)
+                all_at_once([partial(self._move_up, cells, done, layer.blank) for cells in parts])
                 bottom = min(self._top + self._height, self._box[self._axis].stop)
                 layer.layout[self._axis, :2] = self._top, bottom
+
+    def _move_up(self, cells: np.ndarray, done: int, blank: object) -> None:
+        kept = self._height - done
+        # Each class apart, and in steps that do not overlap, or NumPy would copy twice.
+        each = (
+            cells.shape[: self._axis] if cells.nbytes > PIECE * math.prod(cells.shape[: self._axis]) else ()
+        )
+        for at in np.ndindex(*each):
+            own = np.moveaxis(cells[at], self._axis - len(each), 0)
+            for start in range(0, kept, done):
+                stop = min(start + done, kept)
+                own[start:stop] = own[start + done : stop + done]
+            own[kept:] = blank
 
     def close(self) -> None:
         """Emit the rest."""

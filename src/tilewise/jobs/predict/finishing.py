@@ -2,20 +2,24 @@
 
 import math
 from collections.abc import Hashable
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from tilewise.coords.windowed import WINDOW
-from tilewise.geometry.boxes import Box
+from tilewise.geometry.boxes import Box, relative, with_axis
 from tilewise.jobs.predict.axes import name_new_axes
 from tilewise.jobs.predict.geometry import OutputGeometry
 from tilewise.jobs.predict.settings import Settings, is_supported
 from tilewise.jobs.windows.cutter import Cutter
 from tilewise.jobs.windows.masks import Mask
 from tilewise.kernels import blend
+from tilewise.kernels.memory import flat_view
 from tilewise.models.runner import returned_array
 from tilewise.runtime.checks import fitting_value
+from tilewise.runtime.prefetch import all_at_once, cores_for
 from tilewise.storage.sources.lazy import read_picks
 
 
@@ -25,24 +29,31 @@ class Finisher:
     Attributes:
         sizes: The result's dimensions.
         nodata: The fill, if it is to be declared.
+        classes: The dimension that "argmax" is over.
     """
+
+    classes: Hashable = None
 
     def __init__(
         self, geometry: OutputGeometry, blended: np.dtype, settings: Settings, sample: np.ndarray | None
     ) -> None:
         self._geometry, self._finish = geometry, geometry.choices.finish
         self.sizes = dict(zip(geometry.dims, geometry.shape, strict=True))
-        dtype = geometry.dtype
+        dtype, marks_gaps = geometry.dtype, settings.masks_invalid and settings.fill is None
         if isinstance(self._finish, str):
-            self._classes = self._class_dimension()
-            dtype = self._class_type = np.min_scalar_type(self.sizes.pop(self._classes) - 1)
+            self.classes = self._class_dimension()
+            dtype = self._class_type = np.min_scalar_type(self.sizes.pop(self.classes) - 1 + marks_gaps)
         elif self._finish is not None:
             self.sizes, dtype = self._try_finish(blended, sample)
             dtype = geometry.dtype if dtype == blended and geometry.dtype.kind == "f" else dtype
         self.dtype = settings.dtype or dtype
         default = np.nan if self.dtype.kind in "fc" else 0
+        if marks_gaps := marks_gaps and self.dtype.kind in "iu":
+            default = np.iinfo(self.dtype).max
         self.fill = fitting_value("fill", default if settings.fill is None else settings.fill, self.dtype)
-        self.nodata = None if settings.fill is None and self.dtype.kind != "f" else self.fill.item()
+        self.nodata = (
+            None if settings.fill is None and self.dtype.kind != "f" and not marks_gaps else self.fill.item()
+        )
         self._mask = settings.mask
         if self._mask is not None:
             # A raster's one band, say, does not keep its mask from serving a result without bands.
@@ -130,6 +141,28 @@ class Finisher:
 
         `gaps` are true where no window reaches, with an axis for each of the output's.
         """
+        dims, stitched = self._geometry.dims, self._geometry.stitched_axes
+        axis = next((a for a, dim in enumerate(dims) if dim in stitched and block.shape[a] > 1), None)
+        # The user's function is called from one thread, and a block that is the result needs next to nothing.
+        if callable(self._finish) or block is into or axis is None or (cores := cores_for(block.nbytes)) == 1:
+            return self._finish_part(block, box, gaps, into)
+        edges, calls = np.unique(np.linspace(0, block.shape[axis], cores + 1).astype(int)).tolist(), []
+        for start, stop in pairwise(edges):
+            part = with_axis(box, axis, box[axis].start + start, box[axis].start + stop)
+            rows = (*[slice(None)] * axis, slice(start, stop))
+            own_gaps = [gap if gap.shape[axis] == 1 else gap[rows] for gap in gaps]
+            calls.append(
+                partial(
+                    self._finish_part,
+                    block[rows],
+                    part,
+                    own_gaps,
+                    into[relative(self.box(part), self.box(box))],
+                )
+            )
+        all_at_once(calls)
+
+    def _finish_part(self, block: np.ndarray, box: Box, gaps: list[np.ndarray], into: np.ndarray) -> None:
         missing = [self._as_result(gap) for gap in gaps]
         if isinstance(self._finish, str):
             block, spoiled = self._argmax(block)
@@ -158,14 +191,16 @@ class Finisher:
         return cells[tuple(slice(None) if dim in stitched_axes else None for dim in self.sizes)]
 
     def _argmax(self, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        axis = self._geometry.dims.index(self._classes)
+        axis = self._geometry.dims.index(self.classes)
         before, after = block.shape[:axis], block.shape[axis + 1 :]
         if not after:
             return block.argmax(axis).astype(self._class_type), (block != block).any(axis)
-        scores = np.ascontiguousarray(block, np.float32 if block.dtype == np.float16 else block.dtype)
+        scores = block.astype(np.float32) if block.dtype == np.float16 else block
         scores = scores.reshape(math.prod(before), block.shape[axis], -1)
+        flat, strides = flat_view(scores if scores.strides[2] == scores.itemsize else scores.copy())
         classes, spoiled = np.empty(scores.shape[::2], self._class_type), np.empty(scores.shape[::2], bool)
-        blend.argmax(scores, classes, spoiled)
+        firsts, best = np.arange(len(scores)) * strides[0], np.empty(4096, scores.dtype)
+        blend.argmax(flat, firsts, block.shape[axis], strides[1], best, classes, spoiled)
         return classes.reshape(before + after), spoiled.reshape(before + after)
 
     def _rounded(self, block: np.ndarray, missing: list[np.ndarray]) -> np.ndarray:

@@ -80,7 +80,8 @@ class OutputGeometry:
         self.title = "The model's output" + ("" if key is None else f" {key!r}")
         if not is_supported(dtype):
             raise TypeError(f"{self.title} has dtype {dtype}. It must hold booleans or numbers. {RAGGED}")
-        names = self._name_axes(settings)
+        #: Of the axes of a window's output.
+        self.names = names = self._name_axes(settings)
         self._crop = tuple(self._core(dim, n) for dim, n in zip(names, shape, strict=True))
         sizes = {dim: crop.stop - crop.start for dim, crop in zip(names, self._crop, strict=True)}
         has = [dim for dim in placement.dims if dim in sizes and dim not in settings.anchor]

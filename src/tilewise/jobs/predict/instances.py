@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,12 @@ from tilewise.engine.stages import Stage, peak_memory
 from tilewise.geometry.boxes import Tiling, ceil_div, whole
 from tilewise.jobs.downsample.overviews import overview_stages
 from tilewise.jobs.objects.joining import choose_tile, ids_array, joining_stages, widening
-from tilewise.jobs.predict.assembly import Signature, require_signature
+from tilewise.jobs.predict.assembly import (
+    Signature,
+    require_known_coordinates,
+    require_signature,
+    with_coordinates,
+)
 from tilewise.jobs.predict.geometry import OutputGeometry
 from tilewise.jobs.predict.pieces import Instances, Pack, Packs, SharedNodes, joined, packed
 from tilewise.jobs.predict.planning import first_outputs
@@ -49,6 +54,7 @@ def instances_job(
     probe = direct_reader(source, n, max(options.budget // 2, n * source.window + source.least))
     first, signature = first_outputs(model, windows, probe, n, earlier.get("model output"))
     geometry = _geometry(signature, settings)
+    require_known_coordinates(settings, geometry.dims)
     seen, name = math.prod(geometry.seen), settings.result_name(geometry.key)
     size = earlier.get("windows in a pack") or n * max(min(_PACK_CELLS, options.budget // 64) // seen // n, 1)
     compared = (
@@ -67,6 +73,8 @@ def instances_job(
         array = ids_array(
             geometry.frame(dict(zip(geometry.dims, geometry.shape, strict=True))), settings.dtype or dtype
         )
+        attrs = array.attrs | settings.attrs_of(geometry.key, [geometry.key])
+        array = replace(array, frame=with_coordinates(array.frame, settings.coords or {}), attrs=attrs)
         request = options.request("predict", compared, data.frame, locations_of(sources))
         result, copies = (
             Result(ResultGroup({name: array}, {}), options, request, labelled=data.labelled, several=False),
@@ -108,7 +116,7 @@ def instances_job(
         settle_budget(
             options.memory, max(int((fixed + each * math.prod(sink.shard)) * 4 / 3) + 1, result.at_end)
         )
-        tile = choose_tile(geometry.shape, sink.shard, geometry.tile, each, fixed, options)
+        tile = choose_tile(geometry.shape, sink.shard, (1,) * len(sink.shard), each, fixed, options)
         tasks, need = (
             Tiling(whole(geometry.shape), tile),
             fixed + int(each * math.prod(map(min, tile, geometry.shape))),
@@ -149,7 +157,7 @@ def instances_job(
             return Plan("predict", total, None, result.nbytes, max(peak, result.at_end), rows)
 
         def run_all() -> Any:
-            with nullcontext() if remote else model.runner.ready():
+            with nullcontext() if remote else model.ready():
                 return result.run(stages, copies.scratch)
 
         return Job(plan, run_all), result

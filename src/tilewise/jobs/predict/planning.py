@@ -30,11 +30,12 @@ from tilewise.jobs.predict.sparse import leave_out_empty_shards
 from tilewise.jobs.predict.worker import Worker
 from tilewise.jobs.windows.api import Windows
 from tilewise.jobs.windows.decodes import covered_share, first_share, worst
-from tilewise.jobs.windows.feeding import LEAST_THREADED_BATCH, Feeder, Model, blaming
+from tilewise.jobs.windows.feeding import LEAST_THREADED_BATCH, Feeder, First, Model, blaming
 from tilewise.jobs.windows.footprint import Footprint
+from tilewise.jobs.windows.masks import Mask
+from tilewise.jobs.windows.named_masks import Somewhere
 from tilewise.jobs.windows.reader import WindowReader
 from tilewise.jobs.windows.routes import as_if_copied, copyable, direct_reader, heavy, rerouted
-from tilewise.models.runner import Outputs
 from tilewise.runtime.budget import require_fits
 from tilewise.storage.formats.known import file_format
 from tilewise.storage.formats.rasters import geotiff
@@ -50,18 +51,37 @@ _LEAST_SHARD_FOR_CHUNKS = 2**20
 
 class Prediction:
     def __init__(
-        self, model: Model, windows: Windows, batch_size: int, settings: Settings, options: Options
+        self,
+        model: Model,
+        windows: Windows,
+        batch_size: int,
+        settings: Settings,
+        options: Options,
+        known: Any = None,
     ) -> None:
+        """`known` is the signature of the model's outputs, if another scene has shown it."""
         self._model, self._windows, self._batch_size = model, windows, batch_size
         self._settings, self._options = settings, options
         self._mask_cache, self._mask_bytes = BlockCache(0), 0
-        if (mask := settings.mask) and can_copy(mask.source):
+        self._source, self._cache = Footprint(windows._input, windows._placement), BlockCache(0)
+        if (mask := settings.mask) and isinstance(mask.source, Somewhere):
+            blocks = {
+                self._source.variables[name].source: block for name, block in self._source.blocks.items()
+            }
+            local = options.executor.shares_memory
+            settings.mask = replace(
+                mask, source=mask.source.through(self._cache if local else self._mask_cache, blocks)
+            )
+            self._mask_bytes = 0 if local else self._source.lazy_bytes
+        elif mask and can_copy(mask.source):
             settings.mask = replace(mask, source=Cached(mask.source, self._mask_cache))
             self._mask_bytes = math.prod(mask.source.shape) + mask.source.overhead * mask.source.chunk_bytes
-        self._source = Footprint(windows._input, windows._placement)
+        self._needed = settings.mask if settings.masks_invalid else None
         self._batch = batch_size * self._source.window
         require_fits(self._batch, f"A batch of {batch_size} windows", "Use a smaller batch_size.")
-        self._recorded = (earlier_settings(options) or {}).get("model output")
+        self._recorded = (earlier_settings(options) or {}).get("model output") or known
+        #: Of the model's outputs, once planning has seen them.
+        self.signature = self._recorded
 
     def job(self) -> Job:
         copies = Copies(self._options)
@@ -105,13 +125,19 @@ class Prediction:
         # A budget that is too small is refused below, once the output's size tells the least that works.
         memory = max(options.budget // 2, self._batch + probed.least)
         probe = direct_reader(probed, self._batch_size, memory, windows._placement)
-        first, signature = first_outputs(model, windows, probe, self._batch_size, self._recorded)
-        stitched = stitched_outputs(self._settings, signature, first)
+        self._cache.resize(probe.cache.memory)
+        self._mask_cache.resize(probe.cache.memory // 2)
+        probe = WindowReader(probed, self._cache, probe.ahead, windows._placement)
+        first, signature = first_outputs(
+            model, windows, probe, self._batch_size, self._recorded, self._needed
+        )
+        self.signature = signature
+        stitched = stitched_outputs(self._settings, signature, first and first[1])
         to_geotiff = options.out is not None and file_format(options.out) is geotiff
         for output in stitched:
             output.geometry.check_spacing(to_geotiff)
             if first is not None and len(windows) > 1:
-                warn_of_instances(output.geometry, first[output.geometry.key])
+                warn_of_instances(output.geometry, first[1][output.geometry.key])
         result, scheduler, budget = options.fitting(partial(self._arrange, stitched, signature))
         too_large = heavy(source, options) if scheduler.least(source) > budget else []
         plan = scheduler.schedule(source, budget)
@@ -139,12 +165,12 @@ class Prediction:
             model,
             WindowReader(source, probe.cache, plan.ahead, windows._placement),
             partial(require_signature, first=signature),
-            first=first if len(windows) else None,
+            first=first,
             batch_size=self._batch_size,
             threaded=not remote and options.executor.workers > 1 and self._batch >= LEAST_THREADED_BATCH,
             remote=remote,
         )
-        worker = Worker(feeder, stitched, result.sinks)
+        worker = Worker(feeder, stitched, result.sinks, self._needed)
         computed = len(windows) if plan.merged else sum(grid.computed() for grid in plan.groups)
         stage = Stage(
             "predict", plan.tasks(), worker, plan.count, computed, "windows", plan.memory, serial=not remote
@@ -153,7 +179,7 @@ class Prediction:
         stages = [*copies.stages, *own]
 
         def run() -> Any:
-            with nullcontext() if remote else model.runner.ready():
+            with nullcontext() if remote else model.ready():
                 return result.run(own) if first_from else result.run(stages, copies.scratch)
 
         def describe() -> Plan:
@@ -185,7 +211,7 @@ class Prediction:
     ) -> tuple[Result, Scheduler, int]:
         """The result with the default shards of `options`, what cuts it into tasks, and the budget."""
         data, settings, remote = self._windows._input, self._settings, not options.executor.shares_memory
-        compared = data.geometry() | {"model output": signature}
+        compared = data.geometry() | {"model output": signature} | self._model.settings()
         compared |= self._windows._placement.settings() | _comparable(settings, stitched)
         sources = data.sources + ([settings.mask.source] if settings.mask else [])
         request = options.request("predict", compared, data.frame, locations_of(sources))
@@ -198,29 +224,35 @@ class Prediction:
         outputs = self._batch_size * sum(math.prod(shape) * kind.itemsize for _, shape, kind in signature)
         # Batches being cut, in use and prepared; outputs from planning, in use, and being converted.
         held = 3 * self._batch + (3 + self._model.runner.ahead + remote) * outputs + min(PIECE, 8 * outputs)
+        held += self._model.spare * (self._batch + outputs)
         scheduler = Scheduler(stitched, result, self._batch_size, held, self._mask_bytes, only)
         return result, scheduler, scheduler.budget(as_if_copied(self._source, heavy(self._source, options)))
 
 
 def first_outputs(
-    model: Model, windows: Windows, reader: WindowReader, n: int, recorded: Any
-) -> tuple[Outputs | None, Signature]:
+    model: Model, windows: Windows, reader: WindowReader, n: int, recorded: Any, needed: Mask | None = None
+) -> tuple[First | None, Signature]:
     """The first batch's outputs, which show the result's shape. With no windows, one of zeros does.
 
     A run that is resumed has `recorded` their signature, and needs none.
     """
     if recorded:
         return None, [(key, tuple(shape), np.dtype(kind)) for key, shape, kind in recorded]
-    placement = windows._placement
-    if len(windows):
-        batch = reader.start(range(n)).finish()
+    placement, index = windows._placement, np.arange(min(n, len(windows)) if needed is None else 0)
+    for first in range(0, len(windows) if needed else 0, n):
+        assert needed is not None
+        some = np.arange(first, min(first + n, len(windows)))
+        if len(index := np.append(index, some[needed.has_any(placement, some)])[:n]) == n:
+            break
+    if len(index):
+        batch = reader.start(index if needed else range(n)).finish()
     else:
         somewhere = replace(placement, kept=None, scattered=np.zeros((1, len(placement.dims)), np.int64))
         batch = Batch(reader.zeros(), range(1), somewhere)
-    with model.runner.ready():
+    with model.ready():
         outputs = {key: values.copy() for key, values in model.start(batch)().items()}
     with blaming("the model", batch._placement, batch.index):
-        return outputs, signature_of(outputs, len(batch))
+        return (index, outputs), signature_of(outputs, len(batch))
 
 
 def _comparable(settings: Settings, stitched: list[StitchedOutput]) -> dict[str, Any]:

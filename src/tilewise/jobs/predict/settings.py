@@ -7,12 +7,15 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
+from tilewise.coords.frame import NODATA_KEYS
+from tilewise.coords.meaning import decoded_attrs
 from tilewise.engine.arguments import per_windowed
 from tilewise.geometry.boxes import ceil_div
 from tilewise.jobs.windows.api import Windows
 from tilewise.jobs.windows.masks import Mask, take_mask
-from tilewise.jobs.windows.named_masks import by_name
+from tilewise.jobs.windows.named_masks import VALID, by_name
 from tilewise.jobs.windows.placement import Placement
 from tilewise.models.arrays import leaves
 from tilewise.runtime.checks import fitting_value, one_of
@@ -46,6 +49,10 @@ class Settings:
     fill: Any
     dtype: Any
     name: str
+    attrs: Any = None
+    coords: Any = None
+    #: Whether the mask was asked for as "valid".
+    masks_invalid: bool = False
 
     def __post_init__(self) -> None:
         placement, anchor, dtype, fill, name = self.placement, self.anchor, self.dtype, self.fill, self.name
@@ -75,6 +82,11 @@ class Settings:
             raise TypeError(f"fill must be a number, not {fill!r}.")
         if fill is not None and self.dtype is not None:
             fitting_value("fill", fill, self.dtype)
+        for keyword, given in {"attrs": self.attrs, "coords": self.coords}.items():
+            if not isinstance(given, Mapping | None):
+                raise TypeError(f"{keyword} must be a dict, not a {type(given).__name__}.")
+        if reserved := [key for key in self.attrs or () if key in NODATA_KEYS]:
+            raise ValueError(f"attrs cannot set {reserved[0]!r}. Pass fill=, which is recorded as nodata.")
         factors = [_fraction(factor) for factor in leaves(self.scale, _has_entries)]
         if isinstance(self.scale, numbers.Real):
             self._scale(self.scale)
@@ -88,6 +100,13 @@ class Settings:
             scaled = {ceil_div(axis.length * f.numerator, f.denominator) for f in factors}
             windowed[dim] = {axis.length, axis.count, *scaled}
         return take_mask("mask", mask, self.placement.frame, windowed, lengths)
+
+    def attrs_of(self, key: Any, keys: Sequence[Any]) -> dict[Any, Any]:
+        """A dict of dicts whose keys are the model's outputs is by output."""
+        attrs, names = self.attrs or {}, {*keys, *map(self.result_name, keys)}
+        if key is not None and all(name in names and isinstance(own, Mapping) for name, own in attrs.items()):
+            attrs = attrs.get(key, attrs.get(self.result_name(key), {}))
+        return decoded_attrs(xr.Variable((), 0, attrs))
 
     def result_name(self, key: Any) -> Hashable:
         return self.name if key is None else f"{self.name}_{key}" if isinstance(key, int) else key
@@ -143,6 +162,14 @@ def mask_by_name(mask: Any, windows: Windows) -> Any:
     """For the name of a member, or "valid", a lazy boolean array."""
     placement = windows._placement
     return by_name(mask, windows._input, [*placement.dims, *placement.frame.spatial], placement.nested)
+
+
+def asks_for_valid(mask: Any, windows: Windows) -> bool:
+    return (
+        isinstance(mask, str)
+        and mask == VALID
+        and not (windows._input.several and VALID in windows._input.variables)
+    )
 
 
 def require_whole(dim: Hashable, part: str, values: np.ndarray, factor: Fraction) -> None:

@@ -18,7 +18,12 @@ _FEWEST_SHARDS = 16
 def leave_out_empty_shards(stitched: Sequence[StitchedOutput], result: Result) -> list[list[int]] | None:
     """The positions of the one-shard tasks that are still to run, or None if the result is to be written whole."""
     placement = stitched[0].geometry.placement
-    if placement.full or result.options.out is None or any(output.geometry.per_point for output in stitched):
+    if (
+        placement.full
+        or result.stored is None
+        or result.stored.is_held
+        or any(output.geometry.per_point for output in stitched)
+    ):
         return None
     ones = (1,) * len(placement.dims)
     grid = TaskGrid(stitched, result.sinks, ones)

@@ -9,7 +9,7 @@ from tilewise.engine.results import Result
 from tilewise.geometry.boxes import whole
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.predict.assembly import require_signature, signature_of, stitched_outputs
-from tilewise.jobs.predict.settings import Settings, mask_by_name
+from tilewise.jobs.predict.settings import Settings, asks_for_valid, mask_by_name
 from tilewise.jobs.windows.api import Windows, require_windows
 from tilewise.models.runner import Outputs, as_outputs
 from tilewise.runtime.budget import require_fits
@@ -37,15 +37,30 @@ class Stitcher:
         fill: Any = None,
         dtype: Any = None,
         name: str = "prediction",
+        attrs: Any = None,
+        coords: Any = None,
     ) -> None:
         self._placement, self._labelled = require_windows(windows)._placement, windows._input.labelled
         if len(windows._scenes.scenes) > 1:
             raise ValueError("A Stitcher is for one scene. Make one for each, or use tw.predict.")
         if isinstance(blend, str) and blend == "instances":
             raise ValueError('blend="instances" takes two passes. Use tw.predict for it.')
-        mask = mask_by_name(mask, windows)
+        valid, mask = asks_for_valid(mask, windows), mask_by_name(mask, windows)
         self._settings = Settings(
-            self._placement, dims, scale, anchor, expand, blend, finish, mask, fill, dtype, name
+            self._placement,
+            dims,
+            scale,
+            anchor,
+            expand,
+            blend,
+            finish,
+            mask,
+            fill,
+            dtype,
+            name,
+            attrs,
+            coords,
+            valid,
         )
         self._added = np.zeros(len(windows), bool)
         self._canvases: dict[Any, Any] = {}

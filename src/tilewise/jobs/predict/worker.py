@@ -10,6 +10,7 @@ from tilewise.geometry.boxes import Box, box_size
 from tilewise.jobs.predict.assembly import StitchedOutput
 from tilewise.jobs.predict.tasks import OwnedBoxes, windows_around
 from tilewise.jobs.windows.feeding import Feeder
+from tilewise.jobs.windows.masks import Mask
 from tilewise.jobs.windows.placement import Placement
 from tilewise.runtime.prefetch import Background
 from tilewise.runtime.receipts import advance
@@ -62,6 +63,8 @@ class Worker:
     feeder: Feeder
     stitched: Sequence[StitchedOutput]
     sinks: Mapping[Hashable, Sink]
+    #: Windows with no true cell in this are skipped. All their cells are masked in the result anyway.
+    needed: Mask | None = None
 
     @property
     def placement(self) -> Placement:
@@ -87,6 +90,14 @@ class Worker:
         """In order, the windows that touch an unfinished shard."""
         for index in windows_around(stitched, task):
             origins = self.placement.origins(index)
-            wanted = np.any([todo[p.name].touched_by(index, origins) for p in stitched], axis=0)
-            advance(len(index) - int(wanted.sum()))
-            yield index[wanted]
+            wanted = index[np.any([todo[p.name].touched_by(index, origins) for p in stitched], axis=0)]
+            advance(len(index) - len(wanted))
+            if self.needed is None:
+                yield wanted
+                continue
+            # A few at a time, so that their blocks are still in the cache when they are cut.
+            for first in range(0, len(wanted), self.feeder.batch_size):
+                some = wanted[first : first + self.feeder.batch_size]
+                kept = some[self.needed.has_any(self.placement, some)]
+                advance(len(some) - len(kept))
+                yield kept

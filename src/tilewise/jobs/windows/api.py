@@ -320,7 +320,7 @@ def windows(
     one_of("gaps", gaps, ("warn", "skip", "allow"))
     laying = Laying(size, overlap, stride, edge, halo, pad, min_fraction, reference, gaps)
     many, (items, taken) = listing.is_many(data), take_scenes(data)
-    wheres, ats = _for_each("where", where, len(items), many), _for_each("at", at, len(items), many)
+    wheres, ats = for_each_scene("where", where, len(items), many), for_each_scene("at", at, len(items), many)
     scenes = []
     for number, (members, path) in enumerate(taken):
         with naming(title_of(number, path) if many else None):
@@ -339,7 +339,7 @@ def windows(
     return Windows(scenes[0].data, first, as_dataset)._having(Scenes(scenes), _many=many, _remark=remark)
 
 
-def _for_each(name: str, value: Any, count: int, many: bool) -> list[Any]:
+def for_each_scene(name: str, value: Any, count: int, many: bool) -> list[Any]:
     """A list has an entry for each of many scenes. Anything else serves them all."""
     is_list = many and isinstance(value, list | tuple)
     if not is_list:

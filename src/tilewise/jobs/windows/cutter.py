@@ -19,6 +19,7 @@ PAD_MODES = {"reflect": gather.REFLECT, "edge": gather.EDGE, "wrap": gather.WRAP
 
 # The stencil kernel is compiled for each window shape, which pays only for many small windows.
 _STENCIL_LINES, _STENCIL_WIDTH, _STENCIL_WINDOWS = 27, 128, 512
+_FEW_WINDOWS, _SMALL_ARRAY = 64, 2**22
 
 
 class Cutter:
@@ -49,7 +50,8 @@ class Cutter:
             n if c < 0 else spans[c] for c, n in zip(columns, source.shape, strict=True)
         )
         self.dtype, self._columns = source.dtype, list(columns)
-        self._array, self._objects = source.array, None
+        self._array: Any = source.array
+        self._objects = None
         if source.dtype.hasobject or source.dtype.kind == "T":
             # References cannot be copied as bytes, so their positions are cut instead.
             self._objects = source.read(whole(source.shape)).ravel()
@@ -110,13 +112,28 @@ class Cutter:
 
     def _copy(self, pieces: np.ndarray, slots: np.ndarray, table: Any, out: np.ndarray) -> None:
         target = np.array([out.ctypes.data, *out.strides])
-        gather.copy_pieces(pieces, slots, np.asarray(table, np.int64), target, out.itemsize)
+        gather.copy_pieces(
+            pieces, slots, np.asarray(table, np.int64), target, out.itemsize, gather.room_to_work(out.ndim)
+        )
 
     def _from_memory(self, starts: np.ndarray) -> np.ndarray:
-        pieces = gather.split(starts, self._layout)
         out = np.empty((len(starts), *self.shape), self._raw)
+        if len(starts) <= _FEW_WINDOWS and self._array.nbytes <= _SMALL_ARRAY and self._sliced(starts, out):
+            return self._decoded(out)
+        pieces = gather.split(starts, self._layout)
         self._copy(pieces, pieces[:, 1] + len(self.shape), self._table, out)
         return self._decoded(out)
+
+    def _sliced(self, starts: np.ndarray, out: np.ndarray) -> bool:
+        """Copy windows that need no padding with NumPy, so that a first, small job need not wait for a compiler."""
+        firsts = np.where(self._layout[:, 0] < 0, 0, starts[:, self._layout[:, 0]])
+        if (firsts < 0).any() or (firsts + self.shape > self._array.shape).any():
+            return False
+        for window, (low, high) in enumerate(
+            zip(firsts.tolist(), (firsts + self.shape).tolist(), strict=True)
+        ):
+            out[window] = self._array[tuple(map(slice, low, high))]
+        return True
 
     def _decoded(self, out: np.ndarray) -> np.ndarray:
         if self._objects is not None:

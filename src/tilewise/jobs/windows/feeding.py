@@ -3,9 +3,9 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from tilewise.storage.sources.cache import BlockCache
 
 # Handing a smaller batch from one thread to another costs more than cutting it.
 LEAST_THREADED_BATCH = 2**19
+First = tuple[np.ndarray, Outputs]
 
 
 @contextmanager
@@ -41,6 +42,16 @@ class Model:
 
     runner: Runner
     prepare: Callable[[Batch], Any] | None
+    #: The batches, and their outputs, that it holds besides those which go in and come out.
+    spare: ClassVar[int] = 0
+
+    def ready(self) -> AbstractContextManager[Any]:
+        """Calls to `start` go inside this."""
+        return self.runner.ready()
+
+    def settings(self) -> dict[str, Any]:
+        """What resuming compares."""
+        return {}
 
     def start(self, batch: Batch) -> Callable[[], Outputs]:
         index = batch.index
@@ -77,7 +88,7 @@ class Feeder:
     """
     Attributes:
         check: Is given each batch's outputs and its length, and raises if they will not do.
-        first: The outputs for the first windows, which planning has already computed.
+        first: The first windows that go to the model, and their outputs, which planning has already computed.
         threaded: Whether batches are cut on a thread of their own.
         remote: Whether tasks run in other processes, maybe several at once on one copy of this.
     """
@@ -85,7 +96,7 @@ class Feeder:
     model: Model
     reader: WindowReader
     check: Callable[[Outputs, int], None] | None
-    first: Outputs | None
+    first: First | None
     batch_size: int
     threaded: bool
     remote: bool
@@ -101,12 +112,19 @@ class Feeder:
     def outputs(
         self, windows: Iterator[np.ndarray], cutter: Background
     ) -> Iterator[tuple[np.ndarray, Outputs]]:
-        known = len(next(iter(self.first.values()))) if self.first else 0
+        done, outputs = self.first or (np.empty(0, np.int64), {})
         fresh = np.empty(0, np.int64)
         for index in windows:
-            old, fresh = np.split(index, [np.searchsorted(index, known)])
-            if self.first and len(old):
-                yield old, (self.first if len(old) == known else {k: v[old] for k, v in self.first.items()})
+            old, fresh = np.split(index, [np.searchsorted(index, done.max(initial=-1), "right")])
+            if len(old):
+                yield (
+                    old,
+                    (
+                        outputs
+                        if len(old) == len(done)
+                        else {k: v[np.searchsorted(done, old)] for k, v in outputs.items()}
+                    ),
+                )
             if len(fresh):
                 break
         reader = self.reader
@@ -140,7 +158,7 @@ class Feeder:
         if not self.remote:
             return self.model.start(batch)
         # A worker's threads share the model, which may reuse its output buffer for the next of them.
-        with self._turn.get(), self.model.runner.ready():
+        with self._turn.get(), self.model.ready():
             outputs = {key: values.copy() for key, values in self.model.start(batch)().items()}
         return lambda: outputs
 

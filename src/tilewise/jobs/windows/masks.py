@@ -16,6 +16,7 @@ from tilewise.geometry.boxes import Tiling, whole
 from tilewise.geometry.grid import Grid
 from tilewise.jobs.windows.cutter import Cutter
 from tilewise.jobs.windows.named_masks import on_finer_grid
+from tilewise.jobs.windows.placement import Placement
 from tilewise.storage.sources.base import Source
 
 _STRIP = 2**24
@@ -37,6 +38,23 @@ class Mask:
     def fingerprint(self) -> str:
         """What resuming compares: the cells of a mask in memory, and only the shape of a lazy one."""
         return str(self.sizes) if self.source.array is None else digest(np.packbits(self.source.array))
+
+    def has_any(self, placement: Placement, index: np.ndarray) -> np.ndarray:
+        """For each of these windows, whether its core has a true cell. Its middle row usually tells."""
+        found = np.empty(len(index), bool)
+        for row, ends in enumerate(
+            zip(*(e.tolist() for e in placement.cores(placement.origins(index))), strict=True)
+        ):
+            spans = dict(zip(placement.dims, map(slice, *ends), strict=True))
+            box = tuple(
+                spans.get(dim, slice(0, n)) for dim, n in zip(self.dims, self.source.shape, strict=True)
+            )
+            middle = (
+                tuple(slice((s.start + s.stop) // 2, (s.start + s.stop) // 2 + 1) for s in box[:-1])
+                + box[-1:]
+            )
+            found[row] = self.source.read(middle).any() or self.source.read(box).any()
+        return found
 
     def arranged(self, values: np.ndarray, dims: Sequence[Hashable]) -> np.ndarray:
         """Cells read from the source, with an axis for each of `dims`."""

@@ -10,9 +10,10 @@ from tilewise.coords.agreement import require_agreement
 from tilewise.coords.frame import Frame
 from tilewise.coords.ground import line_of
 from tilewise.engine.inputs import Input, take_input
-from tilewise.geometry.boxes import Box, Tiling, box_shape, grow, relative
+from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, grow, relative
 from tilewise.geometry.taps import Stretch, snapped
 from tilewise.storage.sources.base import Source, locations_of
+from tilewise.storage.sources.cache import BlockCache, Cached
 from tilewise.storage.sources.lazy import lazy_array
 from tilewise.storage.stores.location import Location
 from tilewise.storage.variables import Variable
@@ -23,7 +24,7 @@ VALID = "valid"
 _READ_BYTES = 2**23
 
 
-class _Somewhere(Source):
+class Somewhere(Source):
     """Over `dims`: where some cell of some variable is valid and, with `nonzero`, not 0."""
 
     dtype, overhead = np.dtype(bool), 4
@@ -36,6 +37,16 @@ class _Somewhere(Source):
 
     def locations(self) -> Iterable[Location]:
         return locations_of(sources_of(self._variables))
+
+    def through(self, cache: BlockCache, blocks: Mapping[Source, Shape]) -> "Somewhere":
+        """It reads the same blocks of its sources as windows do, so that it finds them in their cache."""
+
+        def cached(variable: Variable) -> Variable:
+            source = variable.source
+            source = source if source.array is not None else Cached(source, cache, blocks.get(source))
+            return replace(variable, source=source, mask=variable.mask and cached(variable.mask))
+
+        return Somewhere(list(map(cached, self._variables)), self._dims, self._nonzero)
 
     def read(self, box: Box) -> np.ndarray:
         found, spans = np.zeros(box_shape(box), bool), dict(zip(self._dims, box, strict=True))
@@ -80,14 +91,15 @@ def by_name(mask: Any, data: Input, dims: Sequence[Hashable], nested: Mapping[Ha
         return mask
     variables = [data.variables[name] for name in names]
     own = [dim for dim in variables[0].dims if dim in dims]
-    source, frame = _Somewhere(variables, own, names == [mask]), nested.get(names[0], data.frame).only(own)
+    source, frame = Somewhere(variables, own, names == [mask]), nested.get(names[0], data.frame).only(own)
     return lazy_array(source, own, frame.coords)
 
 
 def where_not_zero(array: Any) -> Any:
-    """A lazy boolean array, without a raster's one band."""
+    """A lazy boolean array, true where any of an image's bands is valid and not 0."""
     data = replace(take_input(array.rename("mask")), several=True)
-    return by_name("mask", data, [dim for dim, n in data.frame.sizes.items() if n > 1], {})
+    dims = [dim for dim, n in data.frame.sizes.items() if n > 1 and dim not in ("band", "channel", "c")]
+    return by_name("mask", data, dims, {})
 
 
 def _may_have_gaps(variable: Variable) -> bool:

@@ -42,8 +42,11 @@ def naming(title: str | None) -> Iterator[None]:
     """Say which of several scenes an error is about."""
     try:
         yield
-    except (ValueError, TypeError, OSError) as error:
-        if title is None or type(error) not in (ValueError, TypeError, OSError, FileNotFoundError):
+    except Exception as error:
+        if title is None:
+            raise
+        if type(error) not in (ValueError, TypeError, OSError, FileNotFoundError):
+            error.add_note(f"Raised for: {title}.")
             raise
         raise type(error)(f"{title}: {error}") from error
 

@@ -87,7 +87,7 @@ class Packed:
 
     def __init__(self, fn: Callable[[Any], Any]) -> None:
         self.token = uuid.uuid4().hex
-        self.payload, self.futures = pack(fn, "The model, the function or the source")
+        self.payload, self.futures, self.needs_gpu = pack(fn, "The model, the function or the source")
 
 
 class Remote(Executor):

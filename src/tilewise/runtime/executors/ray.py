@@ -21,6 +21,8 @@ def tilewise_task(token: str, payload: list[Any], task: bytes) -> bytes | None:
 
 
 _TASK = ray.remote(tilewise_task)
+# Ray would end a worker after each task on a GPU, and the model would be loaded again for the next.
+_GPU_TASK = ray.remote(num_gpus=1, max_calls=0)(tilewise_task)
 
 
 class Ray(Remote):
@@ -37,12 +39,20 @@ class Ray(Remote):
         self.per_machine = min(self.workers, max(*cores, 1))
         self.queues = self.workers >= sum(cores)
 
+    def prepare(self, fn: Callable[[Any], Any]) -> Packed:
+        packed = super().prepare(fn)
+        if packed.needs_gpu and not ray.cluster_resources().get("GPU"):
+            raise ValueError(
+                'The model is on a GPU, and the Ray cluster has none. Add one, or use device="cpu".'
+            )
+        return packed
+
     @contextmanager
     def _connect(self, packed: Packed) -> Iterator[Callable[[bytes], Future[Any]]]:
-        payload, running = ray.put(packed.payload), set()
+        payload, running, remote = ray.put(packed.payload), set(), _GPU_TASK if packed.needs_gpu else _TASK
 
         def submit(task: bytes) -> Future[Any]:
-            running.add(reference := _TASK.remote(packed.token, [payload], task))
+            running.add(reference := remote.remote(packed.token, [payload], task))
             future = reference.future()
             future.add_done_callback(lambda _: running.discard(reference))
             return future

@@ -22,6 +22,7 @@ from tilewise.storage.stores.locks import locked
 from tilewise.storage.stores.remote import is_web
 
 _RESUME_NOTE = 'The output is unfinished. Run the same job with if_exists="resume" to keep what is done.'
+_VALUES = ".tilewise-values"
 _ROOT_FILES = (*journal.ROOTS.values(), ".zarray", ".zattrs")
 
 
@@ -54,7 +55,7 @@ class Output(ABC):
         if is_web(location.url):
             raise ValueError(f"{location} can only be read. Write to a local path or to s3://.")
         if request.if_exists == "replace" and location.local:
-            _refuse_overlap(location.local.resolve(), request.sources)
+            refuse_overlaps([location], request.sources)
         self.location, self._if_exists = location, request.if_exists
         self._zarr_format = request.settings["zarr_format"]
         self._record = journal.new_record(request.settings, request.place, request.shard_bytes)
@@ -94,8 +95,8 @@ class Output(ABC):
         return chunk, shard
 
     @property
-    def values(self) -> KeptValues:
-        return KeptValues(self._folders()[0] / ".tilewise-values", self.resuming)
+    def values(self) -> KeptValues | None:
+        return KeptValues(folders[0] / _VALUES, self.resuming) if (folders := self._folders()) else None
 
     def _doubts(self) -> list[str]:
         """Warnings to give before anything is written."""
@@ -119,8 +120,8 @@ class Output(ABC):
             self._begin()
             try:
                 yield
-                self.values.location.remove()
                 for folder in self._folders():
+                    (folder / _VALUES).remove()
                     if self.resuming and folder.local:
                         _remove_half_written(folder.local)
                 self._commit()
@@ -161,11 +162,18 @@ def _resumed(earlier: Mapping[str, Any] | None, wanted: dict[str, Any], where: o
     return wanted | layout | {"trims": earlier.get("trims", False)}
 
 
-def _refuse_overlap(out: Path, sources: Iterable[Location]) -> None:
-    """Refuse to replace `out` if it is, holds or lies inside a source, or a Zarr group that holds one."""
+def refuse_overlaps(outs: Iterable[Location], sources: Iterable[Location]) -> None:
+    """Refuse to replace an output that is, holds or lies inside a source, or a Zarr group that holds one."""
+    tops: dict[Path, Path] = {}
+    holders: dict[Path, Path] = {}
     for source in {location.local.resolve() for location in sources if location.local}:
         top = source
         while top != top.parent and any((top.parent / key).is_file() for key in journal.ROOTS.values()):
             top = top.parent
-        if source.is_relative_to(out) or out.is_relative_to(top):
-            raise ValueError(f"Cannot replace {out}: it overlaps the source {source}. Choose another out.")
+        tops[top] = source
+        holders |= dict.fromkeys((source, *source.parents), source)
+    for out in (location.local.resolve() for location in outs if location.local):
+        if found := holders.get(out) or next(
+            (tops[path] for path in (out, *out.parents) if path in tops), None
+        ):
+            raise ValueError(f"Cannot replace {out}: it overlaps the source {found}. Choose another out.")

@@ -84,9 +84,15 @@ class FileOutput(ZarrOutput):
 
     def _commit(self) -> None:
         super()._commit()
-        partial, spent = self.location.beside("partial"), self.location.beside("spent")
         paths = {name: [name, *self.overviews.get(name, ())] for name in self._file.group.arrays}
-        cells = {name: list(map(self.sink, levels)) for name, levels in paths.items()}
+        self._write({name: list(map(self.sink, levels)) for name, levels in paths.items()})
+        # Renamed first, so that a kill cannot leave a half-deleted store to be resumed.
+        (spent := self.location.beside("spent")).remove()
+        self._store.path.rename(spent.path)
+        spent.remove()
+
+    def _write(self, cells: Any) -> None:
+        partial = self.location.beside("partial")
         try:
             try:
                 sidecars = self._form.write(self._file, partial.path, cells, json.dumps(self._record))
@@ -101,10 +107,6 @@ class FileOutput(ZarrOutput):
             partial.path.replace(self.location.path.resolve())
         finally:
             partial.path.unlink(missing_ok=True)
-        # Renamed first, so that a kill cannot leave a half-deleted store to be resumed.
-        spent.remove()
-        self._store.path.rename(spent.path)
-        spent.remove()
 
     def _failure(self, error: Exception, partial: Path) -> OSError:
         """HDF5 says no more than that it failed, so the system is asked for a little more room."""

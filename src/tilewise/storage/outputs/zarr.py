@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import zarr
@@ -40,7 +41,10 @@ class ZarrOutput(Output):
         replacing = found is None or (found.state != "absent" and not self.resuming)
         self.building = self._store.beside("new") if replacing else self._store
         self._keys: dict[str, Any] = {}
-        self.template = zarr.create_group(MemoryStore(self._keys), zarr_format=self._zarr_format)
+
+    @cached_property
+    def template(self) -> zarr.Group:
+        return zarr.create_group(MemoryStore(self._keys), zarr_format=self._zarr_format)
 
     def _store_for(self, location: Location) -> Location:
         return location

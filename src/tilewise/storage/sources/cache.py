@@ -198,8 +198,8 @@ def _in_reads(of: Blocks, missing: list[Any]) -> list[list[Any]]:
 class Cached(Source):
     """`source` read through `cache`, for boxes that are smaller than its chunks."""
 
-    def __init__(self, source: Source, cache: BlockCache) -> None:
-        self._source, self._cache, self._blocks = source, cache, Blocks(source, block_shape(source))
+    def __init__(self, source: Source, cache: BlockCache, block: Shape | None = None) -> None:
+        self._source, self._cache, self._blocks = source, cache, Blocks(source, block or block_shape(source))
         self.shape, self.dtype, self.chunks = source.shape, source.dtype, source.chunks
 
     def locations(self) -> Iterable[Location]:
