@@ -25,11 +25,15 @@ validation:
   omitted_files: warn
 nav:
   - index.md
-  - tutorial.md
+  - Tutorials:
+      - tutorial.md
+      - land-cover.md
+      - nuclei.md
   - Jobs:
       - windows.md
       - predict.md
       - training.md
+      - objects.md
       - downsample.md
       - pyramids.md
       - samples.md

@@ -79,14 +79,14 @@ def race_writing(*fns: Callable[[Path], Any], rounds: int = 5) -> list[float]:
     return [min(column) for column in zip(*([once(fn) for fn in fns] for _ in range(rounds)), strict=True)]
 
 
-def first_call(report: "Report", case: str, setup: str, call: str) -> None:
+def first_call(report: "Report", case: str, setup: str, call: str, at_most: float | None = None) -> None:
     """Seconds for `call` in a new process: with no kernel compiled yet, and with them cached on disk."""
     code = f"import time, numpy as np, tilewise as tw; {setup}; t = time.perf_counter(); {call}"
     with tempfile.TemporaryDirectory() as cache:
         for when in ("after installing, compiling", "in a later process"):
             command = [sys.executable, "-c", f"{code}; print(time.perf_counter() - t)"]
             took = subprocess.check_output(command, env=os.environ | {"NUMBA_CACHE_DIR": cache})
-            report.figure(f"first {case}", when, float(took), " s")
+            report.figure(f"first {case}", when, float(took), " s", at_most=at_most)
 
 
 def seconds(value: float) -> str:

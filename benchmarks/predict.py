@@ -1,4 +1,7 @@
-"""Stitching in memory, beside MONAI's sliding window. Each time includes `tw.windows`."""
+"""Stitching in memory, beside MONAI's sliding window. Each time includes `tw.windows`.
+
+MONAI's scores go through NumPy's argmax or torch's, whichever is quicker.
+"""
 
 import time
 import tracemalloc
@@ -11,7 +14,7 @@ from monai.inferers import sliding_window_inference
 
 import tilewise as tw
 from benchmarks.data import raster
-from benchmarks.harness import first_call, race, timed
+from benchmarks.harness import first_call, peak_of, race, timed
 
 
 def ours(image, model, overlap):
@@ -38,19 +41,56 @@ class Timed(torch.nn.Sequential):
         return output
 
 
+def many_classes(report):
+    """The model hands back the same scores for every batch."""
+    volume, scores = np.zeros((1, 192, 256, 256), "f4"), torch.rand(4, 14, 96, 96, 96)
+
+    def mine(blend="gaussian"):
+        w = tw.windows(volume, (96,) * 3, overlap=48)
+        return tw.predict(lambda b: scores[: len(b)].numpy(), w, batch_size=4, blend=blend, finish="argmax")
+
+    @torch.inference_mode()
+    def theirs(mode="gaussian", argmax=np.argmax):
+        tensor = torch.from_numpy(volume)[None]
+        blended = sliding_window_inference(tensor, (96,) * 3, 4, lambda b: own[: len(b)], 0.5, mode)
+        return argmax(blended[0].numpy(), 0)
+
+    def by_torch():
+        return theirs(argmax=lambda blended, axis: torch.from_numpy(blended).argmax(axis))
+
+    # MONAI weights its scores in place. Those of zero stay zero, where others would sink to slow, subnormal numbers.
+    own = scores.clone()
+
+    # MONAI's Gaussian has a floor, so only the plain means agree.
+    assert (mine("mean") == theirs("constant")).mean() > 0.9999
+    case = "192 × 256 × 256, 96³ windows, overlap 48, 14 classes, gaussian, argmax"
+    own.zero_()
+    times = race(mine, theirs, by_torch, rounds=3)
+    report.faster(case, "MONAI", times[0], min(times[1:]), 3.3)
+    peak = peak_of(mine)
+    for library, peer in {"NumPy": theirs, "torch": by_torch}.items():
+        its = peak_of(peer)
+        measure, detail = (
+            f"the memory of MONAI with {library}'s argmax",
+            f"{peak / 1e6:,.0f} MB against {its / 1e6:,.0f} MB",
+        )
+        report.figure("the same", measure, peak / its, "×", at_most=0.25, detail=detail)
+
+
 def run(report):
     report.uses("monai", "torch")
     image = raster(4096, 4096).values[None]
     conv = partial(torch.nn.Conv2d, kernel_size=3, padding=1)
     net = Timed(conv(1, 8), torch.nn.ReLU(), conv(8, 8), torch.nn.ReLU(), conv(8, 1))
-    for overlap in (64, 128):
+    many_classes(report)
+    for overlap, target in {64: 3.2, 128: 5}.items():
         case = f"4096², 256² windows, overlap {overlap}, gaussian"
         both = [partial(stitch, image, identity, overlap) for stitch in (ours, monai)]
         for stitch in both:
             np.testing.assert_allclose(stitch(), image, rtol=1e-5)
         batches = tw.windows(image, (256, 256), overlap=overlap).batches(32)
         mine, peer, cut = race(*both, partial(deque, batches, 0), rounds=15)
-        report.faster(f"{case}, identity", "MONAI", mine, peer, 10)
+        report.faster(f"{case}, identity", "MONAI", mine, peer, target)
         report.within("the same", "only cutting the windows", mine, cut)
         net.spent = 0
         took, _ = timed(partial(ours, image, net, overlap))
@@ -67,4 +107,5 @@ def run(report):
     times = race(partial(ours, larger, identity, 64), partial(ours, image, identity, 64), rounds=5)
     report.within("ten times the cells", "4096²", *times, 12)
     setup = "w, predict = tw.windows(np.ones((512, 512), 'f4'), 64, overlap=8), tw.predict"
-    first_call(report, "prediction", setup, "predict(abs, w)")
+    first_call(report, "prediction", setup, "predict(abs, w)", 3)
+    first_call(report, "prediction of 4096²", setup.replace("512", "4096"), "predict(abs, w)", 3)

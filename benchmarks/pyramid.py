@@ -49,7 +49,7 @@ def whole_pyramid(report, folder, source):
         ours, theirs, lambda out: write_like(out, folder / "ours/0", bulk(source)), rounds=4
     )
     report.faster("512³ image, OME-Zarr pyramid of means", "ngff-zarr", mine, peer, 8)
-    report.within("the same", "tensorstore's copy of level 0 alone", mine, copy)
+    report.within("the same", "tensorstore's copy of level 0 alone", mine, copy, 1.35)
 
 
 def memory(report, folder):

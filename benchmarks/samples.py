@@ -128,7 +128,7 @@ def reading(report, path, theirs, patches):
 
     table, rows = tw.Table(path), np.random.default_rng(0).integers(0, COUNT, 1000).tolist()
     ours, peer = race(lambda: [table[i] for i in rows], lambda: [theirs[i] for i in rows], rounds=3)
-    report.faster("1,000 random rows, one at a time", "datasets", ours, peer)
+    report.faster("1,000 random rows, one at a time", "datasets", ours, peer, at_least=1.5)
 
 
 def memory(report, folder):

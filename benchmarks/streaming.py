@@ -1,15 +1,20 @@
 """Predicting from store to store, beside tensorstore's copy and dask."""
 
+import os
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import dask.array
 import numpy as np
+import rasterio
 import zarr
 
 import tilewise as tw
 from benchmarks.data import bulk, stored, terrain, write_like
 from benchmarks.harness import peak_above_idle, race_writing
+from tests.scenes import placed, saved
 
 
 def store_to_store(report, folder):
@@ -31,8 +36,37 @@ def store_to_store(report, folder):
         ours, lambda out: write_like(out, like, bulk(source)), with_dask, rounds=3
     )
     case = "8192², 256² windows, overlap 64, identity"
-    report.within(case, "tensorstore's copy", mine, copy, 1.4)
+    report.within(case, "tensorstore's copy", mine, copy, 1.3)
     report.faster(case, "dask's map_overlap", mine, peer, 4)
+
+
+def archive(report, folder):
+    """rasterio writes with the options that tilewise's files have."""
+    cells = (terrain(1024, 1024).values + 3000).astype("uint16")
+    tiled = {"tiled": True, "compress": "deflate", "predictor": 2}
+    paths = [saved(placed(cells + i, 20_000 * i), folder / f"{i}.tif", **tiled) for i in range(100)]
+
+    def ours(out):
+        return tw.predict(lambda batch: batch, tw.windows(paths, 256), out=out / "{name}.tif")
+
+    np.testing.assert_array_equal(ours(folder / "ours")[7].squeeze(), cells + 7)
+    with rasterio.open(folder / "ours/7.tif") as like:
+        layout = {key: like.profile[key] for key in ("tiled", "blockxsize", "blockysize", "compress")}
+
+    def copy(out, path):
+        with (
+            rasterio.open(path) as old,
+            rasterio.open(out / path.name, "w", **old.profile | tiled | layout) as new,
+        ):
+            new.write(old.read())
+
+    def theirs(out):
+        out.mkdir()
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(partial(copy, out), paths))
+
+    times = race_writing(ours, theirs, rounds=3)
+    report.within("100 scenes of 1024², GeoTIFF to GeoTIFF", "rasterio's read and write", *times, 1.5)
 
 
 def memory(report, folder):
@@ -60,7 +94,7 @@ def computed_twice(report, folder):
 
 
 def run(report):
-    report.uses("dask")
-    for cases in (store_to_store, memory, computed_twice):
+    report.uses("dask", "rasterio")
+    for cases in (store_to_store, archive, memory, computed_twice):
         with tempfile.TemporaryDirectory() as folder:
             cases(report, Path(folder))

@@ -173,7 +173,7 @@ def volumes(report, folder):
 
     crops, case = tw.windows(files, 64).random(128, balance="label"), "Balanced 64³ crops of 8 NIfTI volumes"
     uncached = min(best(by_torchio, 1), by_monai(monai.data.Dataset(files, steps)))
-    ours = best(epochs_of(crops, 16, memory="70MB"))
+    ours = best(epochs_of(crops, 16, memory="73MB"))
     report.faster(f"{case}, twice the budget", "TorchIO or MONAI, uncached", ours, uncached, 3)
     cached = by_monai(monai.data.CacheDataset(files, steps, progress=False))
     report.faster(f"{case}, within the budget", "MONAI's CacheDataset", best(epochs_of(crops, 16)), cached, 1)

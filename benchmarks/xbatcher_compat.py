@@ -126,7 +126,7 @@ def first_call(report):
         return partial(subprocess.run, [sys.executable, "-c", code], check=True)
 
     times = race(script("tilewise.xbatcher"), script("xbatcher"), rounds=2)
-    report.faster("a new process: import and one small batch", "xbatcher", *times)
+    report.faster("a new process: import and one small batch", "xbatcher", *times, 1)
 
 
 def run(report):

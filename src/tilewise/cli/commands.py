@@ -44,7 +44,10 @@ def _report(out: str, result: Any) -> None:
 
 @app.command(sort_key=0, usage="Usage: tilewise predict SOURCE... OUT --model MODEL --size SIZE [OPTIONS]")
 def predict(
-    *paths: str,
+    source: str,
+    out: str,
+    /,
+    *more: str,
     model: str,
     laid: Laid,
     batch_size: int = 32,
@@ -73,8 +76,9 @@ def predict(
     """Run a model over windows, and stitch its outputs on the source's coordinates.
 
     Args:
-        paths: A file, store or URL; or many scenes, as files, folders or globs. Then the output: a .tif, .ome.tif,
-            .nc, .nii, .nii.gz or .npy file, or a Zarr store. For many, it has {name} or {index} in it.
+        source: A file, store or URL; or many scenes, as a folder or a glob.
+        out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store. For many, it has {name} or {index}.
+        more: With more paths, as from a shell's own glob, all are scenes but the last, which is the output.
         model: module:name, file.py:name, a .onnx file, or a .pt2 file from torch.export.
         batch_size: Windows in a batch.
         prepare: A function from a Batch to the model's input, as file.py:name.
@@ -100,9 +104,7 @@ def predict(
     from tilewise.jobs.predict.archive import FIELD
     from tilewise.storage.listing import is_many
 
-    if len(paths) < 2:
-        raise ValueError("predict takes a source and an output, as in scene.tif map.tif.")
-    *sources, out = paths
+    *sources, out = source, out, *more
     one = len(sources) == 1 and not FIELD.search(out) and (many.stack or not is_many(sources[0]))
     windows = laid.over(
         shared.open(sources[0], variable, level, many)

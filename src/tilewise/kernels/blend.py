@@ -22,6 +22,7 @@ def painter(operation: int) -> Any:
         canvas: np.ndarray,
         values: np.ndarray,
         places: np.ndarray,
+        slabs: np.ndarray,
         layout: np.ndarray,
         tapers: np.ndarray,
         totals: np.ndarray,
@@ -38,17 +39,22 @@ def painter(operation: int) -> Any:
         first and last-plus-one cell on the canvas; the strides of canvas, values and keys; and where cell 0 is in
         `totals`, if the taper is to be divided by them (else the least int64). Axes after the last one given are
         whole, and its stride covers them. A last row of `layout` holds the stride between windows.
+        `slabs[slab, axis]` is a start and a stop: all windows are painted within one slab, and then the next.
         """
         last = len(layout) - 2
         repeat = layout[last, 2]
 
-        for window in range(len(places)):
+        for turn in range(len(slabs) * len(places)):
+            slab, window = turn // len(places), turn % len(places)
             target, source, key, axis = 0, window * layout[last + 1, 0], 0, 0
             for a in range(last + 1):
                 origin = places[window, a, 0]
-                start, stop = max(places[window, a, 1], layout[a, 0]), min(places[window, a, 2], layout[a, 1])
+                start = max(places[window, a, 1], layout[a, 0], slabs[slab, a, 0])
+                stop = min(places[window, a, 2], layout[a, 1], slabs[slab, a, 1])
                 counts[a] = stop - start
-                axis = -1 if stop <= start else axis
+                if stop <= start:
+                    axis = -1
+                    break
                 target += (start - layout[a, 0]) * layout[a, 2]
                 source += (start - origin) * layout[a, 3]
                 key += (start - layout[a, 0]) * layout[a, 4]
@@ -134,20 +140,25 @@ def argmax(
     count: int,
     stride: int,
     best: np.ndarray,
+    leaders: np.ndarray,
     classes: np.ndarray,
     spoiled: np.ndarray,
 ) -> None:
     """Over `count` rows of the flat `scores`, `stride` apart, for each of `firsts`. A tie goes to the first.
 
-    `spoiled` marks cells where a score is NaN. `best` is room for a part of a row.
+    `spoiled` marks cells where a score is NaN. `best` and `leaders` (int32) are room for a part of a row.
     """
     for outer in range(len(firsts)):
         for start in range(0, classes.shape[1], len(best)):
-            found, bad = classes[outer, start : start + len(best)], spoiled[outer, start : start + len(best)]
+            n = np.uint64(min(len(best), classes.shape[1] - start))
+            # Each loop is one choice between two loaded values, which compiles to vector instructions.
             for k in range(count):
-                row = scores[firsts[outer] + k * stride + start :]
-                for i in range(len(found)):
-                    wins = k == 0 or row[i] > best[i]
-                    best[i] = row[i] if wins else best[i]
-                    found[i] = k if wins else found[i]
-                    bad[i] = (k > 0 and bad[i]) or row[i] != row[i]
+                row, number = np.uint64(firsts[outer] + k * stride + start), np.int32(k)
+                for i in range(n):
+                    new, old, leader = scores[row + i], best[i], leaders[i]
+                    wins = (new > old) | (number == 0)
+                    leaders[i] = number if wins else leader
+                    best[i] = new if wins | (new != new) else old
+            for i in range(n):
+                at = np.uint64(start) + i
+                classes[outer, at], spoiled[outer, at] = leaders[i], best[i] != best[i]

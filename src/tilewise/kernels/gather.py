@@ -15,28 +15,34 @@ from tilewise.kernels.jit import kernel
 from tilewise.kernels.memory import copy_bytes
 
 REFLECT, EDGE, WRAP, CONSTANT = range(4)
+_SPARE_PIECES = 256
 
 
-@kernel
 def split(starts: np.ndarray, layout: np.ndarray) -> np.ndarray:
     """The pieces of the windows at `starts`.
 
     `layout` has a row for each axis of the array: its column in `starts` (-1 if it has none), the window's
     span, the array's length, the block's length and the padding mode.
     """
+    width, offset = 2 + 4 * len(layout), np.zeros(len(layout), np.int64)
+    one_block = all(length <= side for _, _, length, side, _ in layout.tolist())
+    count = len(starts) * (1 if one_block else 2) + _SPARE_PIECES
+    while True:
+        pieces = np.empty((count + 1, width), np.int64)
+        room, count = count, _split(starts, layout, offset, pieces.reshape(-1))
+        if count <= room:
+            return pieces[:count]
+
+
+@kernel
+def _split(starts: np.ndarray, layout: np.ndarray, offset: np.ndarray, pieces: np.ndarray) -> int:
+    """Returns how many pieces there are. Those for which `pieces` has no room all go in its last row."""
     ndim = len(layout)
-    width = 2 + 4 * ndim
-    pieces = np.empty(max(len(starts), 1) * width, np.int64)
-    used = 0
-    offset = np.zeros(ndim, np.int64)
+    width, count = 2 + 4 * ndim, 0
     for window in range(len(starts)):
         axis = 0
         while axis >= 0:
-            if used + width > len(pieces):
-                larger = np.empty(2 * len(pieces), np.int64)
-                for i in range(used):
-                    larger[i] = pieces[i]
-                pieces = larger
+            used = min(count * width, len(pieces) - width)
             block, constant = 0, 0
             for a in range(ndim):
                 length, side, mode = layout[a, 2], layout[a, 3], layout[a, 4]
@@ -68,8 +74,8 @@ def split(starts: np.ndarray, layout: np.ndarray) -> np.ndarray:
                     break
                 offset[axis] = 0
                 axis -= 1
-            used += width
-    return pieces[:used].reshape(-1, width)
+            count += 1
+    return count
 
 
 @kernel(inline="always")

@@ -84,7 +84,6 @@ def connect_runs(
     stops: np.ndarray,
     shape: np.ndarray,
     neighbours: np.ndarray,
-    binary: bool,
     parents: np.ndarray,
 ) -> None:
     """Unite the runs of equal value that touch. `parents` starts as each run's own number.
@@ -106,16 +105,10 @@ def connect_runs(
             while i < end and j < other_end:
                 start, stop, its_start, its_stop = starts[i], stops[i], starts[j], stops[j]
                 touch = (its_start < stop + reach) & (start < its_stop + reach)
-                if touch and parents[i] != parents[j] and (binary or row[start] == above[its_start]):
+                if touch and parents[i] != parents[j] and row[start] == above[its_start]:
                     unite(parents, i, j)
                 # Where both end together, this one may still touch the other's next by a corner.
-                corner = (
-                    not binary
-                    and reach
-                    and stop == its_stop
-                    and j + one < other_end
-                    and starts[j + one] == stop
-                )
+                corner = reach and stop == its_stop and j + one < other_end and starts[j + one] == stop
                 if corner and row[start] == above[stop]:
                     unite(parents, i, np.uint32(j + one))
                 ahead = np.uint32(stop <= its_stop)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tilewise.runtime.extras import is_instance, require
+from tilewise.runtime.warning import ignoring
 from tilewise.storage.stores.location import Location
 
 
@@ -54,8 +54,9 @@ def _from_file(location: Location, field: str | None) -> Shapes:
         raise FileNotFoundError(f"{location} does not exist.")
     try:
         source = _for_gdal(location.path)
-        with warnings.catch_warnings():  # Open rings are closed below, and a measure is not needed.
-            warnings.filterwarnings("ignore", "Non closed ring|Measured .M. geometry")
+        with ignoring(
+            "Non closed ring|Measured .M. geometry"
+        ):  # Open rings are closed below, and a measure is not needed.
             layers = {
                 i: name for i, (name, kind) in enumerate(pyogrio.list_layers(source)) if kind is not None
             }

@@ -5,6 +5,7 @@ import itertools
 import pickle
 import tracemalloc
 import warnings
+from unittest import mock
 
 import dask
 import dask.array
@@ -154,11 +155,12 @@ def cases(draw):
 
 
 @settings(max_examples=max(200, settings.default.max_examples))
-@given(cases(), st.integers(0, 1000))
-def test_batches_are_xbatchers(case, pick):
+@given(cases(), st.integers(0, 1000), st.sampled_from([0, 2**20]))
+def test_batches_are_xbatchers(case, pick, small):
     data, arguments = case
     before = data.copy(deep=True)
-    generator = ours.BatchGenerator(data, **arguments)
+    with mock.patch("tilewise.adapters.xbatcher.batches._SMALL_ENOUGH_FOR_NUMPY", small):
+        generator = ours.BatchGenerator(data, **arguments)
     with dask.config.set(scheduler="synchronous"):
         expected, batch_at = reference(data, **arguments)
         selectors = expected._batch_selectors.selectors
@@ -448,7 +450,7 @@ def test_lazy_batches_compute_nothing_then_only_their_chunks(extra):
 
 
 def test_a_small_variable_stays_cached_beside_one_past_the_budget(monkeypatch):
-    monkeypatch.setattr("tilewise.adapters.xbatcher.values.DEFAULT_MEMORY", 2**24)
+    monkeypatch.setattr("tilewise.runtime.budget.DEFAULT_MEMORY", 2**24)
     data, computed = counted((1024, 1024), 256)
     data["big"] = ("time", "y", "x"), dask.array.ones((1000, 1024, 1024), chunks=(1, 256, 256))
     generator = ours.BatchGenerator(data, {"time": 1, "y": 512, "x": 512})

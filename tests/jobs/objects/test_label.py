@@ -151,3 +151,19 @@ def test_slices_are_decoded_once_under_a_small_budget(tmp_path, traffic):
 def test_refusals(shape, how, message):
     with pytest.raises(ValueError, match=message):
         tw.label(np.ones(shape, bool), **how)
+
+
+@pytest.mark.parametrize("connectivity", [1, 2, 3])
+@pytest.mark.parametrize("width", [32, 63, 64, 65, 128, 200])
+def test_masks_with_rows_of_several_words(connectivity, width):
+    rng = np.random.default_rng(width)
+    for share in (0.05, 0.1, 0.2, 0.35, 0.6, 0.95):
+        mask = rng.random((7, 9, width)) < share
+        for cells in (mask, mask[:1], mask[:, :1], mask[0]):
+            own = min(connectivity, cells.ndim)
+            np.testing.assert_array_equal(
+                tw.label(cells, connectivity=own), measure.label(cells, connectivity=own)
+            )
+        movie = xr.DataArray(mask, dims=("time", "y", "x"))
+        counts = [measure.label(frame, connectivity=min(connectivity, 2)).max() for frame in mask]
+        assert tw.label(movie, connectivity=min(connectivity, 2)).max() == sum(counts)

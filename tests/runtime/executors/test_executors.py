@@ -119,7 +119,7 @@ def test_views(executor, tmp_path):
     paths = [saved(placed(CELLS[None], west=500_000 + 900 * i), tmp_path / f"{i}.tif") for i in range(2)]
     scene = tw.resample(tw.mosaic(paths), crs=32619)
     shapes = geopandas.GeoSeries([shapely.Point(500_500, 3_999_500).buffer(300)], crs=32618)
-    view = tw.stack([scene[0], tw.rasterize(shapes, scene, fill=0.5)], "band")
+    view = tw.stack([scene.squeeze(drop=True), tw.rasterize(shapes, scene, fill=0.5)], "band")
     np.testing.assert_array_equal(tw.save(view, tmp_path / "o", executor=executor, **LAYOUT), view)
 
 
@@ -141,6 +141,7 @@ def test_objects(executor, tmp_path, monkeypatch, stored):
         tw.predict(lambda b: 2 * b, w, blend="instances", executor=executor, **outs[1]), truth
     )
     assert tw.objects(truth, executor=executor)["cells"].tolist() == np.bincount(truth.ravel())[1:].tolist()
+    w = tw.windows(truth, 24, overlap=4, edge="drop")
     assert len(tw.detect(lambda b: [{"boxes": [[8, 8, 9, 9]]}] * len(b), w, executor=executor)) == len(w)
 
 

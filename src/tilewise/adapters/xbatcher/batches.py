@@ -7,7 +7,7 @@ since the public ones align and merge, which costs more than cutting a batch.
 
 import math
 import operator
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,7 +16,9 @@ import xarray as xr
 from xarray.indexes import PandasMultiIndex
 
 from tilewise.adapters.xbatcher.layout import BatchLayout, Origins, Selector
-from tilewise.adapters.xbatcher.values import Values, array_of, merge_axes, open_values
+from tilewise.adapters.xbatcher.values import Values, array_of, has_plain_cells, merge_axes
+
+_SMALL_ENOUGH_FOR_NUMPY = 2**20
 
 Variables = dict[Hashable, xr.Variable]
 
@@ -244,3 +246,30 @@ def _all_alike(windows: np.ndarray, ndim: int) -> bool:
     if rows.dtype.kind != "O" and a != b and a == a:
         return False
     return bool(xr.Variable(("window", "cell"), rows).broadcast_equals(xr.Variable("cell", rows[0])))
+
+
+def open_values(
+    variables: Mapping[Hashable, xr.Variable], layout: BatchLayout, *, concat: bool, load: Container[Hashable]
+) -> dict[Hashable, Values]:
+    """How to cut each variable. Those in `load` end up in memory, and share one budget for their chunks."""
+    cache, values = None, dict[Hashable, Values]()
+    for name, variable in variables.items():
+        is_cut = layout.sizes.keys() & set(variable.dims) and has_plain_cells(variable)
+        large = variable.ndim > 1 and variable.nbytes * _repeats(variable, layout) > _SMALL_ENOUGH_FOR_NUMPY
+        if is_cut and (concat and large if variable._in_memory else name in load):
+            # These bring in Numba and zarr, which take longer to import than a small job takes.
+            from tilewise.adapters.xbatcher.gathered import GatheredValues
+            from tilewise.runtime.budget import DEFAULT_MEMORY
+            from tilewise.storage.sources.cache import BlockCache
+
+            cache = cache or BlockCache(DEFAULT_MEMORY)
+            values[name] = GatheredValues(variable, layout, cache)
+        else:
+            values[name] = Values(variable, layout, load=name in load, concat=concat)
+    return values
+
+
+def _repeats(variable: xr.Variable, layout: BatchLayout) -> float:
+    """In about how many windows each cell lies."""
+    axes = [layout.runs[dim].axis for dim in layout.sizes if dim in variable.dims]
+    return math.prod(axis.size / axis.stride for axis in axes)

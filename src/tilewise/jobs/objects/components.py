@@ -10,8 +10,12 @@ import numpy as np
 from tilewise.geometry.boxes import Box, Shape, box_shape, intersect, relative, whole, with_axis
 from tilewise.jobs.objects.joining import Found
 from tilewise.jobs.objects.runs import Runs, as_rows, read_labels
+from tilewise.kernels import bit_rows
 from tilewise.kernels import runs as kernels
 from tilewise.storage.variables import Variable
+
+#: Shorter rows would take more room as words than as cells.
+_LEAST_FOR_BITS = 32
 
 
 def steps_to_neighbours(spatial: tuple[bool, ...], connectivity: int) -> list[Shape]:
@@ -49,9 +53,10 @@ class Components:
         cells = as_rows(read_labels(self.variable, box), shape[-1])
         runs = Runs.of(cells)
         binary = self.variable.source.dtype.kind == "b" or (cells.dtype == np.uint8 and cells.max() <= 1)
-        kernels.connect_runs(
-            cells, *runs[:3], np.array(shape[:-1]), self._neighbours, bool(binary), runs.labels
-        )
+        if binary and shape[-1] >= _LEAST_FOR_BITS:
+            self._connect_mask(cells, runs, shape[:-1])
+        else:
+            kernels.connect_runs(cells, *runs[:3], np.array(shape[:-1]), self._neighbours, runs.labels)
         count = kernels.number_sets(runs.labels)
         open_rows, open_ends = np.zeros(shape[:-1], bool), np.zeros(2, bool)
         for axis, side in self.open_faces(box):
@@ -70,6 +75,28 @@ class Components:
         return _Labelled(
             box, self.variable.source.shape, firsts, sizes, bordering, self.least, paint, nbytes, values
         )
+
+    def _connect_mask(self, cells: np.ndarray, runs: Runs, shape: Shape) -> None:
+        bits, starts, widened = bit_rows.as_bits(cells)
+        # Rows outside the task get the number of the row of zeros.
+        numbers = np.pad(np.arange(len(cells), dtype=np.uint32).reshape(shape), 1, constant_values=len(cells))
+
+        def rows_at(step: np.ndarray) -> np.ndarray:
+            return numbers[tuple(slice(1 + s, 1 + s + n) for s, n in zip(step, shape, strict=True))].ravel()
+
+        # Straight neighbours come first, the nearest of them first: most contacts then find their runs united.
+        ordered = sorted(self._neighbours, key=lambda row: (np.count_nonzero(row[:-1]), tuple(-row)))
+        for number, row in enumerate(ordered):
+            step, detours = row[:-1], np.full((2, len(cells)), len(cells), np.uint32)
+            parts = [part for part in np.diag(step) if part.any()]
+            if len(parts) == 2:  # The rows between these diagonal ones touch both.
+                detours[:] = [rows_at(part) for part in parts]
+            elif len(parts) == 1 and number:  # The pair of rows beside these is united too.
+                detours[:] = rows_at(ordered[0][:-1]), rows_at(ordered[0][:-1] + step)
+            reached = widened if row[-1] else bits
+            bit_rows.connect_bits(
+                starts, reached, runs.rows, rows_at(step), detours, len(parts) == 1, runs.labels
+            )
 
     def _paint(
         self, runs: Runs, shape: Shape, ids: np.ndarray, box: Box, out: np.ndarray | None

@@ -173,7 +173,9 @@ def archive_job(
         try:
             with naming(scenes[largest].title):
                 example, signature = run.job(largest)
-            break
+            # A scene that fills its share would be cut into narrow tasks, whose borders cost the model's time.
+            if together == 1 or not executor.shares_memory or _has_room(example, options.budget // together):
+                break
         except BudgetTooSmall:
             if together == 1:
                 raise
@@ -209,6 +211,10 @@ def archive_job(
         return Plan("predict", len(scenes), read, None, (each.memory or 0) * together, rows)
 
     return Job(plan, run_all)
+
+
+def _has_room(scene: Job, share: int) -> bool:
+    return (scene.plan().memory or 0) <= 0.8 * share
 
 
 def _opened(outs: Sequence[Any], variable: str | list[str]) -> list[xr.DataArray | xr.Dataset]:

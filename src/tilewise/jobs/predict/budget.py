@@ -10,7 +10,7 @@ from tilewise.jobs.predict.tasks import OwnedBoxes, TaskGrid
 from tilewise.jobs.windows.decodes import Decodes, worst
 from tilewise.jobs.windows.footprint import Footprint
 from tilewise.jobs.windows.routes import copyable
-from tilewise.runtime.budget import settle_budget
+from tilewise.runtime.budget import DEFAULT_MEMORY, settle_budget
 from tilewise.runtime.prefetch import read_ahead
 
 # The allocator keeps freed memory, in an arena for each thread. The buffers that every task needs have one size
@@ -80,7 +80,12 @@ class Scheduler:
 
     def budget(self, footprint: Footprint) -> int:
         """It refuses one that is too small for reading so."""
-        return settle_budget(self._result.options.memory, max(self.least(footprint), self._result.at_end))
+        memory = self._result.options.memory
+        budget = settle_budget(memory, max(self.least(footprint), self._result.at_end))
+        # Where a model's batches take most of the default, narrow tasks would run it twice on most windows.
+        return (
+            budget if memory is not None else max(budget, int(_SLACK * self._fixed) + DEFAULT_MEMORY * 3 // 4)
+        )
 
     def schedule(self, footprint: Footprint, budget: int) -> Schedule:
         """Tasks with a cache that holds their band. Failing that, any that decode a chunk about once."""

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from tilewise.geometry.boxes import Box, Shape, box_shape, with_axis
 from tilewise.jobs.predict.geometry import OutputGeometry
+from tilewise.jobs.predict.slabs import slabs_for
 from tilewise.kernels import blend
 from tilewise.runtime.prefetch import all_at_once, cores_for
 
@@ -118,6 +118,8 @@ class Canvas:
             real = np.finfo(np.promote_types(np.float32, how.canvas_dtype)).dtype
             self._side = self._layer(np.zeros(flat, real), 0, blend.ADD, flat)
         cells = np.zeros(band, how.canvas_dtype) if cells is None else cells
+        if how.regular and how.operation == blend.ADD:
+            _claim_pages(cells)
         blank = _lowest(cells.dtype) if how.operation == blend.MAX else 0
         self._main = self._layer(cells, blank, how.operation, flat)
         # The highest value on each cell, and the highest of the inverted values, which gives the lowest.
@@ -205,6 +207,13 @@ class Canvas:
         if self._side is not None and self._side.operation == blend.ADD:
             ones = np.ones(self._side.layout[0, 3] * self._ends[0], self._side.cells.dtype)
             jobs.append((self._side, ones))
+        # While the next batch is cut on another core, only a large one gains by being shared out.
+        cores = cores_for(tiles.nbytes // 8)
+        # Classes share the keys of "nearest", so they are painted together.
+        axes = [
+            a for a in range(self._painted) if self._stitched_axes[a] or self._how.operation != blend.NEAREST
+        ]
+        shares = slabs_for(places, self._how.geometry.tile, tiles[0].nbytes, axes, cores)
         for layer, values in jobs:
             cells = layer.cells.reshape(-1)
             values = np.require(values, cells.dtype, ["C", "A", "W"]).reshape(-1)
@@ -215,48 +224,14 @@ class Canvas:
                 blend.painter(layer.operation),
                 (layer.layout, layer.tapers, self._totals, keys, ranks),
             )
-            shares = self._shared(places, cores_for(tiles.nbytes))
             all_at_once(
                 [
-                    partial(paint, cells, values, own, *constants, *blend.scratch_for(*constants[:2]))
-                    for own in shares
+                    partial(
+                        paint, cells, values, places, slabs, *constants, *blend.scratch_for(*constants[:2])
+                    )
+                    for slabs in shares
                 ]
             )
-
-    def _shared(self, places: np.ndarray, cores: int) -> list[np.ndarray]:
-        """`places`, cut into parts on different cells. A cell still gets its windows in order, so no bit changes."""
-        if cores == 1:
-            return [places]
-        # Classes come first, and have equal work. They share the keys of "nearest", which two threads must not.
-        usable = [
-            a for a in range(self._painted) if self._stitched_axes[a] or self._how.operation != blend.NEAREST
-        ]
-        lengths = {axis: int(places[:, axis, 2].max() - places[:, axis, 1].min()) for axis in usable}
-        axis = next(
-            (a for a in usable if lengths[a] % cores == 0 or lengths[a] >= 4 * cores),
-            max(usable, key=lengths.__getitem__),
-        )
-        starts, stops = places[:, axis, 1], places[:, axis, 2]
-        ends = np.sort(np.concatenate([starts, stops]))
-        work = np.append(
-            0,
-            np.cumsum(
-                np.diff(ends)
-                * (
-                    np.searchsorted(np.sort(starts), ends, "right")
-                    - np.searchsorted(np.sort(stops), ends, "right")
-                )[:-1]
-            ),
-        )
-        edges = [
-            ends[0],
-            *np.interp(np.arange(1, cores) * work[-1] / cores, work, ends).astype(int),
-            ends[-1],
-        ]
-        shares = [places.copy() for _ in range(cores)]
-        for share, (low, high) in zip(shares, pairwise(edges), strict=True):
-            share[:, axis, 1], share[:, axis, 2] = np.maximum(starts, low), np.minimum(stops, high)
-        return shares
 
     def _rows(self, start: int, stop: int) -> tuple[slice, ...]:
         return (*[slice(None)] * self._axis, slice(start, stop))
@@ -317,6 +292,12 @@ class Canvas:
                 unreached = self._totals[at + span.start : at + span.stop] == 0
                 gaps.append(unreached.reshape([-1 if a == axis else 1 for a in range(len(box))]))
         return gaps
+
+
+def _claim_pages(zeros: np.ndarray) -> None:
+    """Adding to a fresh page reads it first, so the system would map it twice, and on the one thread that paints."""
+    one_a_page = zeros.reshape(-1)[:: 4096 // zeros.itemsize]
+    all_at_once([partial(np.copyto, part, 0) for part in np.array_split(one_a_page, cores_for(zeros.nbytes))])
 
 
 def _lowest(dtype: np.dtype) -> object:

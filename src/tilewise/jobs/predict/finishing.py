@@ -199,8 +199,10 @@ class Finisher:
         scores = scores.reshape(math.prod(before), block.shape[axis], -1)
         flat, strides = flat_view(scores if scores.strides[2] == scores.itemsize else scores.copy())
         classes, spoiled = np.empty(scores.shape[::2], self._class_type), np.empty(scores.shape[::2], bool)
-        firsts, best = np.arange(len(scores)) * strides[0], np.empty(4096, scores.dtype)
-        blend.argmax(flat, firsts, block.shape[axis], strides[1], best, classes, spoiled)
+        firsts, best = np.arange(len(scores)) * strides[0], np.empty(2048, scores.dtype)
+        blend.argmax(
+            flat, firsts, block.shape[axis], strides[1], best, np.empty(len(best), np.int32), classes, spoiled
+        )
         return classes.reshape(before + after), spoiled.reshape(before + after)
 
     def _rounded(self, block: np.ndarray, missing: list[np.ndarray]) -> np.ndarray:

@@ -53,6 +53,7 @@ def instances_job(
     source, remote = Footprint(data, placement), not options.executor.shares_memory
     probe = direct_reader(source, n, max(options.budget // 2, n * source.window + source.least))
     first, signature = first_outputs(model, windows, probe, n, earlier.get("model output"))
+    first = first and (first[0], {key: values.copy() for key, values in first[1].items()})
     geometry = _geometry(signature, settings)
     require_known_coordinates(settings, geometry.dims)
     seen, name = math.prod(geometry.seen), settings.result_name(geometry.key)

@@ -161,6 +161,9 @@ class Prediction:
             probe.cache.clear()
         probe.cache.resize(plan.cache)
         self._mask_cache.resize(plan.mask_cache)
+        once = plan.merged and not remote  # The one task takes the first outputs before it calls the model.
+        if first is not None and not once:
+            first = first[0], {key: values.copy() for key, values in first[1].items()}
         feeder = Feeder(
             model,
             WindowReader(source, probe.cache, plan.ahead, windows._placement),
@@ -169,6 +172,7 @@ class Prediction:
             batch_size=self._batch_size,
             threaded=not remote and options.executor.workers > 1 and self._batch >= LEAST_THREADED_BATCH,
             remote=remote,
+            once=once,
         )
         worker = Worker(feeder, stitched, result.sinks, self._needed)
         computed = len(windows) if plan.merged else sum(grid.computed() for grid in plan.groups)
@@ -234,7 +238,8 @@ def first_outputs(
 ) -> tuple[First | None, Signature]:
     """The first batch's outputs, which show the result's shape. With no windows, one of zeros does.
 
-    A run that is resumed has `recorded` their signature, and needs none.
+    The model may use their memory again at its next call. A run that is resumed has `recorded` their signature, and
+    needs none.
     """
     if recorded:
         return None, [(key, tuple(shape), np.dtype(kind)) for key, shape, kind in recorded]
@@ -250,7 +255,7 @@ def first_outputs(
         somewhere = replace(placement, kept=None, scattered=np.zeros((1, len(placement.dims)), np.int64))
         batch = Batch(reader.zeros(), range(1), somewhere)
     with model.ready():
-        outputs = {key: values.copy() for key, values in model.start(batch)().items()}
+        outputs = model.start(batch)()
     with blaming("the model", batch._placement, batch.index):
         return (index, outputs), signature_of(outputs, len(batch))
 

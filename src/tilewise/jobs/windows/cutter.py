@@ -19,7 +19,8 @@ PAD_MODES = {"reflect": gather.REFLECT, "edge": gather.EDGE, "wrap": gather.WRAP
 
 # The stencil kernel is compiled for each window shape, which pays only for many small windows.
 _STENCIL_LINES, _STENCIL_WIDTH, _STENCIL_WINDOWS = 27, 128, 512
-_FEW_WINDOWS, _SMALL_ARRAY = 64, 2**22
+# NumPy cuts a process's first windows, up to so many and so many bytes, in less time than the kernels take to load.
+_FIRST_WINDOWS, _FIRST_BYTES = 2**14, 2**28
 
 
 class Cutter:
@@ -34,6 +35,8 @@ class Cutter:
         pads: For each column, a name in `PAD_MODES` or a number.
         share: The part of the cache that one batch may hold.
     """
+
+    _cut_so_far = 0.0
 
     def __init__(
         self,
@@ -118,14 +121,15 @@ class Cutter:
 
     def _from_memory(self, starts: np.ndarray) -> np.ndarray:
         out = np.empty((len(starts), *self.shape), self._raw)
-        if len(starts) <= _FEW_WINDOWS and self._array.nbytes <= _SMALL_ARRAY and self._sliced(starts, out):
+        Cutter._cut_so_far += max(len(starts) / _FIRST_WINDOWS, out.nbytes / _FIRST_BYTES)
+        if Cutter._cut_so_far <= 1 and self._sliced(starts, out):
             return self._decoded(out)
         pieces = gather.split(starts, self._layout)
         self._copy(pieces, pieces[:, 1] + len(self.shape), self._table, out)
         return self._decoded(out)
 
     def _sliced(self, starts: np.ndarray, out: np.ndarray) -> bool:
-        """Copy windows that need no padding with NumPy, so that a first, small job need not wait for a compiler."""
+        """Copy windows that need no padding with NumPy, so that a small job need not wait for a compiler."""
         firsts = np.where(self._layout[:, 0] < 0, 0, starts[:, self._layout[:, 0]])
         if (firsts < 0).any() or (firsts + self.shape > self._array.shape).any():
             return False

@@ -91,6 +91,7 @@ class Feeder:
         first: The first windows that go to the model, and their outputs, which planning has already computed.
         threaded: Whether batches are cut on a thread of their own.
         remote: Whether tasks run in other processes, maybe several at once on one copy of this.
+        once: Whether there is only one task, so that `first` need not be kept.
     """
 
     model: Model
@@ -100,6 +101,7 @@ class Feeder:
     batch_size: int
     threaded: bool
     remote: bool
+    once: bool = False
     _turn: PerProcess[Any] = field(default_factory=lambda: PerProcess(threading.Lock))
 
     @property
@@ -113,20 +115,17 @@ class Feeder:
         self, windows: Iterator[np.ndarray], cutter: Background
     ) -> Iterator[tuple[np.ndarray, Outputs]]:
         done, outputs = self.first or (np.empty(0, np.int64), {})
+        self.first = None if self.once else self.first
         fresh = np.empty(0, np.int64)
         for index in windows:
             old, fresh = np.split(index, [np.searchsorted(index, done.max(initial=-1), "right")])
-            if len(old):
-                yield (
-                    old,
-                    (
-                        outputs
-                        if len(old) == len(done)
-                        else {k: v[np.searchsorted(done, old)] for k, v in outputs.items()}
-                    ),
-                )
+            if len(old) == len(done) > 0:
+                yield old, outputs
+            elif len(old):
+                yield old, {key: values[np.searchsorted(done, old)] for key, values in outputs.items()}
             if len(fresh):
                 break
+        del outputs
         reader = self.reader
         # Several tasks may run on this one copy, and each was planned with a cache of its own.
         if self.remote:

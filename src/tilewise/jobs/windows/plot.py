@@ -1,5 +1,6 @@
 """`Windows.plot`."""
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -83,12 +84,17 @@ def plot_windows(data: Input, layers: Sequence[Layer], ax: Any) -> Any:
                     outlines(kept, True),
                     {"facecolor": "none", "edgecolor": _HALO, "linestyle": "--"},
                 )
-        fill = "none" if layer.crops else colour + ("30" if layer.part is None else "60")
-        drawn[layer.label] = outlines(kept, False), {"facecolor": fill, "edgecolor": colour}
+        axes = zip(layer.placement.dims, layer.placement.grid.axes, strict=True)
+        # The data must show through, however many windows lie on a cell.
+        depth = max(math.prod(axis.size / axis.stride for dim, axis in axes if dim in plane) / 2, 1)
+        fill = "none" if layer.crops else (colour, (0.2 if layer.part is None else 0.4) / depth)
+        edge = colour if layer.crops else (colour, depth**-0.5)
+        drawn[layer.label] = outlines(kept, False), {"facecolor": fill, "edgecolor": edge}
         for name, (corners, style) in drawn.items():
             if len(corners):
                 ax.add_collection(PolyCollection(corners, label=name, linewidth=0.8, **style))
-                handles.append(Patch(label=name.replace("$", r"\$"), **style))
+                plain = {"facecolor": (colour, 0.3), "edgecolor": colour} if name == layer.label else style
+                handles.append(Patch(label=name.replace("$", r"\$"), **plain))
     ax.set_gid(_OURS)
     ax.set_autoscale_on(True)
     ax.use_sticky_edges = False

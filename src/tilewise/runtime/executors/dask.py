@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -15,6 +14,7 @@ from tilewise.runtime.budget import share_cores
 from tilewise.runtime.executors.base import GRACE, Packed, Remote, settle
 from tilewise.runtime.extras import require
 from tilewise.runtime.shipping import forget, work
+from tilewise.runtime.warning import ignoring
 
 distributed = require("distributed", "dask")
 
@@ -72,8 +72,7 @@ class Dask(Remote):
         list(distributed.as_completed(packed.futures, loop=client.loop))  # `wait` needs a default client.
         # The scheduler keeps a task's arguments, so this needs no worker yet and outlives any. Scattered
         # data would do neither. It is sent once, which is all that Dask's warning asks for.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
+        with ignoring("Sending large graph"):
             payload = client.submit(bytes, packed.payload, pure=False)
 
         def submit(task: bytes) -> Future[Any]:

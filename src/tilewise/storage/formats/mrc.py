@@ -1,6 +1,5 @@
 """MRC maps, tomograms and image stacks, gzipped or not."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import xarray as xr
 
 from tilewise.coords.rulers import Ruler
 from tilewise.runtime.extras import require
-from tilewise.runtime.warning import warn_user
+from tilewise.runtime.warning import ignoring, warn_user
 from tilewise.storage.formats.files import first_bytes
 from tilewise.storage.formats.pyramids.levels import require_level
 from tilewise.storage.sources.arrays import MappedSource, WholeFile
@@ -27,8 +26,7 @@ def recognises(location: Location) -> bool:
 
 
 def _open(path: Path, **how: Any) -> Any:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # Many programs write a wrong machine stamp.
+    with ignoring(category=RuntimeWarning):  # Many programs write a wrong machine stamp.
         return require("mrcfile", "mrc").open(path, permissive=True, **how)
 
 

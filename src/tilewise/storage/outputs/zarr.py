@@ -1,7 +1,6 @@
 """A Zarr store being written: unreadable until it is whole, and resumable until then."""
 
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,6 +10,7 @@ from zarr.buffer import cpu
 from zarr.storage import MemoryStore
 
 from tilewise.geometry.boxes import Shape
+from tilewise.runtime.warning import ignoring
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.journal import Found
 from tilewise.storage.formats.known import OTHER_SUFFIXES
@@ -110,8 +110,7 @@ class ZarrOutput(Output):
             self._record
         )
         if self._consolidate:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".*(not part in|does not have a) (the )?Zarr")
+            with ignoring(".*(not part in|does not have a) (the )?Zarr"):
                 zarr.consolidate_metadata(store, zarr_format=self._zarr_format)
         last = {".zmetadata": 1, journal.ROOTS[self._zarr_format]: 2}
         for key in sorted(self._keys, key=lambda key: last.get(key, 0)):

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,7 @@ import numpy as np
 from tilewise.geometry.boxes import Box
 from tilewise.runtime.extras import require
 from tilewise.runtime.forks import delaying_fork
+from tilewise.runtime.warning import ignoring
 from tilewise.storage.sources.base import Source
 from tilewise.storage.stores.location import Location
 
@@ -22,9 +22,12 @@ _DECODED_WHOLE = ("PNG", "JPEG", "GIF", "WEBP", "GRIB", "AAIGrid", "XYZ")
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """rasterio warns whenever it opens a raster that has no place. Threads take turns, as they share the filters."""
-    with delaying_fork(), _FILTERS, warnings.catch_warnings():
-        warnings.simplefilter("ignore", require("rasterio.errors", "geo").NotGeoreferencedWarning)
+    """rasterio warns when it opens a raster with no place. Threads take turns, as rioxarray swaps the filters."""
+    with (
+        delaying_fork(),
+        _FILTERS,
+        ignoring(category=require("rasterio.errors", "geo").NotGeoreferencedWarning),
+    ):
         yield
 
 

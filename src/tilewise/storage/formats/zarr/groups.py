@@ -1,7 +1,6 @@
 """Results as an xarray group in Zarr."""
 
 import re
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,6 +13,7 @@ from xarray.backends.zarr import FillValueCoder
 from tilewise.coords.bounds import with_bound_variables
 from tilewise.coords.frame import MASK, Frame
 from tilewise.coords.meaning import cf_flags
+from tilewise.runtime.warning import ignoring
 from tilewise.storage.formats.zarr.layout import NESTED_KEYS, compressors
 
 
@@ -130,8 +130,7 @@ def describe_group(
     v2 array the chunk keys that OME-Zarr wants.
     """
     version = template.metadata.zarr_format
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*does not have a Zarr V3 specification")
+    with ignoring(".*does not have a Zarr V3 specification"):
         how: Any = {"zarr_format": version, "consolidated": False, "write_empty_chunks": True}
         group.coordinates(json_safe).to_zarr(template.store, mode="a", **how)
     for name, array in group.arrays.items():

@@ -1,6 +1,5 @@
 """Zarr and N5 stores, and zipped Zarr, as lazy xarray objects whose cells come through `ZarrArray`."""
 
-import warnings
 import zipfile
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -10,6 +9,7 @@ import xarray as xr
 import zarr
 
 from tilewise.coords.bounds import keep_bounds
+from tilewise.runtime.warning import ignoring
 from tilewise.storage.formats import journal, n5
 from tilewise.storage.formats.pyramids import extras, multiscale, ome
 from tilewise.storage.formats.pyramids.levels import as_stored, require_level
@@ -92,8 +92,7 @@ def _read(
     if isinstance(node, zarr.Array):
         return _array(node, source(node))
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Failed to open Zarr store with consolidated metadata")
+        with ignoring("Failed to open Zarr store with consolidated metadata"):
             version = node.metadata.zarr_format
             # xarray looks for consolidated metadata at the top of the store, which is above a zipped folder.
             how: Any = {"group": folder, "consolidated": False} if folder else {}
