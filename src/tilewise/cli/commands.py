@@ -104,7 +104,8 @@ def predict(
     from tilewise.jobs.predict.archive import FIELD
     from tilewise.storage.listing import is_many
 
-    *sources, out = source, out, *more
+    paths = [source, out, *more]
+    sources, out = paths[:-1], paths[-1]
     one = len(sources) == 1 and not FIELD.search(out) and (many.stack or not is_many(sources[0]))
     windows = laid.over(
         shared.open(sources[0], variable, level, many)

@@ -7,6 +7,7 @@ edge). Block `-1 - axis` stands for that axis's constant.
 """
 
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -156,6 +157,37 @@ def copy_pieces(
                 source, target = source - steps[axis] * at[axis], target - out[2 + axis] * at[axis]
                 at[axis] = 0
                 axis -= 1
+
+
+def copy_turned(pieces: np.ndarray, slots: np.ndarray, blocks: np.ndarray, out: np.ndarray) -> None:
+    """`copy_pieces` for blocks in Fortran order, as NIfTI has them, where each cell of a line would miss the cache.
+
+    Each window is first copied in that order to a small buffer, whose slices do not fall on the same cache lines.
+    """
+    shape, size, work = out.shape[1:], out.itemsize, room_to_work(out.ndim)
+    strides = np.cumprod([size, *shape[:-1]])
+    strides[-1] = strides[-1] // 128 * 128 + 192
+    buffer = np.empty(strides[-1] * shape[-1], np.uint8)
+
+    def ordered(
+        axes: list[int], pieces: np.ndarray, blocks: np.ndarray, target: np.ndarray
+    ) -> tuple[Any, ...]:
+        columns = [0, 1, *(2 + 4 * axis + i for axis in axes for i in range(4))]
+        return (
+            pieces.take(columns, 1),
+            blocks.take([0, *np.add(axes, 1)], 1),
+            target[[0, 1, *np.add(axes, 2)]],
+        )
+
+    backwards, onward = list(reversed(range(len(shape)))), pieces.copy()
+    onward[:, 4::4], onward[:, 5::4] = pieces[:, 2::4], 1
+    inward, blocks, into = ordered(backwards, pieces, blocks, np.array([buffer.ctypes.data, 0, *strides]))
+    held, target = np.array([[buffer.ctypes.data, *strides]]), np.array([out.ctypes.data, *out.strides])
+    onward, held, target = ordered([*backwards[1:], backwards[0]], onward, held, target)
+    edges = [0, *(np.flatnonzero(np.diff(pieces[:, 0])) + 1).tolist(), len(pieces)]
+    for start, stop in pairwise(edges):
+        copy_pieces(inward[start:stop], slots[start:stop], blocks, into, size, work)
+        copy_pieces(onward[start:stop], np.zeros(stop - start, np.int64), held, target, size, work)
 
 
 @cache

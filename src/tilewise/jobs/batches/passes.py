@@ -205,7 +205,8 @@ class Batches:
         first = _Pass(self._reader, self._settings, seed, own, 1).start(0).finish()
         yield first
         size = sum(leaf.nbytes if isinstance(leaf, np.ndarray) else len(leaf) for leaf in leaves(first.data))
-        n = min(max(_HANDY_BYTES // max(size, 1), 1), _SLAB)
+        handy = min(max(self._reader.ahead // 2, _HANDY_BYTES), 4 * _HANDY_BYTES)
+        n = min(max(handy // max(size, 1), 1), _SLAB)
         yield from _Pass(self._reader, self._settings, seed, own[1:], n).batches(0)
 
 

@@ -1,9 +1,9 @@
 """Cutting windows out of one source."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,16 @@ PAD_MODES = {"reflect": gather.REFLECT, "edge": gather.EDGE, "wrap": gather.WRAP
 
 # The stencil kernel is compiled for each window shape, which pays only for many small windows.
 _STENCIL_LINES, _STENCIL_WIDTH, _STENCIL_WINDOWS = 27, 128, 512
+_LEAST_TURNED, _LONG_STRIDE = 2**16, 1024
 # NumPy cuts a process's first windows, up to so many and so many bytes, in less time than the kernels take to load.
 _FIRST_WINDOWS, _FIRST_BYTES = 2**14, 2**28
+
+
+class Rows(NamedTuple):
+    """Some rows of a batch that several cutters fill. `batch` gives it, and makes it at the first call."""
+
+    batch: Callable[[], np.ndarray]
+    rows: np.ndarray
 
 
 class Cutter:
@@ -91,8 +99,11 @@ class Cutter:
         """The windows whose first cells are the `(n, k)` int64 `starts`: a new C-contiguous array."""
         return self.start(starts).finish()
 
-    def start(self, starts: np.ndarray) -> Pending[Any]:
-        """Start the reads for `cut(starts)`, and leave the rest to `finish()`."""
+    def start(self, starts: np.ndarray, into: Rows | None = None) -> Pending[Any]:
+        """Start the reads for `cut(starts)`, and leave the rest to `finish()`.
+
+        With `into`, the windows may be put there instead, and `finish()` then gives None.
+        """
         if not self.shape:
             source = self._arguments[0]
             return Pending(lambda: np.repeat(source.read(())[None], len(starts)))
@@ -111,13 +122,15 @@ class Cutter:
             out = self._in_turns(len(starts), pieces, most)
             return Pending(lambda: out, len(wanted) * self._blocks.nbytes)
         blocks, cost = self._cache.request(self._blocks, wanted)
-        return Pending(partial(self._from_blocks, len(starts), pieces, slots, constants, blocks), cost)
+        return Pending(partial(self._from_blocks, len(starts), pieces, slots, constants, blocks, into), cost)
 
     def _copy(self, pieces: np.ndarray, slots: np.ndarray, table: Any, out: np.ndarray) -> None:
+        table = np.asarray(table, np.int64)
+        is_fortran = table[-1, 1] == out.itemsize and table[-1, -1] > _LONG_STRIDE and self.shape[0] >= 16
+        if out.ndim > 2 and out[:1].nbytes >= _LEAST_TURNED and is_fortran:
+            return gather.copy_turned(pieces, slots, table, out)
         target = np.array([out.ctypes.data, *out.strides])
-        gather.copy_pieces(
-            pieces, slots, np.asarray(table, np.int64), target, out.itemsize, gather.room_to_work(out.ndim)
-        )
+        gather.copy_pieces(pieces, slots, table, target, out.itemsize, gather.room_to_work(out.ndim))
 
     def _from_memory(self, starts: np.ndarray) -> np.ndarray:
         out = np.empty((len(starts), *self.shape), self._raw)
@@ -145,9 +158,21 @@ class Cutter:
         return out if out.dtype.isnative else out.astype(self.dtype)
 
     def _from_blocks(
-        self, n: int, pieces: np.ndarray, slots: np.ndarray, constants: list[Any], blocks: list[Block]
-    ) -> np.ndarray:
+        self,
+        n: int,
+        pieces: np.ndarray,
+        slots: np.ndarray,
+        constants: list[Any],
+        blocks: list[Block],
+        into: Rows | None,
+    ) -> np.ndarray | None:
         table = constants + [block.address_and_strides for block in blocks]
+        if into is not None:
+            batch = into.batch()
+            assert batch.shape[1:] == self.shape and batch.dtype == self.dtype
+            pieces[:, 0] = into.rows[pieces[:, 0]]
+            self._copy(pieces, slots, table, batch)
+            return None
         out = np.empty((n, *self.shape), self.dtype)
         self._copy(pieces, slots, table, out)
         return out

@@ -1,7 +1,7 @@
 """Reading batches of windows through one cache."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from tilewise.geometry.permutation import Permutation
 from tilewise.jobs.batches.batch import Batch, index_array
 from tilewise.jobs.batches.passes import Order
+from tilewise.jobs.windows.cutter import Rows
 from tilewise.jobs.windows.footprint import Footprint
 from tilewise.jobs.windows.mixing import Mixing
 from tilewise.jobs.windows.placement import Placement
@@ -66,12 +67,17 @@ class WindowReader:
             parts = self.cut(placement.origins(index_array(index)))
         return Pending(partial(self._finish, parts, index), sum(part.cost for part in parts))
 
-    def cut(self, origins: np.ndarray) -> list[Pending[Any]]:
-        """Start reading each variable's windows at these origins."""
+    def cut(self, origins: np.ndarray, into: Sequence[Rows] | None = None) -> list[Pending[Any]]:
+        """Start reading each variable's windows at these origins. `into` is as for `Cutter.start`, for each."""
         starts = origins if self._halo is None else origins - self._halo
         return [
-            cutter.start(self.footprint.starts_in(name, starts)) for name, cutter in self._cutters.items()
+            cutter.start(self.footprint.starts_in(name, starts), into[i] if into else None)
+            for i, (name, cutter) in enumerate(self._cutters.items())
         ]
+
+    def makers(self, n: int) -> list[Callable[[], np.ndarray]]:
+        """For each variable, a function that gives one and the same empty batch of `n`."""
+        return [cache(partial(np.empty, (n, *c.shape), c.dtype)) for c in self._cutters.values()]
 
     def _finish(self, parts: list[Pending[Any]], index: np.ndarray | range) -> Batch:
         return Batch(self._as_data([part.finish() for part in parts]), index, self.placement)

@@ -5,6 +5,7 @@ is a whole scene, and its windows come in any order. Otherwise it is swept along
 the cache need hold only a few rows of its blocks.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -15,6 +16,7 @@ from tilewise.geometry.boxes import ceil_div
 from tilewise.geometry.permutation import Permutation, derive_key, uniform
 from tilewise.jobs.batches.batch import Batch, index_array
 from tilewise.jobs.batches.passes import Order
+from tilewise.jobs.windows.cutter import Rows
 from tilewise.jobs.windows.footprint import Footprint
 from tilewise.jobs.windows.reader import WindowReader
 from tilewise.jobs.windows.scenes import Scene, Scenes, grouped, naming
@@ -25,6 +27,8 @@ from tilewise.storage.sources.cache import BlockCache
 #: Strips are made smaller until this many mix.
 _WANTED_STRIPS = 4
 _MOST_READERS = 1024
+#: About what describes one array of one scene.
+_MEMBER_BYTES = 6000
 #: Bytes for each window while an epoch's order is worked out.
 _ORDER_BYTES = 128
 
@@ -97,8 +101,12 @@ class SceneReader:
         self, scenes: Scenes, sizes: Sizes, n: int, memory: int | None, cache: BlockCache | None
     ) -> None:
         require_fits(n * sizes.window, f"A batch of {n} windows", "Use a smaller batch_size.")
-        # A batch is cut scene by scene, and then put together.
+        # Windows of scenes in memory are cut scene by scene, and then put together.
         room = settle_budget(memory, 2 * n * sizes.window + sizes.least) - 2 * n * sizes.window
+        room -= min(
+            _MEMBER_BYTES * len(scenes.scenes) * len(scenes.scenes[0].data.variables),
+            (room - sizes.least) // 2,
+        )
         self.ahead, decoding = read_ahead(room) if sizes.everything else (0, 0)
         nbytes = sizes.everything if sizes.everything <= room else room - decoding
         self.cache = cache if cache is not None and cache.memory == nbytes else BlockCache(nbytes)
@@ -124,29 +132,35 @@ class SceneReader:
     def start(self, index: np.ndarray | range) -> Pending[Batch]:
         numbers = index_array(index)
         origins, started = self._scenes.origins(numbers), []
+        batches = dict(zip(self._names(0), self._reader(0).makers(len(numbers)), strict=True))
         for number, rows in grouped(self._scenes.scene_numbers(numbers)):
+            into = [Rows(batches[name], rows) for name in self._names(number)]
             with naming(self._scenes.scenes[number].title):
-                started.append((number, rows, self._reader(number).cut(origins[rows])))
-        return Pending(
-            partial(self._finish, started, index), sum(p.cost for _, _, parts in started for p in parts)
-        )
+                started.append((number, into, self._reader(number).cut(origins[rows], into)))
+        cost = sum(part.cost for _, _, parts in started for part in parts)
+        return Pending(partial(self._finish, started, batches, index), cost)
+
+    def _names(self, number: int) -> list[Any]:
+        data = self._scenes.scenes[number].data
+        return list(data.variables) if data.several else [None]
 
     def _finish(
-        self, started: list[tuple[int, np.ndarray, list[Pending[Any]]]], index: np.ndarray | range
+        self,
+        started: list[tuple[int, list[Rows], list[Pending[Any]]]],
+        batches: dict[Any, Callable[[], np.ndarray]],
+        index: np.ndarray | range,
     ) -> Batch:
-        first, arrays = self._scenes.scenes[0].data, {}
-        for number, rows, parts in started:
-            scene = self._scenes.scenes[number]
-            for name, part in zip(scene.data.variables if first.several else [None], parts, strict=True):
-                with naming(scene.title):
+        arrays = {}
+        for number, into, parts in started:
+            for name, (batch, rows), part in zip(self._names(number), into, parts, strict=True):
+                with naming(self._scenes.scenes[number].title):
                     cells = part.finish()
-                if len(started) == 1:
+                if cells is not None and len(started) == 1:
                     arrays[name] = cells
-                    continue
-                if name not in arrays:
-                    arrays[name] = np.empty((len(index), *cells.shape[1:]), cells.dtype)
-                arrays[name][rows] = cells
-        data = {name: arrays[name] for name in first.variables} if first.several else arrays[None]
+                elif cells is not None:
+                    batch()[rows] = cells
+        arrays = {name: arrays[name] if name in arrays else batch() for name, batch in batches.items()}
+        data = arrays if self._scenes.scenes[0].data.several else arrays[None]
         return Batch(data, index, self._scenes)
 
     @cached_property

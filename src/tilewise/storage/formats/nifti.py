@@ -78,13 +78,14 @@ def sidecars(out: Path) -> list[Path]:
 def _decode(offset: int, shape: tuple[int, ...], dtype: np.dtype, path: Path) -> np.ndarray:
     cells = np.empty(shape[::-1], dtype)
     rest = cells.reshape(-1).view(np.uint8).data
-    with _unzipped(path) as file:
-        file.seek(offset)
-        while rest:  # In parts, as gzip would first make a copy of all that is asked for.
+    igzip = require("isal.igzip", "nifti")  # Several times as fast as zlib.
+    with igzip.open(path) as file:
+        file.read(offset)
+        while rest:  # In parts, as it may first make a copy of all that is asked for.
             if not (count := file.readinto(rest[: 2**22])):
                 raise OSError("it is truncated")
             rest = rest[count:]
-        while file.read(2**20):  # gzip checks its sum at the end.
+        while file.read(2**20):  # It checks the sum at the end.
             pass
     return cells.T
 

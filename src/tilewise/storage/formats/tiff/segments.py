@@ -82,16 +82,27 @@ class PlainCodec:
             (page.tilewidth or page.imagewidth, page.shaped[SAMPLES]),
         )
 
-    def __call__(self, data: bytes, rows: int) -> np.ndarray:
-        """Rows, columns and samples. `rows` is the most that it can have: the last strip may be shorter."""
+    def __call__(self, data: bytes, rows: int, planar: bool) -> np.ndarray:
+        """Rows, columns and samples. `rows` is the most that it can have: the last strip may be shorter.
+
+        `planar` says that each sample's cells are wanted side by side in memory.
+        """
         codecs, row = require("imagecodecs", "tiff"), math.prod(self.row) * self.dtype.itemsize
         decode = _LOSSLESS[self.compression]
-        stored = getattr(codecs, decode)(data, out=bytearray(rows * row)) if decode else data
+        stored = getattr(codecs, decode)(data, out=np.empty(rows * row, np.uint8)) if decode else data
         cells = np.frombuffer(stored, self.dtype, min(len(stored) // row, rows) * math.prod(self.row))
         cells = cells.reshape(-1, *self.row).astype(native(self.dtype), copy=False)
         if self.predictor == 2:
             differences = cells.view(f"u{cells.itemsize}")
-            codecs.delta_decode(differences, axis=1, out=differences)
+            if not planar and self.row[1] > 1:
+                codecs.delta_decode(differences, axis=1, out=differences)
+                return cells
+            from tilewise.kernels.differences import undo_differences  # Opening a file must not import Numba.
+
+            shape = (self.row[1], *cells.shape[:2])
+            planes = differences.reshape(shape) if self.row[1] == 1 else np.empty(shape, differences.dtype)
+            undo_differences(differences, planes)
+            return planes.view(cells.dtype).transpose(1, 2, 0)
         return cells
 
 
@@ -180,10 +191,23 @@ class Segments(Source):
             cells = tuple(slice(i * n, i * n + n) for i, n in zip(at, self.chunks, strict=True))
             values = self._decoded(next(stored), length, index) if length else None
             for number in wanted[at]:
+                if (
+                    boxes[number] == cells
+                    and len(wanted[at]) == 1
+                    and values is not None
+                    and self._is_ready(values)
+                ):
+                    results[number] = values
+                    continue
                 common = intersect(boxes[number], cells)
                 part = self._fill if values is None else values[relative(common, cells)]
                 results[number][relative(common, boxes[number])] = part
         return results
+
+    def _is_ready(self, values: np.ndarray) -> bool:
+        """Whether a decoded chunk can be handed on without a copy."""
+        fits = values.shape == self.chunks and values.dtype == self.dtype
+        return fits and values.flags.c_contiguous and values.flags.writeable
 
     def _find(self, at: Shape) -> tuple[int, int, int]:
         """The offset and length of the chunk at this position, and its number within its page."""
@@ -202,7 +226,7 @@ class Segments(Source):
             if self._plain is None:
                 values = _decoder(self._location, *self._key)(data, index)[0][None]
             else:
-                values = self._plain(data, self._segment[ROWS])[None, None]
+                values = self._plain(data, self._segment[ROWS], planar=self._axes[-1] != SAMPLES)[None, None]
                 first_row = index // self._grid[COLUMNS] % self._grid[ROWS] * self._segment[ROWS]
                 if values.shape[ROWS] < min(self._segment[ROWS], self._rows - first_row):
                     raise ValueError("it is cut short")
