@@ -1,6 +1,7 @@
 """Connecting the runs of a mask, 64 cells at a time (see `runs.py`). A word's lowest bit is its first cell."""
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
 from tilewise.kernels.jit import kernel
@@ -12,14 +13,53 @@ def _count_bits(_, word):  # type: ignore[no-untyped-def]
     return word(word), lambda _, builder, __, arguments: builder.ctpop(arguments[0])
 
 
-def as_bits(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The cells; where runs start; and the cells with one more after each run. Each has a last row of zeros."""
+def as_bits(cells: np.ndarray) -> np.ndarray:
+    """With a last row of zeros."""
     packed = np.zeros((len(cells) + 1, (cells.shape[1] + 63) // 64 * 8), np.uint8)
     packed[:-1, : (cells.shape[1] + 7) // 8] = np.packbits(cells, axis=1, bitorder="little")
-    bits = packed.view("<u8")
-    after = bits << 1
-    after[:, 1:] |= bits[:, :-1] >> 63
-    return bits, bits & ~after, bits | after
+    return packed.view("<u8")
+
+
+@kernel
+def mark_runs(bits: np.ndarray, starts: np.ndarray, widened: np.ndarray) -> int:
+    """Mark where runs start, and their cells with one more after each. Returns how many there are."""
+    count = np.uint64(0)
+    for r in range(np.uint64(len(bits))):
+        carry = np.uint64(0)
+        for word in range(np.uint64(bits.shape[1])):
+            own = bits[r, word]
+            after, carry = own << np.uint64(1) | carry, own >> np.uint64(63)
+            starts[r, word], widened[r, word] = own & ~after, own | after
+            count += _count_bits(own & ~after)
+    return np.int64(count)  # type: ignore[return-value]
+
+
+@kernel
+def list_runs(
+    bits: np.ndarray,
+    marks: np.ndarray,
+    widened: np.ndarray,
+    width: int,
+    rows: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+) -> None:
+    """`runs.find_runs`, from what `mark_runs` gives."""
+    begun = ended = np.uint64(0)
+    one = np.uint64(1)
+    for r in range(np.uint64(len(bits))):
+        rows[r] = begun
+        for word in range(np.uint64(bits.shape[1])):
+            first, firsts, ends = word * np.uint64(64), marks[r, word], widened[r, word] & ~bits[r, word]
+            while firsts:
+                starts[begun] = first + trailing_zeros(firsts)
+                begun, firsts = begun + one, firsts & (firsts - one)
+            while ends:
+                stops[ended] = first + trailing_zeros(ends)
+                ended, ends = ended + one, ends & (ends - one)
+        if ended < begun:  # The row ends with its last word, in a run.
+            stops[ended] = width
+            ended += one
 
 
 @kernel

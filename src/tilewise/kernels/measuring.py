@@ -119,14 +119,12 @@ def nearest_cells(
 
 @kernel
 def merge_rows(
-    order: np.ndarray, firsts: np.ndarray, sums: np.ndarray, least: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Join the rows that follow each of `firsts` in `order`, adding up one table and taking the least of the other."""
-    totals, lowest = np.zeros((len(firsts), sums.shape[1])), np.full((len(firsts), least.shape[1]), np.inf)
-    for group in range(len(firsts)):
-        for row in order[firsts[group] : firsts[group + 1] if group + 1 < len(firsts) else len(order)]:
-            for column in range(sums.shape[1]):
-                totals[group, column] += sums[row, column]
-            for column in range(least.shape[1]):
-                lowest[group, column] = min(lowest[group, column], least[row, column])
-    return totals, lowest
+    rows: np.ndarray, sums: np.ndarray, least: np.ndarray, totals: np.ndarray, lowest: np.ndarray
+) -> None:
+    """Add `sums` to these `rows` of `totals`, and keep in those of `lowest` the lesser of them and `least`."""
+    for i in range(len(rows)):
+        row = np.uint64(rows[i])
+        for column in range(sums.shape[1]):
+            totals[row, column] += sums[i, column]
+        for column in range(least.shape[1]):
+            lowest[row, column] = min(lowest[row, column], least[i, column])

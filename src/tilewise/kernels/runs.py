@@ -232,14 +232,23 @@ def ids_of_objects(leaders: np.ndarray, first_ids: np.ndarray, kept: np.ndarray,
 
 @kernel
 def unite_faces(
-    parents: np.ndarray, values: np.ndarray, own: np.ndarray, other: np.ndarray, offsets: np.ndarray
+    parents: np.ndarray,
+    values: np.ndarray,
+    own: np.ndarray,
+    other: np.ndarray,
+    own_starts: np.ndarray,
+    other_starts: np.ndarray,
+    offsets: np.ndarray,
 ) -> None:
-    """Unite the objects of equal value that touch across a border. Both faces are flat, and 0 is no object."""
+    """Unite the objects of equal value that touch across a border. Both faces are flat, and 0 is no object.
+
+    The starts are those of their runs.
+    """
     for offset in offsets:
-        last_a = last_b = np.uint32(0)
-        for cell in range(max(-offset, 0), len(own) - max(offset, 0)):
-            a, b = own[cell], other[cell + offset]
-            if (a != 0) & (b != 0) & ((a != last_a) | (b != last_b)):
-                last_a, last_b = a, b
-                if values[a] == values[b]:
+        # Two objects begin to touch where one of them begins.
+        for i in range(len(own_starts) + len(other_starts)):
+            cell = own_starts[i] if i < len(own_starts) else other_starts[i - len(own_starts)] - offset
+            if 0 <= cell < len(own) and 0 <= cell + offset < len(own):
+                a, b = own[cell], other[cell + offset]
+                if a and b and parents[a] != parents[b] and values[a] == values[b]:
                     unite(parents, a, b)

@@ -7,10 +7,13 @@ import xarray as xr
 
 from tilewise.adapters.xbatcher.layout import BatchLayout, Origins, Selector
 from tilewise.adapters.xbatcher.values import Values
+from tilewise.geometry.boxes import grow
 from tilewise.geometry.grid import Grid
 from tilewise.jobs.windows.cutter import Cutter
-from tilewise.storage.sources.cache import BlockCache
+from tilewise.storage.sources.cache import BlockCache, block_shape
 from tilewise.storage.sources.wrapping import as_source
+
+_LARGER_BLOCK = 2**21
 
 
 class GatheredValues(Values):
@@ -21,18 +24,24 @@ class GatheredValues(Values):
         columns = [self._cut_dims.index(dim) if dim in layout.sizes else -1 for dim in variable.dims]
         spans = [layout.sizes[dim] for dim in self._cut_dims]
         self._source = as_source(variable)
-        self._cutter = Cutter(self._source, columns, spans, cache=cache)
+        self._whole = {dim: slice(0, n) for dim, n in variable.sizes.items()}
+        block = None
+        if self._source.chunks and variable.chunks is None and 0 < variable.nbytes <= cache.memory // 8:
+            # A read through xarray costs more than decoding a small chunk, and none of these will be read again.
+            usual = block_shape(self._source, [axis for axis, column in enumerate(columns) if column < 0])
+            larger = grow(usual, variable.shape, _LARGER_BLOCK // variable.dtype.itemsize)
+            block = tuple(map(min, larger, variable.shape))
+        self._cutter = Cutter(self._source, columns, spans, cache=cache, block=block)
         # Without chunks there is no decoding to share, and a large window is read fastest in one piece.
         large = math.prod(self._cutter.shape) >= math.prod(self._cutter.block)
         self._read_whole = large and self._source.chunks is None
         self._grid = Grid(tuple(layout.runs[dim].axis for dim in self._cut_dims))
 
     def window(self, cells: Selector) -> xr.Variable:
+        box = tuple(cells.get(dim, all_of_it) for dim, all_of_it in self._whole.items())
         if self._read_whole:
-            box = tuple(cells.get(dim, slice(0, n)) for dim, n in self.variable.sizes.items())
             return self.labelled(self.variable.dims, np.require(self._source.read(box), requirements="W"))
-        starts = np.array([[cells[dim].start for dim in self._cut_dims]], np.int64)
-        return self.labelled(self.variable.dims, self._cutter.cut(starts)[0])
+        return self.labelled(self.variable.dims, self._cutter.cut_one(box))
 
     def windows(self, origins: Origins) -> np.ndarray:
         ranges = [origins[dim] for dim in self._cut_dims]

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewise.geometry.boxes import Box, Shape, box_shape, intersect, relative, whole, with_axis
 from tilewise.jobs.objects.joining import Found
-from tilewise.jobs.objects.runs import Runs, as_rows, read_labels
+from tilewise.jobs.objects.runs import Runs, as_rows, index_type, read_labels
 from tilewise.kernels import bit_rows
 from tilewise.kernels import runs as kernels
 from tilewise.storage.variables import Variable
@@ -51,11 +51,11 @@ class Components:
     def find(self, box: Box) -> "_Labelled":
         shape = self._with_row(box_shape(box))
         cells = as_rows(read_labels(self.variable, box), shape[-1])
-        runs = Runs.of(cells)
         binary = self.variable.source.dtype.kind == "b" or (cells.dtype == np.uint8 and cells.max() <= 1)
         if binary and shape[-1] >= _LEAST_FOR_BITS:
-            self._connect_mask(cells, runs, shape[:-1])
+            runs = self._connected_mask(cells, shape[:-1])
         else:
+            runs = Runs.of(cells)
             kernels.connect_runs(cells, *runs[:3], np.array(shape[:-1]), self._neighbours, runs.labels)
         count = kernels.number_sets(runs.labels)
         open_rows, open_ends = np.zeros(shape[:-1], bool), np.zeros(2, bool)
@@ -76,8 +76,13 @@ class Components:
             box, self.variable.source.shape, firsts, sizes, bordering, self.least, paint, nbytes, values
         )
 
-    def _connect_mask(self, cells: np.ndarray, runs: Runs, shape: Shape) -> None:
-        bits, starts, widened = bit_rows.as_bits(cells)
+    def _connected_mask(self, cells: np.ndarray, shape: Shape) -> Runs:
+        bits = bit_rows.as_bits(cells)
+        starts, widened = np.empty_like(bits), np.empty_like(bits)
+        count, kind = bit_rows.mark_runs(bits, starts, widened), index_type(cells.shape[1])
+        ends = np.empty(count, kind), np.empty(count, kind)
+        runs = Runs(np.empty(len(bits), np.uint32), *ends, np.arange(count, dtype=np.uint32))
+        bit_rows.list_runs(bits, starts, widened, cells.shape[1], *runs[:3])
         # Rows outside the task get the number of the row of zeros.
         numbers = np.pad(np.arange(len(cells), dtype=np.uint32).reshape(shape), 1, constant_values=len(cells))
 
@@ -97,6 +102,7 @@ class Components:
             bit_rows.connect_bits(
                 starts, reached, runs.rows, rows_at(step), detours, len(parts) == 1, runs.labels
             )
+        return runs
 
     def _paint(
         self, runs: Runs, shape: Shape, ids: np.ndarray, box: Box, out: np.ndarray | None
@@ -171,13 +177,20 @@ class Faces:
                 other[relative(common, wide)] = _cells(*known, its)[relative(common, its)]
         strides = np.array(own.strides) // own.itemsize
         strides[axis] = 0
+        own, other = own.ravel(), other.ravel()
         kernels.unite_faces(
-            self._parents, self._values, own.ravel(), other.ravel(), np.array(steps) @ strides
+            self._parents, self._values, own, other, _starts(own), _starts(other), np.array(steps) @ strides
         )
 
     def parents(self, count: int) -> np.ndarray:
         self._faces, self._values = [], np.zeros(1)
         return self._parents[:count]
+
+
+def _starts(face: np.ndarray) -> np.ndarray:
+    is_start = face != 0
+    is_start[1:] &= face[1:] != face[:-1]
+    return np.flatnonzero(is_start)
 
 
 def _cells(first: int, face: np.ndarray, box: Box) -> np.ndarray:

@@ -78,10 +78,8 @@ def objects(labels: Any, *, intensity: Any = None, **shared: Unpack[Shared]) -> 
     def collect(values: Iterator[Measured]) -> list[Stage]:
         for value in values:
             parts.append(value)
-            if (
-                sum(len(part["ids"]) for part in parts[1:]) > max(2 * len(parts[0]["ids"]), 2**16)
-                or len(parts) > 256
-            ):
+            waiting = sum(part["sums"].nbytes + part["least"].nbytes for part in parts[1:])
+            if waiting > max(4 * parts[0]["sums"].nbytes, options.budget // 8) or len(parts) > 256:
                 parts[:] = [_merged(parts)]
         parts[:] = [_merged(parts)]
         return [_points_stage(measure, parts[0], stage, points)] if result.has_geometry else []
@@ -292,7 +290,7 @@ class _Measure:
             low, negated = np.where(count > 0, least[:, 2 * k + 2 * band :][:, :2].T, np.nan)
             mean = np.divide(total, count, out=np.full(len(count), np.nan), where=count > 0)
             columns |= {f"mean{suffix}": mean, f"min{suffix}": low, f"max{suffix}": -negated}
-        return pd.DataFrame(columns, pd.Index(measured["ids"], name="id"))
+        return pd.DataFrame(columns, pd.Index(measured["ids"], name="id"), copy=False)
 
     def nearest(self, task: tuple[Box, np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """For the objects in a box, given sorted ids and their centres: their ids, and what `nearest_cells` gives."""
@@ -307,11 +305,17 @@ class _Measure:
 
 
 def _merged(parts: Sequence[Measured]) -> Measured:
-    ids, sums, least = (np.concatenate([part[key] for part in parts]) for key in ("ids", "sums", "least"))
-    order = np.argsort(ids, kind="stable")
-    firsts = np.flatnonzero(np.append(True, ids[order][1:] != ids[order][:-1])[: len(ids)])
-    sums, least = measuring.merge_rows(order, firsts, sums, least)
-    return {"ids": ids[order[firsts]], "sums": sums, "least": least}
+    ids = np.concatenate([part["ids"] for part in parts])
+    order, is_new = np.argsort(ids, kind="stable"), np.ones(len(ids), bool)
+    ids, rows = ids[order], np.empty(len(ids), np.int64)
+    is_new[1:] = ids[1:] != ids[:-1]
+    rows[order], ids = np.cumsum(is_new) - 1, ids[is_new]
+    sums = np.zeros((len(ids), parts[0]["sums"].shape[1]))
+    least = np.full((len(ids), parts[0]["least"].shape[1]), np.inf)
+    for part in parts:
+        own, rows = np.split(rows, [len(part["ids"])])
+        measuring.merge_rows(own, part["sums"], part["least"], sums, least)
+    return {"ids": ids, "sums": sums, "least": least}
 
 
 def _points_stage(measure: _Measure, measured: Measured, like: Stage, points: list[np.ndarray]) -> Stage:

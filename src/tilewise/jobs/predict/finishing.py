@@ -143,8 +143,10 @@ class Finisher:
         """
         dims, stitched = self._geometry.dims, self._geometry.stitched_axes
         axis = next((a for a, dim in enumerate(dims) if dim in stitched and block.shape[a] > 1), None)
+        # A plain copy is over before another thread has woken, unless it is large.
+        cores = cores_for(block.nbytes if self._finish else block.nbytes // 8)
         # The user's function is called from one thread, and a block that is the result needs next to nothing.
-        if callable(self._finish) or block is into or axis is None or (cores := cores_for(block.nbytes)) == 1:
+        if callable(self._finish) or block is into or axis is None or cores == 1:
             return self._finish_part(block, box, gaps, into)
         edges, calls = np.unique(np.linspace(0, block.shape[axis], cores + 1).astype(int)).tolist(), []
         for start, stop in pairwise(edges):

@@ -63,6 +63,7 @@ class Table(TypedSamples, Batched, Summarised):
             raise OSError(
                 f"{location} is damaged: its description does not fit its arrays ({error!r})."
             ) from None
+        self._is_local = location.local is not None
         self._picker = Picker(self._fields, self._arrays, self._reading().most)
 
     def __len__(self) -> int:
@@ -99,7 +100,7 @@ class Table(TypedSamples, Batched, Summarised):
     def _select(self, key: Any, paths: list[str]) -> dict[str, Any]:
         index = _row_numbers(key, self._length)
         if isinstance(index, int):
-            columns = self._picker.start(np.array([index]), paths).finish()
+            columns = self._picker.start(np.array([index]), paths, now=self._is_local).finish()
             return {path: column[0] for path, column in columns.items()}
         return {path: self._read(path, index) for path in paths}
 

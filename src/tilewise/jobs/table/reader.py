@@ -72,17 +72,20 @@ class Picker:
             n: ColumnReader(a.source, a.chunk_bytes, cache, a.nbytes <= share) for n, a in arrays.items()
         }
 
-    def start(self, index: np.ndarray, paths: Iterable[str] | None = None) -> Pending[Any]:
-        """Its result has a column for each path: an array, or a list for a ragged or bytes field."""
-        parts = {path: self._start(path, index) for path in (self._fields if paths is None else paths)}
+    def start(self, index: np.ndarray, paths: Iterable[str] | None = None, now: bool = False) -> Pending[Any]:
+        """Its result has a column for each path: an array, or a list for a ragged or bytes field.
+
+        `now` reads a single row on this thread.
+        """
+        parts = {path: self._start(path, index, now) for path in (self._fields if paths is None else paths)}
         cost = sum(part.cost for part in parts.values())
         return Pending(lambda: {path: part.finish() for path, part in parts.items()}, cost)
 
-    def _start(self, path: str, index: np.ndarray) -> Pending[Any]:
+    def _start(self, path: str, index: np.ndarray, now: bool) -> Pending[Any]:
         field = self._fields[path]
         first, *others = (self._readers[name] for name in array_names(path, field))
         if not others:
-            return first.take(index)
+            return first.take(index, now)
         shapes = others[1].take(index) if len(others) > 1 else None
         starts, stops = others[0].take(np.concatenate([index, index + 1])).finish().reshape(2, -1)
         if ((starts < 0) | (starts > stops) | (stops > first.length)).any():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewise.geometry.boxes import Shape, whole
+from tilewise.geometry.boxes import Box, Shape, ceil_div, whole
 from tilewise.geometry.grid import Grid
 from tilewise.kernels import gather
 from tilewise.runtime.budget import DEFAULT_MEMORY
@@ -42,6 +42,7 @@ class Cutter:
         spans: For each column, the window's length.
         pads: For each column, a name in `PAD_MODES` or a number.
         share: The part of the cache that one batch may hold.
+        block: What is read at once. By default it is a chunk, or a few small ones.
     """
 
     _cut_so_far = 0.0
@@ -54,9 +55,10 @@ class Cutter:
         pads: Sequence[Any] | None = None,
         cache: BlockCache | None = None,
         share: float = 1.0,
+        block: Shape | None = None,
     ) -> None:
         self._cache, self._share = cache or BlockCache(DEFAULT_MEMORY), share
-        self._arguments = source, columns, spans, pads, self._cache, share
+        self._arguments = source, columns, spans, pads, self._cache, share, block
         self.shape: Shape = tuple(
             n if c < 0 else spans[c] for c, n in zip(columns, source.shape, strict=True)
         )
@@ -68,7 +70,7 @@ class Cutter:
             self._objects = source.read(whole(source.shape)).ravel()
             self._array = np.arange(self._objects.size).reshape(source.shape)
         if self._array is None:
-            self.block = block_shape(source, [axis for axis, c in enumerate(columns) if c < 0])
+            self.block = block or block_shape(source, [axis for axis, c in enumerate(columns) if c < 0])
             self._blocks = Blocks(source, self.block)
         else:
             self.block = source.shape
@@ -98,6 +100,21 @@ class Cutter:
     def cut(self, starts: np.ndarray) -> np.ndarray:
         """The windows whose first cells are the `(n, k)` int64 `starts`: a new C-contiguous array."""
         return self.start(starts).finish()
+
+    def cut_one(self, box: Box) -> np.ndarray:
+        """The window that is this box of the source. Within one block, that needs no kernel."""
+        if self._array is None and self.shape:
+            number, inside = 0, []
+            for span, side, n in zip(box, self.block, self._blocks.source.shape, strict=True):
+                at, start = divmod(span.start, side)
+                number = number * ceil_div(n, side) + at
+                inside.append(slice(start, start + span.stop - span.start))
+            if all(span.start < span.stop <= side for span, side in zip(inside, self.block, strict=True)):
+                return self._cache.request(self._blocks, [number])[0][0].array[tuple(inside)].copy()
+        starts = sorted(
+            (column, span.start) for column, span in zip(self._columns, box, strict=True) if column >= 0
+        )
+        return self.cut(np.array([[start for _, start in starts]], np.int64))[0]
 
     def start(self, starts: np.ndarray, into: Rows | None = None) -> Pending[Any]:
         """Start the reads for `cut(starts)`, and leave the rest to `finish()`.

@@ -196,7 +196,7 @@ class SceneReader:
     def _groups(self, nbytes: np.ndarray, key: int) -> np.ndarray:
         """For each strip, the number of the group that it is read with. Groups are about even, and fit the cache."""
         room, order = self.cache.memory - self.ahead, Permutation(len(nbytes), key)(np.arange(len(nbytes)))
-        fitting = max(room // max(int(nbytes.mean()), 1), 1)
+        fitting = min(max(room // max(int(nbytes.mean()), 1), 1), _MOST_READERS // 4)
         most = ceil_div(len(nbytes), ceil_div(len(nbytes), fitting))
         groups, group, held, members = np.empty(len(nbytes), np.int64), 0, 0, 0
         for strip, size in zip(order.tolist(), nbytes[order].tolist(), strict=True):

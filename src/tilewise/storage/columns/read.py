@@ -22,14 +22,14 @@ class ColumnReader:
         chunks = Blocks(source, (self._chunk, *(max(n, 1) for n in self._entry)), chunk_bytes, favoured)
         self._request = partial(cache.request, chunks)
 
-    def take(self, index: np.ndarray) -> Pending[Any]:
-        """The entries at `index`, as a new array."""
+    def take(self, index: np.ndarray, now: bool = False) -> Pending[Any]:
+        """The entries at `index`, as a new array. `now` says that the caller will wait for them at once."""
         shape = (len(index), *self._entry)
         if self._empty or not len(index):
             return Pending(lambda: np.empty(shape, self._dtype))
         if len(index) == 1:
             number, place = divmod(int(index[0]), self._chunk)
-            [block], cost = self._request([number])
+            [block], cost = self._request([number], now)
             return Pending(lambda: block.array[place : place + 1].copy(), cost)
         numbers, places = np.divmod(index, self._chunk)
         order = np.argsort(numbers, kind="stable")

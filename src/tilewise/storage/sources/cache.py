@@ -124,9 +124,12 @@ class BlockCache:
     def resize(self, memory: int) -> None:
         self.memory = memory
 
-    def request(self, of: Blocks, numbers: Sequence[int]) -> tuple[list[Block], int]:
-        """The blocks with these numbers, and the bytes of those whose reads this call started."""
-        held, missing = self._contents.get(), []
+    def request(self, of: Blocks, numbers: Sequence[int], now: bool = False) -> tuple[list[Block], int]:
+        """The blocks with these numbers, and the bytes of those whose reads this call started.
+
+        With `now`, the caller would only wait for them, so they are read on its own thread.
+        """
+        held, missing, own = self._contents.get(), [], []
         keys = [(of.source, of.shape, number) for number in numbers]
         blocks = held.favoured if of.favoured else held.blocks
         with held.lock:
@@ -137,16 +140,30 @@ class BlockCache:
                     blocks.move_to_end(key)
                 else:
                     missing.append(key)
+            if not missing and held.nbytes <= self.memory:
+                return [blocks[key] for key in keys], 0
             cost = len(missing) * of.nbytes
             # Those asked for all stay, even if they are more than fit.
             staying = 0 if of.favoured else len(keys) - len(missing)
             while held.nbytes + cost > self.memory and len(held.blocks) > staying:
                 held.nbytes -= held.blocks.popitem(last=False)[1].nbytes
             for some in _in_reads(of, missing):
-                read = self._start(of, [number for _, _, number in some], held.gate)
+                wanted = [number for _, _, number in some]
+                read = Future[list[Any]]() if now else self._start(of, wanted, held.gate)
+                if now:
+                    own.append((read, wanted))
                 blocks.update((key, Block(read, i, of.nbytes)) for i, key in enumerate(some))
             held.nbytes += cost
-            return [blocks[key] for key in keys], cost
+            found = [blocks[key] for key in keys]
+        try:
+            for read, wanted in own:
+                read.set_result(self.serving(of.read, wanted))
+        except BaseException as error:
+            for read, _ in own:
+                if not read.done():
+                    read.set_exception(error)
+            raise
+        return found, cost
 
     def _start(self, of: Blocks, numbers: list[int], gate: Gate) -> Future[list[Any]]:
         if of.source.waits:

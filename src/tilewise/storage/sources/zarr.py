@@ -20,6 +20,8 @@ from tilewise.storage.stores import bulk
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.zarr import LocationStore
 
+_SMALL_CHUNK = 2**18
+
 
 class ZarrArray(Source):
     """The array at `location` that `template` describes. Its metadata need not be stored there yet.
@@ -96,6 +98,8 @@ class ZarrArray(Source):
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         try:
+            if len(boxes) == 1 and (cells := self._from_one_small_chunk(boxes[0])) is not None:
+                return [cells]
             if self.location.local and forked():
                 arrays = list(map(self._read_after_fork, boxes))
             else:
@@ -134,13 +138,28 @@ class ZarrArray(Source):
     def _plain(self) -> PlainChunks | None:
         return PlainChunks.of(self._metadata, self.chunks or (), self.shard, self.dtype)
 
+    def _from_one_small_chunk(self, box: Box) -> np.ndarray | None:
+        """tensorstore's threads take longer to wake than that takes to decode. None for any other box."""
+        if self.waits or self.chunk_bytes > _SMALL_CHUNK or self._plain is None:
+            return None
+        at, starts = zip(
+            *(divmod(s.start, n) for s, n in zip(box, self._plain.chunks, strict=True)), strict=True
+        )
+        inside = tuple(slice(start, start + s.stop - s.start) for start, s in zip(starts, box, strict=True))
+        if not all(s.start < s.stop <= n for s, n in zip(inside, self._plain.chunks, strict=True)):
+            return None
+        cells = self._plain.read_chunk(at, self._path_of)
+        return None if cells is None else cells[inside].astype(self.dtype, "C")
+
+    def _path_of(self, shard: Shape) -> str:
+        return f"{self.location.url}/{self._zarr.metadata.encode_chunk_key(shard)}"
+
     def _read_after_fork(self, box: Box) -> np.ndarray:
         if self._plain is None:
             return self._read_slowly(box)
         if self._complete and self._only is None:
             self._require(self.keys(box))
-        key_of = self._zarr.metadata.encode_chunk_key
-        return self._plain.read(box, self.fill, lambda at: f"{self.location.url}/{key_of(at)}")
+        return self._plain.read(box, self.fill, self._path_of)
 
     def _read_slowly(self, box: Box) -> np.ndarray:
         keys = self.keys(box)

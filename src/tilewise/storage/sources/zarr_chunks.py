@@ -1,11 +1,13 @@
-"""Decoding a local Zarr array's chunks with numcodecs, for forked processes, where tensorstore cannot run.
+"""Decoding a local Zarr array's chunks with numcodecs: one at a time, or after a fork, where tensorstore cannot run.
 
 It is several times as fast as zarr-python, and needs no helper process.
 """
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numcodecs
@@ -15,6 +17,7 @@ from tilewise.geometry.boxes import Box, Shape, box_shape, intersect, relative, 
 
 _COMPRESSORS = ("zstd", "gzip", "blosc", "crc32c")
 _ABSENT = 2**64 - 1
+_DAMAGE = (OSError, ValueError, RuntimeError, EOFError, zlib.error)
 _LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
 
 
@@ -79,7 +82,7 @@ class PlainChunks:
                     self._read_shard(file, relative(common, shard), fill, into)
             except FileNotFoundError:
                 into[...] = fill
-            except (OSError, ValueError, RuntimeError, EOFError) as error:
+            except _DAMAGE as error:
                 raise OSError(f"{path} cannot be decoded: {error}") from error
         return out
 
@@ -87,14 +90,7 @@ class PlainChunks:
         if self.index is None:
             out[...] = self._decoded(file.read())[box]
             return
-        (at_start, checked), grid = (
-            self.index,
-            [n // side for n, side in zip(self.shard, self.chunks, strict=True)],
-        )
-        size = 16 * math.prod(grid) + 4 * checked
-        file.seek(*((0, 0) if at_start else (-size, 2)))
-        stored = numcodecs.get_codec({"id": "crc32c"}).decode(file.read(size)) if checked else file.read(size)
-        ranges = np.frombuffer(stored, "<u8").reshape(*grid, 2)
+        ranges = self._ranges(file)
         for at in tiles_touching(box, self.chunks):
             chunk = tuple(slice(i * n, i * n + n) for i, n in zip(at, self.chunks, strict=True))
             common, (offset, length) = intersect(box, chunk), ranges[at].tolist()
@@ -104,8 +100,42 @@ class PlainChunks:
             file.seek(offset)
             out[relative(common, box)] = self._decoded(file.read(length))[relative(common, chunk)]
 
+    def read_chunk(self, at: Shape, path_of: Callable[[Shape], str]) -> np.ndarray | None:
+        """The whole chunk at this position, which may be read-only. None if it is not stored."""
+        shard, within = zip(*map(divmod, at, self._grid), strict=True)
+        try:
+            with open(path := path_of(shard), "rb", buffering=0) as file:
+                if self.index is None:
+                    return self._decoded(file.read())
+                offset, length = self._ranges(file)[within].tolist()
+                if offset == _ABSENT:
+                    return None
+                file.seek(offset)
+                return self._decoded(file.read(length))
+        except FileNotFoundError:
+            return None
+        except _DAMAGE as error:
+            raise OSError(f"{path} cannot be decoded: {error}") from error
+
+    @cached_property
+    def _grid(self) -> Shape:
+        return tuple(n // side for n, side in zip(self.shard, self.chunks, strict=True))
+
+    @cached_property
+    def _checksum(self) -> Any:
+        return numcodecs.get_codec({"id": "crc32c"})
+
+    def _ranges(self, file: Any) -> np.ndarray:
+        """The offset and length of each chunk of a shard."""
+        assert self.index is not None
+        at_start, checked = self.index
+        size = 16 * math.prod(self._grid) + 4 * checked
+        file.seek(*((0, 0) if at_start else (-size, 2)))
+        stored = self._checksum.decode(file.read(size)) if checked else file.read(size)
+        return np.frombuffer(stored, "<u8").reshape(*self._grid, 2)
+
     def _decoded(self, stored: Any) -> np.ndarray:
         for codec in self.codecs:
             stored = codec.decode(stored)
         cells = np.frombuffer(stored, self.dtype).reshape([self.chunks[axis] for axis in self.order])
-        return cells.transpose(np.argsort(self.order))
+        return cells.transpose([self.order.index(axis) for axis in range(cells.ndim)])
