@@ -34,6 +34,12 @@ def count_traffic(monkeypatch):
             seen.decoded.update((target.url, at) for box in boxes for at in tiles_touching(box, chunk))
         return read(target, boxes)
 
+    def counted_chunk(array, box, read_chunk=ZarrArray._from_one_small_chunk):
+        if (cells := read_chunk(array, box)) is not None:
+            with lock:
+                seen.decoded.update((array.location.url, at) for at in tiles_touching(box, array.chunks))
+        return cells
+
     def counted_write(array, parts):
         for part in parts:
             with lock:
@@ -43,5 +49,6 @@ def count_traffic(monkeypatch):
             write(array, [part])
 
     monkeypatch.setattr(bulk, "read", counted_read)
+    monkeypatch.setattr(ZarrArray, "_from_one_small_chunk", counted_chunk)
     monkeypatch.setattr(ZarrArray, "_store", counted_write)
     return seen

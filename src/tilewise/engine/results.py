@@ -104,7 +104,8 @@ class Result:
         rows: dict[str, object] = {"out": self.options.out or "in memory"}
         for name, array in self._group.arrays.items():
             sizes = ", ".join(f"{dim}: {n}" for dim, n in array.frame.sizes.items())
-            shards = f" in shards of {self.sinks[name].shard}" if self.options.out else ""
+            shard = self.sinks[name].shard
+            shards = f" in shards of {shard}" if self.options.out and max(shard, default=1) > 1 else ""
             title = f"result {name!r}" if self._several or name not in self._group.data else "result"
             rows[title] = f"({sizes}) {array.dtype}{shards}"
         if self.stored is not None and self.options.overviews:

@@ -54,9 +54,8 @@ def _from_file(location: Location, field: str | None) -> Shapes:
         raise FileNotFoundError(f"{location} does not exist.")
     try:
         source = _for_gdal(location.path)
-        with ignoring(
-            "Non closed ring|Measured .M. geometry"
-        ):  # Open rings are closed below, and a measure is not needed.
+        # Open rings are closed below, and a measure is not needed.
+        with ignoring("Non closed ring|Measured .M. geometry"):
             layers = {
                 i: name for i, (name, kind) in enumerate(pyogrio.list_layers(source)) if kind is not None
             }

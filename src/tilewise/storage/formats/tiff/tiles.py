@@ -183,7 +183,7 @@ def _header(
 
 def _append_tiles(file: BinaryIO, image: Image, encoding: Encoding, ranges: np.ndarray) -> None:
     block = _block(image, encoding.tile)
-    at_once = max(1, min(cpu_count() + 1, _MOST_IN_FLIGHT // (math.prod(block) * image.dtype.itemsize)))
+    at_once = max(1, min(2 * cpu_count() + 1, _MOST_IN_FLIGHT // (math.prod(block) * image.dtype.itemsize)))
     for tiles in _side_by_side(
         partial(_encoded, image, encoding), Tiling(whole(image.shape), block), at_once
     ):
@@ -225,9 +225,11 @@ def _encoded(image: Image, encoding: Encoding, box: Box) -> list[tuple[Shape, by
     side = (*(n if interleaved else 1 for n in image.shape[:-2]), *encoding.tile)
     for part in Tiling(box, side):
         cells = values[relative(part, box)]
-        cells = np.moveaxis(cells.reshape(-1, *cells.shape[-2:]), 0, -1)
-        tile = np.zeros((*encoding.tile, cells.shape[-1]), image.dtype.newbyteorder("<"))
-        tile[: len(cells), : cells.shape[1]] = cells
+        cells = cells.reshape(-1, *cells.shape[-2:])
+        tile = np.zeros((*encoding.tile, len(cells)), image.dtype.newbyteorder("<"))
+        # One sample at a time: NumPy would copy all together in runs as short as a pixel.
+        for sample, plane in enumerate(cells):
+            tile[: plane.shape[0], : plane.shape[1], sample] = plane
         at = tuple(span.start // n for span, n in zip(part, side, strict=True))
         tiles.append((at, encoding.encode(np.packbits(tile) if image.dtype == bool else tile)))
     return tiles
