@@ -136,6 +136,9 @@ class PlainChunks:
 
     def _decoded(self, stored: Any) -> np.ndarray:
         for codec in self.codecs:
+            # Blosc trusts the length in its header, and would read past the end of a truncated chunk.
+            if codec.codec_id == "blosc" and not 16 <= int.from_bytes(stored[12:16], "little") <= len(stored):
+                raise ValueError("it is truncated")
             stored = codec.decode(stored)
         cells = np.frombuffer(stored, self.dtype).reshape([self.chunks[axis] for axis in self.order])
         return cells.transpose([self.order.index(axis) for axis in range(cells.ndim)])
