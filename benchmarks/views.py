@@ -1,6 +1,6 @@
 """Stacks, resampling and mosaics, from files on disk. Opening is counted, for tilewise and for its peers.
 
-The slices are TIFFs, uncompressed or deflated.
+The slices are TIFFs, uncompressed or deflated, and both pyramids are in zstd unless a row says otherwise.
 The scene has four bands of 5490² at 10 m and two at 20 m, in deflated tiles. The monthly
 files hold days of 90 × 180 cells, and the windows step by one day. Both mosaics are tiled and deflated at level 1,
 with the predictor.
@@ -52,8 +52,8 @@ def slices(report, folder, compression=None):
 
     list(ThreadPoolExecutor().map(write, range(512)))
 
-    def ours(out):
-        return tw.pyramid(tw.stack(pattern, "z"), out, method="mean", memory="256MB")
+    def ours(out, **how):
+        return tw.pyramid(tw.stack(pattern, "z"), out, method="mean", memory="256MB", **how)
 
     def theirs(out):
         volume = ngff_zarr.to_ngff_image(dask_image.imread.imread(pattern), dims="zyx")
@@ -80,8 +80,9 @@ def slices(report, folder, compression=None):
         for z in range(0, 512, 128):
             bulk(out)[z : z + 128].write(slab, can_reference_source_data_indefinitely=True).result()
 
-    own, peer, plain = race_writing(ours, theirs, floor, rounds=1)
+    own, peer, plain, blosc = race_writing(ours, theirs, floor, partial(ours, compression="blosc"), rounds=1)
     report.faster(case, "dask-image with ngff-zarr", own, peer, 4)
+    report.faster(f'{case}, with `compression="blosc"`', "dask-image with ngff-zarr", blosc, peer)
     report.within(case, "tensorstore's write of level 0 from memory", own, plain)
     job = "tw.pyramid(tw.stack({!r}, 'z'), {!r}, method='mean', memory='256MB', if_exists='replace')"
     peak(report, case, job.format(f"{folder}/s00[01].tif", f"{folder}/w"), job.format(pattern, f"{folder}/p"))
@@ -194,7 +195,7 @@ def mosaic(report, folder):
     theirs(folder / "theirs")
     np.testing.assert_array_equal(ours(folder / "ours")[0], tw.open(folder / "theirs.tif")[0])
     case = "25 scenes of 3 × 2048² uint16 to one GeoTIFF"
-    report.faster(case, "rasterio.merge", *race_writing(ours, theirs, rounds=2), 1)
+    report.faster(case, "rasterio.merge", *race_writing(ours, theirs, rounds=4), 1)
     job = "tw.save(tw.mosaic({!r}), {!r}, memory='256MB')"
     peak(
         report,

@@ -64,7 +64,7 @@ def fetch_length(samples: Any, fitting: int) -> int:
 
 def fetch(samples: Any, start: int, stop: int) -> Sequence[Any] | None:
     """Several samples at once, for a container that is faster that way; else None."""
-    if type(samples) in (list, tuple):
+    if type(samples) in (list, tuple, range):
         return samples[start:stop]
     if not callable(getattr(samples, "__getitems__", None)):  # PyTorch's protocol, which others follow too.
         return None

@@ -66,6 +66,7 @@ class Encoding:
     def of(cls, request: FileRequest, sizes: Mapping[Hashable, int]) -> "Encoding":
         """`sizes` are of the rows and columns."""
         require("imagecodecs", "tiff")
+        require("isal.isal_zlib", "tiff")
         refused, sides = [], []
         for dim, n in sizes.items():
             asked = request.chunks.get(dim, n) if request.chunks.keys() & sizes.keys() else None
@@ -92,9 +93,10 @@ class Encoding:
         codecs = require("imagecodecs", "tiff")
         if self.takes_differences(tile.dtype):
             tile = codecs.delta_encode(tile, axis=1)
-        return bytes(
-            (codecs.zstd_encode if self.compression == "zstd" else codecs.deflate_encode)(tile, level=1)
-        )
+        if self.compression == "zstd":
+            return bytes(codecs.zstd_encode(tile, level=1))
+        # ISA-L deflates 1.5 to 4 times as fast as libdeflate does, and its output is at most a tenth larger.
+        return bytes(require("isal.isal_zlib", "tiff").compress(tile.reshape(-1).view(np.uint8), 1))
 
 
 @dataclass(frozen=True)
