@@ -101,3 +101,17 @@ def test_zarr_python_reads_each_column(table):
 def test_names_are_escaped(tmp_path):
     table = tw.transform(None, [{"<b>": 1}], tmp_path / "t")
     assert "&lt;b&gt;" in table._repr_html_() and "<b>  int64" in repr(table)
+
+
+def test_a_row_decodes_one_short_chunk_and_an_epoch_each_chunk_once(tmp_path, traffic):
+    images = np.random.default_rng(0).integers(0, 256, (100, 64, 64, 3), "u1")
+    table = tw.transform(lambda image: {"image": image}, images, tmp_path / "t")
+    path = tmp_path / "t" / "image"
+    assert zarr.open_array(path).chunks[0] == 8
+    np.testing.assert_array_equal(table[9]["image"], images[9])
+    assert traffic.of(traffic.decoded, path) == {(1, 0, 0, 0): 1}
+    traffic.clear()
+    for batch in table.batches(7, shuffle=True, seed=0, memory="1MB"):
+        np.testing.assert_array_equal(batch.data["image"], images[batch.index])
+    decoded = traffic.of(traffic.decoded, path)
+    assert len(decoded) == 13 and sum(decoded.values()) <= 1.5 * 13

@@ -3,6 +3,7 @@
 import copy
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -58,6 +59,7 @@ class Table(TypedSamples, Batched, Summarised):
                 return ColumnArray(ZarrArray(location / name, array, complete=True), text)
 
             self._arrays = {name: stored(name) for p, f in self._fields.items() for name in array_names(p, f)}
+            self._blocks = {name: int(rows) for name, rows in described.get("blocks", {}).items()}
             self._error_arrays = list(map(stored, ERROR_SPECS)) if self._error_count else []
         except (KeyError, TypeError, ValueError) as error:
             raise OSError(
@@ -142,7 +144,8 @@ class Table(TypedSamples, Batched, Summarised):
         return other
 
     def _reader(self, n: int, memory: int | None) -> TableReader:
-        return TableReader(self._fields, self._arrays, self._length, n, memory)
+        arrays = {name: replace(array, block=self._blocks.get(name)) for name, array in self._arrays.items()}
+        return TableReader(self._fields, arrays, self._length, n, memory)
 
     def _summary(self) -> tuple[str, dict[str, object]]:
         skipped = f", {self._error_count:,} samples skipped" if self._error_count else ""

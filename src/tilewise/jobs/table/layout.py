@@ -24,6 +24,8 @@ ERROR_SPECS = {
 }
 
 _CHUNK_BYTES = 2**18
+# A single row costs a chunk of each wide field, so theirs are shorter. Batches read them in blocks of the usual size.
+_WIDE_CHUNK_BYTES = 2**17
 # A shuffle reads a chunk of every column for a few rows, so narrow columns must not have very long ones.
 _LONGEST_CHUNK = 4096
 _WIDE_ROW = 256
@@ -97,10 +99,10 @@ class TableLayout:
                 example = first.get(f"{path}/values" if axes else path, np.empty(0))[:1].ravel().tolist()
                 each = _TEXT_MARGIN * max(_LEAST_TEXT, each, sum(map(len, example)))
             if not axes:
-                shard = _fitting(2 * narrow if text else narrow, each)
+                shard, size = _fitting(2 * narrow if text else narrow, each), _CHUNK_BYTES
                 if is_wide(field):
-                    shard = min(self._wide_rows, self._task_rows or self._wide_rows)
-                specs[path] = self._by_row(path, dtype, entry, each, shard)
+                    shard, size = min(self._wide_rows, self._task_rows or self._wide_rows), _WIDE_CHUNK_BYTES
+                specs[path] = self._by_row(path, dtype, entry, each, shard, size)
                 continue
             chunk = _fitting(min(_CHUNK_BYTES, ragged), each)
             specs[f"{path}/values"] = ArraySpec(dtype, entry, chunk, max(chunk, _fitting(ragged, each)))
@@ -110,9 +112,17 @@ class TableLayout:
                 specs[f"{path}/shapes"] = self._by_row(path, "int64", (axes,), 8 * axes, shard)
         return specs
 
-    def _by_row(self, path: str, dtype: str, entry: tuple[int, ...], each: int, shard: int) -> ArraySpec:
+    def blocks(self, specs: Mapping[str, ArraySpec]) -> dict[str, int]:
+        """The rows that batches read at once, for the arrays where that is several chunks."""
+        own = [path for path, field in self._fields.items() if is_wide(field) and path not in self._chunks]
+        rows = {path: min(_fitting(_CHUNK_BYTES, specs[path].entry_bytes), specs[path].shard) for path in own}
+        return {path: n for path, n in rows.items() if n == 2 * specs[path].chunk}
+
+    def _by_row(
+        self, path: str, dtype: str, entry: tuple[int, ...], each: int, shard: int, size: int = _CHUNK_BYTES
+    ) -> ArraySpec:
         shard = self._shards.get(path, shard)
-        longest = min(_fitting(_CHUNK_BYTES, each), _LONGEST_CHUNK, shard)
+        longest = min(_fitting(size, each), _LONGEST_CHUNK, shard)
         chunk = self._chunks.get(path) or next(n for n in range(longest, 0, -1) if shard % n == 0)
         return ArraySpec(dtype, entry, chunk, ceil_div(shard, chunk) * chunk)
 

@@ -27,15 +27,21 @@ _LEAST_CELLS = 256
 
 @dataclass(frozen=True)
 class ColumnArray:
-    """One array of a table. `text` is the size of its strings, which its dtype does not tell."""
+    """One array of a table.
+
+    Attributes:
+        text: The size of its strings, which its dtype does not tell.
+        block: If given, so many entries are read at once, and count as a chunk here.
+    """
 
     source: Source
     text: int = 0
+    block: int | None = None
 
     @property
     def chunk(self) -> int:
         assert self.source.chunks is not None
-        return self.source.chunks[0]
+        return self.block or self.source.chunks[0]
 
     @property
     def nbytes(self) -> int:
@@ -69,7 +75,8 @@ class Picker:
         # A narrow column that fits whole stays, so that a row costs only a chunk of the wide ones.
         share = memory // max(2 * len(arrays), 1)
         self._readers = {
-            n: ColumnReader(a.source, a.chunk_bytes, cache, a.nbytes <= share) for n, a in arrays.items()
+            n: ColumnReader(a.source, a.chunk, a.chunk_bytes, cache, a.nbytes <= share)
+            for n, a in arrays.items()
         }
 
     def start(self, index: np.ndarray, paths: Iterable[str] | None = None, now: bool = False) -> Pending[Any]:

@@ -91,7 +91,13 @@ class TableWriter:
             if name not in ERROR_SPECS or columns.count(name):
                 self._encoding.create(template.store, name, spec, columns.count(name))
         errors = columns.count(ERROR_SAMPLES)
-        template.attrs[ATTRIBUTE] = {"version": VERSION, "errors": errors, **self._summary()}
+        blocks = self._layout.blocks(columns.specs)
+        template.attrs[ATTRIBUTE] = {
+            "version": VERSION,
+            "errors": errors,
+            "blocks": blocks,
+            **self._summary(),
+        }
 
     def close(self) -> None:
         if isinstance(self._columns, ColumnWriter):

@@ -12,11 +12,12 @@ from tilewise.storage.sources.cache import BlockCache, Blocks
 
 
 class ColumnReader:
-    """Reads whole chunks, of about `chunk_bytes` each, through `cache`."""
+    """Reads `chunk` entries at a time, which have about `chunk_bytes`, through `cache`."""
 
-    def __init__(self, source: Source, chunk_bytes: int, cache: BlockCache, favoured: bool) -> None:
-        assert source.chunks is not None
-        self._dtype, self._entry, self._chunk = source.dtype, source.shape[1:], source.chunks[0]
+    def __init__(
+        self, source: Source, chunk: int, chunk_bytes: int, cache: BlockCache, favoured: bool
+    ) -> None:
+        self._dtype, self._entry, self._chunk = source.dtype, source.shape[1:], chunk
         self.length = source.shape[0]
         self._empty = not math.prod(self._entry)
         chunks = Blocks(source, (self._chunk, *(max(n, 1) for n in self._entry)), chunk_bytes, favoured)
