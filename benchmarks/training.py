@@ -1,8 +1,9 @@
 """Random crops and statistics of many scenes. Opening the files is not counted.
 
 The 30 scenes are 6 × 1098² uint16 in zstd tiles (434 MB), read with `memory="200MB"`, and an epoch is as many crops as
-cover the ground once. The volumes are gzipped, 192 × 192 × 160, with 16 crops each in an epoch. Each loader runs with 0
-and 2 workers, and the better time counts. TorchGeo's time is scaled up from a part of an epoch.
+cover the ground once. The volumes are gzipped, 192 × 192 × 160, with 16 crops each in an epoch. Each library's loader
+runs with 0 and 2 workers, and with one torch thread and all of them, and its best time counts. TorchGeo's time is
+scaled up from a part of an epoch.
 """
 
 import os
@@ -42,7 +43,14 @@ def band(side, seed):
 
 def best(loader, rounds=2, workers=(0, 2)):
     """Seconds for an epoch of `loader(workers)`."""
-    return min(race(*(partial(deque, loader(n), 0) for n in workers), rounds=rounds))
+
+    def epoch(batches, threads):
+        torch.set_num_threads(threads)
+        deque(batches, 0)
+
+    # A worker always has one torch thread.
+    choices = [(n, threads) for n in workers for threads in ([1] if n else [1, os.cpu_count()])]
+    return min(race(*(partial(epoch, loader(n), threads) for n, threads in choices), rounds=rounds))
 
 
 def epochs_of(crops, batch_size=32, **how):
