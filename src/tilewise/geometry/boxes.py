@@ -64,6 +64,19 @@ def tiles_touching(box: Box, tile: Sequence[int]) -> Iterator[Shape]:
     return product(*(range(span.start, span.stop) for span in shrink(box, tile)))
 
 
+def tile_parts(box: Box, tile: Sequence[int]) -> Iterator[tuple[Shape, Box, Box]]:
+    """For each of `tiles_touching`: its position, and the cells that it shares with `box` as an index into each."""
+    positions, in_tiles, in_box = [], [], []
+    for span, side in zip(box, tile, strict=True):
+        if span.stop <= span.start:
+            return iter(())
+        positions.append(steps := range(span.start // side, ceil_div(span.stop, side)))
+        ends = [(max(i * side, span.start), min(i * side + side, span.stop), i * side) for i in steps]
+        in_tiles.append([slice(start - corner, stop - corner) for start, stop, corner in ends])
+        in_box.append([slice(start - span.start, stop - span.start) for start, stop, _ in ends])
+    return zip(product(*positions), product(*in_tiles), product(*in_box), strict=True)
+
+
 def grow(unit: Sequence[int], shape: Sequence[int], cells: int, axes: Sequence[int] | None = None) -> Shape:
     """Double `unit` along `axes`, shortest first, until it covers `shape` or would pass `cells`."""
     tile = list(unit)

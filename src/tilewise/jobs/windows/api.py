@@ -156,7 +156,8 @@ class Windows(Batched, Summarised):
         return reader
 
     def _epoch_reader(self, n: int, shuffle: bool, memory: int | None, scratch: Any) -> Reader:
-        if not self._scenes.is_plain:
+        in_memory = scratch is None and all(source.array is not None for source in self._input.sources)
+        if in_memory or not self._scenes.is_plain:
             return self._reader(n, memory)
         # The route is kept, so that later epochs and a DataLoader's workers find its scratch.
         key = n, shuffle, memory, str(scratch)

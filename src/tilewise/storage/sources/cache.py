@@ -18,9 +18,7 @@ from tilewise.geometry.boxes import (
     box_shape,
     ceil_div,
     grow,
-    intersect,
-    relative,
-    tiles_touching,
+    tile_parts,
     whole,
 )
 from tilewise.runtime.forks import PerProcess
@@ -259,11 +257,10 @@ def _shared_shape(shape: Shape, chunks: Shape, itemsize: int) -> Shape:
 def _joined(blocks: Blocks, box: Box, at_once: int, get: Callable[[list[int]], list[Block]]) -> np.ndarray:
     """The cells of `box`, from the blocks that `get` gives by their numbers."""
     out, side = np.empty(box_shape(box), blocks.source.dtype), blocks.shape
-    counts, touched = tuple(map(ceil_div, blocks.source.shape, side)), list(tiles_touching(box, side))
+    counts, touched = tuple(map(ceil_div, blocks.source.shape, side)), list(tile_parts(box, side))
     for first in range(0, len(touched), at_once):
         some = touched[first : first + at_once]
-        for at, block in zip(some, get([int(np.ravel_multi_index(at, counts)) for at in some]), strict=True):
-            cells = tuple(slice(i * n, i * n + n) for i, n in zip(at, side, strict=True))
-            common = intersect(box, cells)
-            out[relative(common, box)] = block.array[relative(common, cells)]
+        found = get([int(np.ravel_multi_index(at, counts)) for at, _, _ in some])
+        for (_, in_block, in_box), block in zip(some, found, strict=True):
+            out[in_box] = block.array[in_block]
     return out

@@ -21,31 +21,38 @@ def _key(file: Location) -> str:
 
 
 def read_ranges(file: Location, ranges: Sequence[tuple[int, int]]) -> Iterator[bytes]:
-    """The bytes at each offset and length, which are in rising order. A server is asked for all at once."""
-    if file.local:
-        with open(file.url, "rb", buffering=0) as handle:
-            for offset, length in ranges:
-                handle.seek(offset)
-                yield handle.read(length)
-        return
+    """The bytes at each offset and length, which are in rising order. Neighbours are read together."""
     requests: list[slice] = []
-    served_by = []
+    served: list[list[tuple[int, int]]] = []
     for offset, length in ranges:
         last = requests[-1] if requests else None
         if last and offset - last.stop <= _LARGEST_GAP and offset + length - last.start <= _LARGEST_REQUEST:
             requests[-1] = slice(last.start, max(last.stop, offset + length))
+            served[-1].append((offset - last.start, length))
         else:
             requests.append(slice(offset, offset + length))
-        served_by.append(len(requests) - 1)
+            served.append([(0, length)])
+    answers = _from_disk(file, requests) if file.local else _from_server(file, requests)
+    for answer, parts in zip(answers, served, strict=True):
+        for start, length in parts:
+            yield answer[start : start + length]
+
+
+def _from_disk(file: Location, requests: list[slice]) -> Iterator[bytes]:
+    with open(file.url, "rb", buffering=0) as handle:
+        for request in requests:
+            handle.seek(request.start)
+            yield handle.read(request.stop - request.start)
+
+
+def _from_server(file: Location, requests: list[slice]) -> list[bytes]:
+    """All are asked for at once."""
     try:
-        answers = file.parent.spec().call(bulk.get_parts, _key(file), requests)
+        return list(file.parent.spec().call(bulk.get_parts, _key(file), requests))
     except OSError as error:
         if "OUT_OF_RANGE" not in str(error):
             raise
         raise OSError(f"{file} cannot be read: it is truncated.") from None
-    for (offset, length), number in zip(ranges, served_by, strict=True):
-        start = offset - requests[number].start
-        yield answers[number][start : start + length]
 
 
 def remote_bytes(file: Location, part: slice) -> bytes | None:

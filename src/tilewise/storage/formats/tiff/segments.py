@@ -2,18 +2,19 @@
 
 import itertools
 import math
+import operator
 import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
-from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, intersect, relative, tiles_touching
+from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, tile_parts
 from tilewise.runtime.extras import require
 from tilewise.storage.sources.base import Source, native
 from tilewise.storage.stores.location import Location
@@ -49,6 +50,17 @@ def _decoder(location: Location, offset: int, opening: uuid.UUID) -> Any:
         file.filehandle.seek(offset)
         page = require("tifffile", "tiff").TiffPage(file, 0)
         return partial(page.decode, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
+
+
+@cache
+def _codecs() -> Any:
+    return require("imagecodecs", "tiff")
+
+
+def _can_stand_for(cells: np.ndarray, chunk: np.ndarray, result: np.ndarray) -> bool:
+    """Whether these cells of a decoded chunk can be handed on as `result`, without a copy."""
+    fits = result.shape == cells.shape == chunk.shape and cells.dtype == result.dtype
+    return fits and cells.flags.c_contiguous and cells.flags.writeable
 
 
 @dataclass(frozen=True)
@@ -87,11 +99,13 @@ class PlainCodec:
 
         `planar` says that each sample's cells are wanted side by side in memory.
         """
-        codecs, row = require("imagecodecs", "tiff"), math.prod(self.row) * self.dtype.itemsize
+        codecs, row = _codecs(), math.prod(self.row) * self.dtype.itemsize
         decode = _LOSSLESS[self.compression]
         stored = getattr(codecs, decode)(data, out=np.empty(rows * row, np.uint8)) if decode else data
         cells = np.frombuffer(stored, self.dtype, min(len(stored) // row, rows) * math.prod(self.row))
-        cells = cells.reshape(-1, *self.row).astype(native(self.dtype), copy=False)
+        cells = cells.reshape(-1, *self.row)
+        if not self.dtype.isnative:
+            cells = cells.astype(native(self.dtype))
         if self.predictor == 2:
             differences = cells.view(f"u{cells.itemsize}")
             if not planar and self.row[1] > 1:
@@ -136,9 +150,17 @@ class Segments(Source):
         self.chunks = tuple(1 if axis == PAGES else self._segment[axis] for axis in axes)
         self._plain = PlainCodec.of(key) if _HAS_CODECS else None
         self._grid = tuple(map(ceil_div, key.shaped, self._segment))
-        self._ranges = ranges.reshape(
-            *(n for n, axis in zip(shape, axes, strict=True) if axis == PAGES), 2, -1
+        self._counts_pages = [axis == PAGES for axis in axes]
+        self._ranges = ranges.reshape(*itertools.compress(shape, self._counts_pages), 2, -1)
+        #: Along each axis, how far the number of a strip or tile goes from one to the next.
+        self._steps = [0 if axis == PAGES else math.prod(self._grid[axis + 1 :]) for axis in axes]
+        #: From a decoded strip or tile to a chunk. An axis that the array leaves out may be longer than 1 in a tile.
+        self._picks = (
+            *[None] * sum(self._counts_pages),
+            *(slice(None) if a in axes else 0 for a in range(5)),
+            ...,
         )
+        self._turn = np.argsort(np.argsort(axes, kind="stable")).tolist()
 
     @classmethod
     def of_series(cls, location: Location, series: Any, shape: Shape) -> "Segments | None":
@@ -181,43 +203,30 @@ class Segments(Source):
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         assert self.chunks is not None
         results = [np.empty(box_shape(box), self.dtype) for box in boxes]
-        wanted: dict[Shape, list[int]] = {}
+        wanted: dict[Shape, list[tuple[int, Box, Box]]] = {}
         for number, box in enumerate(boxes):
-            for at in tiles_touching(box, self.chunks):
-                wanted.setdefault(at, []).append(number)
+            for at, in_chunk, in_box in tile_parts(box, self.chunks):
+                wanted.setdefault(at, []).append((number, in_chunk, in_box))
         found = sorted((*self._find(at), at) for at in wanted)
         stored = read_ranges(self._location, [(offset, length) for offset, length, _, _ in found if length])
         for _, length, index, at in found:
-            cells = tuple(slice(i * n, i * n + n) for i, n in zip(at, self.chunks, strict=True))
             values = self._decoded(next(stored), length, index) if length else None
-            for number in wanted[at]:
-                if (
-                    boxes[number] == cells
-                    and len(wanted[at]) == 1
-                    and values is not None
-                    and self._is_ready(values)
+            for number, in_chunk, in_box in wanted[at]:
+                if values is None:
+                    results[number][in_box] = self._fill
+                elif len(wanted[at]) == 1 and _can_stand_for(
+                    part := values[in_chunk], values, results[number]
                 ):
-                    results[number] = values
-                    continue
-                common = intersect(boxes[number], cells)
-                part = self._fill if values is None else values[relative(common, cells)]
-                results[number][relative(common, boxes[number])] = part
+                    results[number] = part
+                else:
+                    results[number][in_box] = values[in_chunk]
         return results
-
-    def _is_ready(self, values: np.ndarray) -> bool:
-        """Whether a decoded chunk can be handed on without a copy."""
-        fits = values.shape == self.chunks and values.dtype == self.dtype
-        return fits and values.flags.c_contiguous and values.flags.writeable
 
     def _find(self, at: Shape) -> tuple[int, int, int]:
         """The offset and length of the chunk at this position, and its number within its page."""
-        within = dict(zip(self._axes, at, strict=True))
-        index = 0
-        for axis, count in enumerate(self._grid):
-            index = index * count + within.get(axis, 0)
-        page = tuple(itertools.compress(at, (axis == PAGES for axis in self._axes)))
-        offset, length = self._ranges[page][:, index].tolist()
-        return offset, length, index
+        index = sum(map(operator.mul, at, self._steps))
+        ranges = self._ranges[tuple(itertools.compress(at, self._counts_pages))]
+        return ranges.item(0, index), ranges.item(1, index), index
 
     def _decoded(self, data: bytes, length: int, index: int) -> np.ndarray:
         if len(data) < length:
@@ -232,9 +241,4 @@ class Segments(Source):
                     raise ValueError("it is cut short")
         except (RuntimeError, ValueError, NotImplementedError, zlib.error) as error:
             raise OSError(f"{self._location} cannot be read: strip or tile {index}: {error}") from error
-        own = [axis for axis in self._axes if axis != PAGES]
-        # An axis of length 1 is left out of the array, but a tile may be longer there.
-        values = values[tuple(slice(None if axis in own else 1) for axis in range(5))]
-        values = values.transpose(own + [axis for axis in range(5) if axis not in own])
-        sizes = iter(values.shape)
-        return values.reshape([1 if axis == PAGES else next(sizes) for axis in self._axes])
+        return values[self._picks].transpose(self._turn)
