@@ -8,6 +8,8 @@ import numpy as np
 from tilewise.kernels.jit import kernel
 
 ADD, MAX, COPY, NEAREST = range(4)
+#: Each window that is painted abreast is one more stream for the processor to fetch ahead.
+_MOST_ABREAST, _CELLS_ABREAST = 8, 2**13
 
 
 @cache
@@ -29,7 +31,8 @@ def painter(operation: int) -> Any:
         keys: np.ndarray,
         ranks: np.ndarray,
         weights: np.ndarray,
-        line: np.ndarray,
+        lines: np.ndarray,
+        runs: np.ndarray,
         counts: np.ndarray,
         at: np.ndarray,
     ) -> None:
@@ -40,61 +43,76 @@ def painter(operation: int) -> Any:
         `totals`, if the taper is to be divided by them (else the least int64). Axes after the last one given are
         whole, and its stride covers them. A last row of `layout` holds the stride between windows.
         `slabs[slab, axis]` is a start and a stop: all windows are painted within one slab, and then the next.
+
+        Neighbours along the last axis go row by row abreast, so that the canvas is crossed once, in long runs.
         """
         last = len(layout) - 2
-        repeat = layout[last, 2]
+        repeat, turn = layout[last, 2], 0
 
-        for turn in range(len(slabs) * len(places)):
-            slab, window = turn // len(places), turn % len(places)
-            target, source, key, axis = 0, window * layout[last + 1, 0], 0, 0
-            for a in range(last + 1):
-                origin = places[window, a, 0]
-                start = max(places[window, a, 1], layout[a, 0], slabs[slab, a, 0])
-                stop = min(places[window, a, 2], layout[a, 1], slabs[slab, a, 1])
-                counts[a] = stop - start
-                if stop <= start:
-                    axis = -1
+        while turn < len(slabs) * len(places):
+            slab, first, abreast = turn // len(places), turn % len(places), 0
+            for window in range(first, min(first + len(lines), len(places))):
+                beside = True
+                for a in range(last):
+                    for i in range(3):
+                        beside &= places[window, a, i] == places[first, a, i]
+                if not beside:
                     break
-                target += (start - layout[a, 0]) * layout[a, 2]
-                source += (start - origin) * layout[a, 3]
-                key += (start - layout[a, 0]) * layout[a, 4]
+                turn += 1
+                target, source, key, count = 0, window * layout[last + 1, 0], 0, 0
+                for a in range(last + 1):
+                    origin = places[window, a, 0]
+                    start = max(places[window, a, 1], layout[a, 0], slabs[slab, a, 0])
+                    stop = min(places[window, a, 2], layout[a, 1], slabs[slab, a, 1])
+                    counts[a] = count = stop - start
+                    if count <= 0:
+                        break
+                    target += (start - layout[a, 0]) * layout[a, 2]
+                    source += (start - origin) * layout[a, 3]
+                    key += (start - layout[a, 0]) * layout[a, 4]
+                    if operation in (ADD, NEAREST):
+                        for i in range(count):
+                            weights[a, i] = tapers[a, start - origin + i]
+                        if layout[a, 5] > -(2**63):
+                            for i in range(count):
+                                weights[a, i] /= totals[layout[a, 5] + start + i]
+                if count <= 0:
+                    continue
                 if operation in (ADD, NEAREST):
-                    for i in range(stop - start):
-                        weights[a, i] = tapers[a, start - origin + i]
-                    if layout[a, 5] > -(2**63):
-                        for i in range(stop - start):
-                            weights[a, i] /= totals[layout[a, 5] + start + i]
-            if operation == ADD and axis == 0:
-                for i in range(counts[last]):
-                    for j in range(repeat):
-                        line[i * repeat + j] = weights[last, i]
-            n = np.uint64(counts[last] * repeat)
+                    for i in range(count):
+                        for j in range(repeat):
+                            lines[abreast, i * repeat + j] = weights[last, i]
+                runs[abreast, 0], runs[abreast, 1], runs[abreast, 2] = target, source, key
+                runs[abreast, 3], runs[abreast, 4] = count, window
+                abreast += 1
+            target, source, key, axis = 0, 0, 0, 0 if abreast else -1
             while axis >= 0:
-                # Unsigned indices need no test for negative ones, which would stop vectorisation.
-                into, row = np.uint64(target), np.uint64(source)
-                if operation == ADD:
-                    weight = tapers.dtype.type(1)
+                weight, distance = tapers.dtype.type(1), 0.0
+                if operation in (ADD, NEAREST):
                     for a in range(last):
                         weight *= weights[a, at[a]]
-                    for i in range(n):
-                        canvas[into + i] += weight * line[i] * values[row + i]
-                elif operation == MAX:
-                    for i in range(n):
-                        new, old = values[row + i], canvas[into + i]
-                        canvas[into + i] = new if new.real > old.real or new != new else old
-                elif operation == COPY:
-                    for i in range(n):
-                        canvas[into + i] = values[row + i]
-                else:
-                    distance = 0.0
-                    for a in range(last):
                         distance += weights[a, at[a]]
-                    for i in range(counts[last]):
-                        own = distance + weights[last, i] + ranks[window]
-                        if own <= keys[key + i]:
-                            keys[key + i] = own
-                            for j in range(i * repeat, (i + 1) * repeat):
-                                canvas[target + j] = values[source + j]
+                for run in range(np.uint64(abreast)):
+                    # Unsigned indices need no test for negative ones, which would stop vectorisation.
+                    into, row = np.uint64(runs[run, 0] + target), np.uint64(runs[run, 1] + source)
+                    n = np.uint64(runs[run, 3] * repeat)
+                    if operation == ADD:
+                        for i in range(n):
+                            canvas[into + i] += weight * lines[run, i] * values[row + i]
+                    elif operation == MAX:
+                        for i in range(n):
+                            new, old = values[row + i], canvas[into + i]
+                            canvas[into + i] = new if new.real > old.real or new != new else old
+                    elif operation == COPY:
+                        for i in range(n):
+                            canvas[into + i] = values[row + i]
+                    else:
+                        for cell in range(runs[run, 3]):
+                            own = distance + lines[run, cell * repeat] + ranks[runs[run, 4]]
+                            if own <= keys[runs[run, 2] + key + cell]:
+                                keys[runs[run, 2] + key + cell] = own
+                                for i in range(np.uint64(cell * repeat), np.uint64(cell * repeat + repeat)):
+                                    canvas[into + i] = values[row + i]
                 axis = last - 1
                 while axis >= 0:
                     at[axis] += 1
@@ -124,10 +142,12 @@ def taper_totals(taper: np.ndarray, origins: np.ndarray, length: int) -> np.ndar
 
 def scratch_for(layout: np.ndarray, tapers: np.ndarray) -> tuple[np.ndarray, ...]:
     """The last arguments of `paint`. A kernel that made them itself would take much longer to compile."""
-    line = np.empty(tapers.shape[1] * layout[-2, 2], tapers.dtype)
+    length = tapers.shape[1] * layout[-2, 2]
+    abreast = min(max(_CELLS_ABREAST // max(length, 1), 1), _MOST_ABREAST)
     return (
         np.empty_like(tapers),
-        line,
+        np.empty((abreast, length), tapers.dtype),
+        np.empty((abreast, 5), np.int64),
         np.empty(len(layout) - 1, np.int64),
         np.zeros(len(layout) - 1, np.int64),
     )
