@@ -9,13 +9,18 @@ import sys
 import tempfile
 import textwrap
 import time
+from collections import Counter
 from collections.abc import Callable
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 
+from tilewise.engine.inputs import take_input
+from tilewise.geometry.boxes import tiles_touching
 from tilewise.runtime.budget import return_freed_memory
 
 RESULTS = Path(__file__).parent / "results"
@@ -66,6 +71,23 @@ def peak_of(fn: Callable[[], Any]) -> int:
     idle = status("VmRSS")
     fn()
     return status("VmHWM") - idle
+
+
+@contextmanager
+def counting(data):
+    """Counts the reads of each chunk of `data`."""
+    (source,) = take_input(data).sources
+    method, seen = "read_many" if source.batched else "read", Counter()
+    plain, where = getattr(type(source), method), list(map(str, source.locations()))
+
+    def counted(self, boxes):
+        if list(map(str, self.locations())) == where:
+            for box in boxes if source.batched else [boxes]:
+                seen.update(tiles_touching(box, source.chunks))
+        return plain(self, boxes)
+
+    with mock.patch.object(type(source), method, counted):
+        yield seen
 
 
 def race_writing(*fns: Callable[[Path], Any], rounds: int = 5) -> list[float]:

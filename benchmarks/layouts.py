@@ -9,21 +9,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections import Counter, deque
-from contextlib import contextmanager
+from collections import deque
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import zarr
 
 import tilewise as tw
 from benchmarks.data import bulk, write_like
-from benchmarks.harness import peak_of, race_writing, timed
+from benchmarks.harness import counting, peak_of, race_writing, timed
 from benchmarks.layout_files import LAYOUTS, as_zarr
-from tilewise.engine.inputs import take_input
-from tilewise.geometry.boxes import tiles_touching
 
 BUDGET = 128_000_000
 
@@ -52,23 +48,6 @@ def jobs_of(layout, path):
 
     jobs = {"ordered": lambda out: batches(False), "shuffled": lambda out: batches(True)}
     return data, jobs | {"predict": predict, "pyramid": pyramid}
-
-
-@contextmanager
-def counting(data):
-    """Counts the reads of each chunk of `data`."""
-    (source,) = take_input(data).sources
-    method, seen = "read_many" if source.batched else "read", Counter()
-    plain, where = getattr(type(source), method), list(map(str, source.locations()))
-
-    def counted(self, boxes):
-        if list(map(str, self.locations())) == where:
-            for box in boxes if source.batched else [boxes]:
-                seen.update(tiles_touching(box, source.chunks))
-        return plain(self, boxes)
-
-    with mock.patch.object(type(source), method, counted):
-        yield seen
 
 
 def seconds_to_write(out):

@@ -41,7 +41,7 @@ def band(side, seed):
     return np.roll((terrain(side, side).values + 3000).astype("uint16"), 331 * seed, (0, 1))
 
 
-def best(loader, rounds=2, workers=(0, 2)):
+def best(loader, rounds=4, workers=(0, 2)):
     """Seconds for an epoch of `loader(workers)`."""
 
     def epoch(batches, threads):
@@ -103,7 +103,7 @@ def scenes(report, folder):
         with rasterio.open(path) as file:
             return file.read().size
 
-    case, ours = "Random 128² crops of 30 six-band GeoTIFFs", best(epochs_of(crops, memory="200MB"), 3)
+    case, ours = "Random 128² crops of 30 six-band GeoTIFFs", best(epochs_of(crops, memory="200MB"))
     report.faster(case, "TorchGeo", ours, torchgeo_epoch(partial(RasterDataset, folder), 512), 15)
     report.faster(
         case,
@@ -128,7 +128,7 @@ def band_files(report, folder):
         for i in range(30):
             saved(placed(cells + i, 20_000 * i, size=size), folder / f"{i}_{name}.tif", **TILED)
     stacks = [tw.stack(folder / f"{i}_*.tif", "band", like="finest", method="linear") for i in range(30)]
-    ours = best(epochs_of(tw.windows(stacks, 128).random(CROPS), memory="200MB"), 3)
+    ours = best(epochs_of(tw.windows(stacks, 128).random(CROPS), memory="200MB"))
     report.faster(
         "The same from band files at 10 m and 20 m",
         "TorchGeo",

@@ -7,7 +7,6 @@ import tracemalloc
 import warnings
 from collections import deque
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import tensorstore as ts
@@ -21,8 +20,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import tilewise as tw
 import tilewise.torch
 from benchmarks.data import raster, stored, terrain
-from benchmarks.harness import first_call, peak_above_idle, race, timed
-from tilewise.storage.sources.cache import Blocks
+from benchmarks.harness import counting, first_call, peak_above_idle, race, timed
 
 PATCH = {"y": 64, "x": 64}
 
@@ -117,18 +115,10 @@ def stencils(report):
     report.faster(case, "xbatcher", mine, peer, 5000)
 
 
-def decoded_per_chunk(work, size):
-    """The bytes that `work` reads from storage, as a multiple of `size`."""
-    read, total = Blocks.read, []
-
-    def counting(*args):
-        arrays = read(*args)
-        total.extend(array.nbytes for array in arrays)
-        return arrays
-
-    with mock.patch.object(Blocks, "read", counting):
+def decoded_per_chunk(work, folder):
+    with counting(folder) as seen:
         work()
-    return sum(total) / size
+    return seen.total() / len(seen)
 
 
 def from_zarr(report, folder, scene):
@@ -140,7 +130,7 @@ def from_zarr(report, folder, scene):
         check(ours(), scene)
         mine, read, cut = race(ours, whole, partial(all_batches, scene, overlap))
         report.within(case, "tensorstore's read plus the case in memory", mine, read + cut, 1.25)
-        report.figure(case, "decodes of each chunk", decoded_per_chunk(ours, scene.nbytes), at_most=1)
+        report.figure(case, "decodes of each chunk", decoded_per_chunk(ours, folder), at_most=1)
 
 
 def shuffled_from_zarr(report, folder, scene):
@@ -175,10 +165,10 @@ def shuffled_from_zarr(report, folder, scene):
         *race(partial(through_torch, 2), rounds=2),
         peer,
     )
-    report.figure(case, "decodes of each chunk", decoded_per_chunk(ours, scene.nbytes), at_most=1.5)
+    report.figure(case, "decodes of each chunk", decoded_per_chunk(ours, folder), at_most=1.5)
     overlapping = partial(all_batches, folder, 32, **how)
     report.figure(
-        "the same, overlap 32", "decodes of each chunk", decoded_per_chunk(overlapping, scene.nbytes)
+        "the same, overlap 32", "decodes of each chunk", decoded_per_chunk(overlapping, folder), at_most=2
     )
     peak = peak_above_idle(
         f"import tilewise as tw; w = tw.windows({folder!r}, 64); w.batches(1)[0]",
@@ -201,4 +191,5 @@ def run(report):
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         for cases in (scene_in_batches, first_of_many, stencils, stores):
             cases(report)
-    first_call(report, "batch", "windows = tw.windows", "windows(np.ones((256, 256)), 64).batches(4)[0]")
+    padded = "windows(np.ones((250, 250)), 64, edge='pad').batches(16)[0]"
+    first_call(report, "batch with padding", "windows = tw.windows", padded)

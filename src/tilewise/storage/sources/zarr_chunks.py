@@ -13,7 +13,7 @@ from typing import Any
 import numcodecs
 import numpy as np
 
-from tilewise.geometry.boxes import Box, Shape, box_shape, intersect, relative, tiles_touching
+from tilewise.geometry.boxes import Box, Shape, box_shape, tile_parts
 
 _COMPRESSORS = ("zstd", "gzip", "blosc", "crc32c")
 _ABSENT = 2**64 - 1
@@ -74,12 +74,11 @@ class PlainChunks:
     def read(self, box: Box, fill: Any, path_of: Callable[[Shape], str]) -> np.ndarray:
         """`path_of` gives the file of the shard at a position."""
         out = np.empty(box_shape(box), self.dtype.newbyteorder("="))
-        for at in tiles_touching(box, self.shard):
-            shard = tuple(slice(i * n, i * n + n) for i, n in zip(at, self.shard, strict=True))
-            into, path = out[relative(common := intersect(box, shard), box)], path_of(at)
+        for at, in_shard, in_box in tile_parts(box, self.shard):
+            into, path = out[in_box], path_of(at)
             try:
                 with open(path, "rb", buffering=0) as file:
-                    self._read_shard(file, relative(common, shard), fill, into)
+                    self._read_shard(file, in_shard, fill, into)
             except FileNotFoundError:
                 into[...] = fill
             except _DAMAGE as error:
@@ -91,14 +90,13 @@ class PlainChunks:
             out[...] = self._decoded(file.read())[box]
             return
         ranges = self._ranges(file)
-        for at in tiles_touching(box, self.chunks):
-            chunk = tuple(slice(i * n, i * n + n) for i, n in zip(at, self.chunks, strict=True))
-            common, (offset, length) = intersect(box, chunk), ranges[at].tolist()
+        for at, in_chunk, in_box in tile_parts(box, self.chunks):
+            offset, length = ranges[at].tolist()
             if offset == _ABSENT:
-                out[relative(common, box)] = fill
+                out[in_box] = fill
                 continue
             file.seek(offset)
-            out[relative(common, box)] = self._decoded(file.read(length))[relative(common, chunk)]
+            out[in_box] = self._decoded(file.read(length))[in_chunk]
 
     def read_chunk(self, at: Shape, path_of: Callable[[Shape], str]) -> np.ndarray | None:
         """The whole chunk at this position, which may be read-only. None if it is not stored."""
