@@ -29,7 +29,8 @@ INTRODUCTION = """# Benchmarks
 
 `make bench` runs every case and writes this page. Each case runs beside its peer in one process, and checks that
 their answers agree. A time is the best of several warm runs, taken in turns; peers that take many seconds run once.
-On a shared virtual machine like this one, ratios move by about a fifth from run to run.
+On a shared virtual machine like this one, ratios move by about a fifth from run to run, and by up to half where
+one side gains more from the second core.
 
 The volumes are from Janelia FlyEM (Creative Commons Attribution), repeated to size. The suites that use them need
 `em/flyem_labels.npz` and `em/flyem_image.npz` in the folder `TILEWISE_DATA`.
