@@ -219,6 +219,6 @@ def test_convert_with_overviews_and_colours(cli):
     with tifffile.TiffFile("o.tif") as file:
         assert (file.pages.first.colormap[:, 1:3].T >> 8).tolist() == [[255, 128, 0], [1, 2, 3]]
         assert [page.shape for page in file.pages] == [(360, 468), (180, 234)]
-    cli("convert", "my scène.TIF", "o.nc", "--compression", "zstd")
+    cli("convert", "my scène.TIF", "o.nc", "--compression", "gzip")
     np.testing.assert_array_equal(tw.open("o.nc").rio.crs.to_epsg(), 32618)
     assert "1=#ff8000" in cli("convert", "classes.tif", "p.tif", "--colormap", "forest", status=1)

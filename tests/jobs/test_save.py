@@ -173,6 +173,8 @@ def test_what_cannot_be_an_image_or_have_overviews(tmp_path):
 
 @pytest.mark.parametrize(("compression", "name"), [("zstd", "zstd"), ("gzip", "deflate"), (None, None)])
 def test_files_honour_compression_and_chunks(tmp_path, compression, name):
+    if compression == "zstd" and not netCDF4.__has_zstandard_support__:
+        pytest.skip("this build of netCDF4 has no zstd")
     for out in ("o.tif", "o.nc"):
         tw.save(
             xr.DataArray(CELLS, dims=("band", "y", "x")),

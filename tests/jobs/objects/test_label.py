@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scenes import noise, placed
 from skimage import measure
@@ -18,16 +18,16 @@ def small_tasks(monkeypatch):
 
 
 def expected(cells, connectivity=1, min_size=1):
-    ids = measure.label(
-        np.unique(cells, return_inverse=True)[1].reshape(cells.shape) * (cells != 0) + (cells != 0),
-        connectivity=connectivity,
-    )
+    values = np.unique(cells, return_inverse=True)[1].reshape(cells.shape) * (cells != 0) + (cells != 0)
+    # scikit-image moves an axis of length 1 before it numbers the objects, so each axis gets an empty end.
+    ids = measure.label(np.pad(values, (0, 1)), connectivity=connectivity)[tuple(map(slice, cells.shape))]
     kept = np.bincount(ids.ravel()) >= min_size
     kept[0] = False
     return (np.cumsum(kept) * kept)[ids]
 
 
 @settings(max_examples=120)
+@example(axes=[(3, 3), (6, 3), (1, 3)], dtype="?", connectivity=1, min_size=1, density=30, task=1)
 @given(
     st.lists(st.tuples(st.integers(1, 14), st.integers(3, 15)), min_size=2, max_size=3),
     st.sampled_from(["?", "u1", "i2", "f4", "u8"]),

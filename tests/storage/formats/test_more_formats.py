@@ -17,9 +17,10 @@ import tensorstore as ts
 import tifffile
 import xarray as xr
 import zarr
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
+from rasterio.env import GDALVersion
 from rasters import CELLS, UTM, gdal, write
 
 import tilewise as tw
@@ -358,5 +359,9 @@ def test_any_geotiff_layout_reads_as_in_gdal(tmp_path_factory, data):
         "predictor": one_of(1, 2, 3 if cells.dtype.kind == "f" else 2),
         "interleave": one_of("band", "pixel"),
     }
+    if not GDALVersion.runtime().at_least("3.10"):
+        # Its libtiff refuses to write the first, and spoils the second.
+        assume((layout["predictor"], cells.itemsize) != (2, 8))
+        assume((layout["predictor"], layout["endianness"]) != (3, "big"))
     path = write(tmp_path_factory.mktemp("g") / "a.tif", cells, **layout, **UTM)
     np.testing.assert_array_equal(tw.open(path), cells, strict=True)
