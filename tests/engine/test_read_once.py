@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import tracemalloc
 from pathlib import Path
 
 import imagecodecs
@@ -183,6 +184,26 @@ def test_many_points_are_gathered_before_a_shuffle(tmp_path, traffic):
     found = by_number(windows.batches(4096, shuffle=True, seed=0, memory="12MB"))
     np.testing.assert_array_equal(found.ravel(), PLANE[tuple(at.T)])
     assert decodes(traffic, tmp_path / "in") == 1
+
+
+def test_a_plan_counts_the_index_of_gathered_points(tmp_path):
+    source = stored(tmp_path / "in", np.tile(PLANE, (2, 2)), (256, 256))
+    at = np.random.default_rng(1).integers(0, PLANE.shape, (1_000_000, 2)) * 2
+
+    def arguments():
+        return lambda batch: batch[:, 1, 1], tw.windows(source, 3, at=at)
+
+    how = {"batch_size": 4096, "memory": "80MB"}
+    plan = tw.plan(tw.predict, *arguments(), out=tmp_path / "out", **how)
+    tw.predict(*arguments(), out=tmp_path / "compiled", **how)
+    tracemalloc.start()
+    try:
+        found = tw.predict(*arguments(), out=tmp_path / "out", **how)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak <= plan.memory <= 80e6
+    np.testing.assert_array_equal(found, PLANE[tuple((at % PLANE.shape).T)])
 
 
 def test_a_state_goes_on_in_the_order_that_it_was_saved_in(tmp_path):

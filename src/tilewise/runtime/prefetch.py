@@ -32,7 +32,7 @@ _MOST_BYTES_AHEAD = 2**25
 
 @dataclass(slots=True)
 class Pending(Generic[T]):
-    """Work whose reads have started. `finish` waits for its result, and `cost` is the bytes that they bring in."""
+    """Work whose reads have started. `finish` waits for its result, and `cost` is the bytes that it adds to memory."""
 
     finish: Callable[[], T]
     cost: int = 0

@@ -9,6 +9,7 @@ from tilewise.jobs.predict.assembly import StitchedOutput
 from tilewise.jobs.predict.tasks import OwnedBoxes, TaskGrid
 from tilewise.jobs.windows.decodes import Decodes, worst
 from tilewise.jobs.windows.footprint import Footprint
+from tilewise.jobs.windows.gathering import INDEX_BYTES
 from tilewise.jobs.windows.routes import copyable
 from tilewise.runtime.budget import DEFAULT_MEMORY, settle_budget
 from tilewise.runtime.prefetch import read_ahead
@@ -109,12 +110,15 @@ class Scheduler:
         remote, least, groups = self._remote, self.least(footprint), list(self._whole)
         # On threads the model takes one batch at a time, so one task gets the whole budget.
         together, slots = self._result.options.slots(least) if remote else (1, 1)
-        spare = max(int((budget // together - least) / _SLACK_OF_THE_REST), 0)
+        free = max(budget // together - least, 0)
+        gathered = footprint.placement is not groups[0].lead.geometry.placement
+        # The index of gathered windows stays in memory. However large it is, the cache keeps some room.
+        index = min(INDEX_BYTES * len(footprint.placement), free // 2) if gathered else 0
+        spare = int((free - index) / _SLACK_OF_THE_REST)
         mask_cache = min(self._mask_bytes, spare // 4)
         spare -= mask_cache
         ahead, decoding = read_ahead(spare if footprint.blocks else 0)
         room = self._buffers + spare - decoding
-        gathered = footprint.placement is not groups[0].lead.geometry.placement
 
         def cache_for(grid: TaskGrid) -> int:
             if gathered:
@@ -146,7 +150,8 @@ class Scheduler:
             groups[i] = grid
         buffers = sum(grid.buffers(remote) for grid in groups)
         cache = max(min(cache_for(groups[0]), room - buffers), 0)
-        memory = least + int(_SLACK_OF_THE_REST * (buffers - self._buffers + cache + decoding + mask_cache))
+        rest = buffers - self._buffers + cache + decoding + mask_cache
+        memory = least + index + int(_SLACK_OF_THE_REST * rest)
         # `least` has room for one block of each variable.
         cache = max(cache + ahead, sum(map(footprint.block, footprint.blocks)))
         plan = Schedule(groups, cache, ahead, mask_cache, memory, dict.fromkeys(footprint.blocks, 1.0))

@@ -139,6 +139,7 @@ class Cutter:
             out = self._in_turns(len(starts), pieces, most)
             return Pending(lambda: out, len(wanted) * self._blocks.nbytes)
         blocks, cost = self._cache.request(self._blocks, wanted)
+        cost += pieces.nbytes + slots.nbytes  # For small windows, these are larger than the cells.
         return Pending(partial(self._from_blocks, len(starts), pieces, slots, constants, blocks, into), cost)
 
     def _copy(self, pieces: np.ndarray, slots: np.ndarray, table: Any, out: np.ndarray) -> None:

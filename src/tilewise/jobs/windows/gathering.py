@@ -32,7 +32,7 @@ _LARGEST_BLOCK = 2**20
 #: Playing more windows than this through the cache takes a good part of the time of cutting them.
 _MOST_SIMULATED = 2**16
 #: Bytes for each window: its origin, and its places in both orders. Those of the group being filled have as many again.
-_INDEX_BYTES = 48
+INDEX_BYTES = 48
 
 
 class Gathering:
@@ -43,8 +43,8 @@ class Gathering:
         executor, count = copies.options.executor, len(footprint.placement)
         self._together = 1 if executor.shares_memory else executor.per_machine
         # A sixth is for the group being filled and a half for the cache. The allocator keeps the rest.
-        room = max(copies.options.budget - _INDEX_BYTES * count, copies.options.budget // 4) // self._together
-        self._rows = min(max(1, room // 6 // (footprint.window + _INDEX_BYTES)), count)
+        room = max(copies.options.budget - INDEX_BYTES * count, copies.options.budget // 4) // self._together
+        self._rows = min(max(1, room // 6 // (footprint.window + INDEX_BYTES)), count)
         self._cache = room // 2
         self._n = min(max(1, min(_CUT_BYTES, room // 64) // footprint.window), _MOST_CUT, self._rows)
         self._widths, self._row_fits = self._strips()
@@ -127,7 +127,7 @@ class Gathering:
             footprint, arrays, BlockCache(self._cache), self._n, rows, copies.options.executor.shares_memory
         )
         memory = (
-            rows * (footprint.window + _INDEX_BYTES)
+            rows * (footprint.window + INDEX_BYTES)
             + min(self._cache, footprint.everything)
             + footprint.least
             + 4 * self._n * footprint.window
@@ -135,7 +135,7 @@ class Gathering:
         stage = Stage("gather windows", self._tasks, run, len(self._tasks), count, "windows", memory * 5 // 4)
         serial = copies.options.executor.shares_memory
         copies.stages.append(
-            replace(stage, fills=tuple(arrays.values()), serial=serial, reserved=_INDEX_BYTES * count)
+            replace(stage, fills=tuple(arrays.values()), serial=serial, reserved=INDEX_BYTES * count)
         )
         grid = Grid((WindowAxis(count, 1, 1),))
         laid = Placement(Frame({_ROW: count}), (_ROW,), grid, (0,), ("edge",), {}, scattered=position)
