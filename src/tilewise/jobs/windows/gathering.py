@@ -159,6 +159,7 @@ class _Gather:
         reader = WindowReader(self.footprint, cache, read_ahead(cache.memory)[0])
         for first in range(0, len(index), self.rows):
             self._group(reader, start + first, index[first : first + self.rows].astype(np.int64))
+            return_freed_memory()
         if start + len(index) == len(self.footprint.placement):
             cache.clear()
 
