@@ -123,7 +123,12 @@ class Server:
         self.busiest = max(self.busiest, len(self._under_way))
         time.sleep(self.delay)
         self._under_way.remove(request)
-        return ((self.fault and self.fault(*request)) or self.app)(environ, start_response)
+
+        def start_undated(status, headers, *failure):
+            """The HTTP server adds a date of its own, and tensorstore refuses two dates that differ."""
+            return start_response(status, [pair for pair in headers if pair[0].lower() != "date"], *failure)
+
+        return ((self.fault and self.fault(*request)) or self.app)(environ, start_undated)
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
@@ -241,9 +246,7 @@ def _forwarding(port):
         with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
             connection.request(request.method, request.environ["RAW_URI"], request.get_data(), headers)
             answer = connection.getresponse()
-            kept = [
-                pair for pair in answer.getheaders() if pair[0] not in ("Transfer-Encoding", "Date", "Server")
-            ]
+            kept = [pair for pair in answer.getheaders() if pair[0] not in ("Transfer-Encoding", "Server")]
             return Response([answer.read()], answer.status, kept)
 
     return app
