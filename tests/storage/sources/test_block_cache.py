@@ -2,6 +2,8 @@ import tracemalloc
 
 import dask.array
 import numpy as np
+import pytest
+import xarray as xr
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
@@ -41,3 +43,29 @@ def test_many_members_share_one_budget(tmp_path, traffic):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1.25 * 12e6
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(("memory", "reads"), [("128MB", 17), ("20MB", 67)])
+def test_time_steps_are_read_together_where_there_is_room(tmp_path, monkeypatch, shuffle, memory, reads):
+    cells = np.random.default_rng(0).random((67, 180, 360), "float32")
+    steps = {"air": {"chunksizes": (1, 180, 360)}}
+    xr.Dataset({"air": (("time", "lat", "lon"), cells)}).to_netcdf(tmp_path / "a.nc", encoding=steps)
+    data, seen, read = tw.open(tmp_path / "a.nc"), [], Blocks.read
+
+    def counted(blocks, numbers):
+        arrays = read(blocks, numbers)
+        seen.extend(map(len, arrays))
+        return arrays
+
+    def batches(source):
+        windows = tw.windows(source, {"lat": 20, "lon": 20})
+        return windows.batches(4, shuffle=shuffle, seed=0, memory=memory)
+
+    monkeypatch.setattr(Blocks, "read", counted)
+    for found, expected in zip(batches(data), batches(data.copy(data=cells)), strict=True):
+        np.testing.assert_array_equal(found.index, expected.index)
+        for window, number in zip(found.data, found.index, strict=True):
+            lat, lon = 20 * np.array(divmod(number, 18))
+            np.testing.assert_array_equal(window, cells[:, lat : lat + 20, lon : lon + 20])
+    assert (len(seen), sum(seen)) == (reads, 67)

@@ -1,5 +1,6 @@
 """What reading a set of windows holds, in bytes."""
 
+import copy
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -7,11 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from tilewise.engine.inputs import Input
-from tilewise.geometry.boxes import ceil_div
+from tilewise.geometry.boxes import ceil_div, grow
 from tilewise.jobs.windows.cutter import Cutter
 from tilewise.jobs.windows.placement import Placement, scaled
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import BlockCache, block_shape
+
+_LARGEST_JOINED, _FEWEST_JOINED = 2**21, 16
 
 
 class Footprint:
@@ -47,7 +50,27 @@ class Footprint:
 
     def cutter(self, name: Hashable, cache: BlockCache | None = None, share: float = 1.0) -> Cutter:
         spans, pads = self.in_cells_of(name, self.placement.spans), self.placement.used_pad
-        return Cutter(self.variables[name].source, self.columns[name], spans, pads, cache, share)
+        source, block = self.variables[name].source, self.blocks.get(name)
+        return Cutter(source, self.columns[name], spans, pads, cache, share, block)
+
+    def joined(self) -> "Footprint":
+        """The same windows in longer blocks, where each window goes through many, as a time series does.
+
+        Blocks grow only along the axes that a window takes whole, so nothing more is decoded. There are fewer
+        reads and fewer pieces to a window, and still enough blocks to keep the decoders busy.
+        """
+        other, one_cell = copy.copy(self), [1] * len(self.placement.dims)
+        other.blocks = dict(self.blocks)
+        for name, block in self.blocks.items():
+            source = self.variables[name].source
+            if source.chunks and not source.waits:
+                whole_axes = [axis for axis, column in enumerate(self.columns[name]) if column < 0]
+                nbytes = min(_LARGEST_JOINED, self.held(name, one_cell) // _FEWEST_JOINED)
+                longer = grow(block, source.shape, nbytes // source.dtype.itemsize, whole_axes)
+                other.blocks[name] = tuple(
+                    max(1, min(pair)) for pair in zip(longer, source.shape, strict=True)
+                )
+        return other
 
     @property
     def everything(self) -> int:

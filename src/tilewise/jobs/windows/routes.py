@@ -170,6 +170,9 @@ class Route:
             self._cache = min(self._cache, _cache_of_copy(budget))
         if self._footprint.placement is not self._placement:
             self._cache = min(self._cache, _cache_of_gathered(budget) if shuffle else budget // 6)
+        # With room to spare for all of the source, its blocks have no bearing on the order or the decodes.
+        if self._footprint is source and batch + 2 * (joined := source.joined()).everything <= budget:
+            self._footprint, self._cache = joined, joined.everything
 
         if copies.stages:
             stack = ExitStack()
