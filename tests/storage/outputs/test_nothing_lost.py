@@ -81,7 +81,8 @@ def test_resume_after_a_full_disk(tmp_path, traffic, shards):
 
 
 JOBS = """
-import sys, time, numpy as np, tilewise as tw
+import signal, sys, time, numpy as np, tilewise as tw
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit it ignored.
 cells = np.random.default_rng(0).random((640, 160), "float32")
 def slowly(value):
     time.sleep(float(sys.argv[3]))
