@@ -11,6 +11,8 @@ import shutil
 import sys
 import tempfile
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +25,7 @@ from counting import count_traffic
 import tilewise as tw
 from tilewise.cli import app
 
-RELEASES = ["release_957ad04"]
+RELEASES = ["release_957ad04", "release_450713b"]
 MODULES = [
     "tilewise",
     "tilewise.torch",
@@ -147,6 +149,27 @@ def windows_to_table(out, **how):
     return [table["data"]]
 
 
+def masked(out, **how):
+    w = tw.windows({"image": SCENE, "land": SCENE > 50}, 8)
+    return [tw.predict(lambda batch: batch["image"], w, mask="land", out=out, chunks=4, shards=8, **how)]
+
+
+def instances(out, **how):
+    w = tw.windows(SCENE // 100, 8, overlap=2)
+    return [tw.predict(lambda ids: ids, w, blend="instances", out=out, chunks=4, shards=8, **how)]
+
+
+def label_a_file(out, **how):
+    if not (source := out.with_name("source.tif")).exists():
+        (SCENE // 100).rio.to_raster(source)
+    return [tw.label(source, out=out, chunks=4, shards=8, **how)]
+
+
+def crops_to_table(out, **how):
+    crops = tw.windows([SCENE.astype("f8"), SCENE[:16].astype("f8")], 8).random(20)
+    return [tw.transform(None, crops, out, shards=2, workers=1, **how)["data"]]
+
+
 WEBKNOSSOS = {"layout": "webknossos"}
 #: By the output's name: the job, its keywords, and the job that makes what it replaces or adds to.
 JOBS = {
@@ -165,6 +188,8 @@ JOBS = {
     "extended": (extend, {}, pyramid),
     "table": (windows_to_table, {}, None),
 }
+FIRST_JOBS = list(JOBS)
+JOBS |= {job.__name__: (job, {}, None) for job in (masked, instances, label_a_file, crops_to_table)}
 
 
 def run(name, folder, running=suppress):
@@ -178,7 +203,11 @@ def run(name, folder, running=suppress):
 
 @pytest.mark.filterwarnings("ignore:A TIFF's tiles", "ignore:.*webknossos")
 @pytest.mark.parametrize("state", ["finished", "stopped"])
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(release, name) for release, names in zip(RELEASES, (FIRST_JOBS, JOBS), strict=True) for name in names],
+    indirect=["release"],
+)
 def test_outputs_resume(release, tmp_path, traffic, name, state):
     expected = run(name, tmp_path / "unbroken")
     shards = sum(f"/unbroken/{name}" in url or f".{name}." in url for url, _ in traffic.written)
@@ -206,6 +235,9 @@ def passes(folder):
     store = zarr.create_array(folder / "cells", shape=(2048, 2048), dtype="f4", chunks=(128, 128))
     table = tw.transform(lambda i: {"x": np.zeros(1024), "i": i}, range(900), folder / "t", chunks={"x": 8})
     sparse = np.arange(2048 * 2048).reshape(2048, 2048) % 9973 == 0
+    slices = zarr.create_array(folder / "slices", shape=(48, 256, 320), dtype="f4", chunks=(1, 256, 320))
+    half = zarr.create_array(folder / "half", shape=(1024, 1024), dtype="f4", chunks=(8, 1024))
+    points = np.random.default_rng(0).integers(0, 2048, (70_000, 2))
     sources = {
         "in memory": (tw.windows(CELLS, 2), None),
         "fits": (tw.windows(store, 64), None),
@@ -215,18 +247,34 @@ def passes(folder):
         "members": (tw.windows({"a": store, "b": store, "c": sparse}, 64), "9MB"),
         "table": (table, None),
         "table in runs": (table, "2MB"),
+        "larger cells": (tw.windows(store, 128, overlap=96), "9MB"),
+        "copied": (tw.windows(slices, (48, 32, 32)), "8MB"),
+        "points": (tw.windows(store, 32, at=points[:900]), "5MB"),
+        "gathered": (tw.windows(store, 2, at=points), "8MB"),
+        "nested": (tw.windows({"a": store, "b": half}, 64, reference="a"), "6MB"),
+        "scenes": (tw.windows([store, half, store], 64), "200MB"),
+        "scenes in strips": (tw.windows([store, half, store], 64, overlap=8), "6MB"),
+        "scenes of slices": (tw.windows([slices, slices], (48, 32, 32)), "12MB"),
+        "crops": (tw.windows(store, 64).random(500), "5MB"),
+        "chosen": (tw.windows(store, 64)[np.arange(900)[::-1]], "5MB"),
     }
     return {
-        name: iter(source.batches(16, shuffle=True, seed=1, memory=memory))
+        name: partial(source.batches, 16, shuffle=True, seed=1, memory=memory)
         for name, (source, memory) in sources.items()
     }
 
 
+def rest_of(batches):
+    """The numbers of the next batches' items."""
+    return [batch.index.tolist() for batch in islice(batches, 200)]
+
+
 def test_a_saved_state_goes_on_in_its_order(release, tmp_path):
     saved = json.loads((release / "states.json").read_text())
-    for name, batches in passes(tmp_path).items():
-        batches.load_state_dict(saved[name]["state"])
-        assert [batch.index.tolist() for batch in batches] == saved[name]["rest"], name
+    makers = passes(tmp_path)
+    for name, then in saved.items():
+        (batches := iter(makers[name]())).load_state_dict(then["state"])
+        assert rest_of(batches) == then["rest"][:200], name
 
 
 @contextmanager
@@ -239,9 +287,9 @@ def disk_full_after_three_shards():
 def record(folder, scratch):
     (folder / "interface.json").write_text(json.dumps(interface(scratch), indent=1))
     states = {}
-    for name, batches in passes(scratch).items():
-        next(batches)
-        states[name] = {"state": batches.state_dict(), "rest": [batch.index.tolist() for batch in batches]}
+    for name, make in passes(scratch).items():
+        next(batches := iter(make()))
+        states[name] = {"state": batches.state_dict(), "rest": rest_of(batches)}
     (folder / "states.json").write_text(json.dumps(states))
     for name in JOBS:
         run(name, folder / "finished")
