@@ -46,4 +46,4 @@ def stored_fixture(tmp_path):
 @pytest.fixture(autouse=True)
 def cutting_with_kernels(monkeypatch):
     """A process's first windows are cut by NumPy. No test may depend on its place in the run."""
-    monkeypatch.setattr("tilewise.jobs.windows.cutter.Cutter._cut_so_far", 2.0)
+    monkeypatch.setattr("tilewise.jobs.windows.reading.cutter.Cutter._cut_so_far", 2.0)

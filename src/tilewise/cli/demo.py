@@ -7,7 +7,7 @@ from PIL import Image
 
 import tilewise as tw
 from tilewise.cli.preview import png_path
-from tilewise.jobs.windows.thumbnail import coloured
+from tilewise.jobs.windows.plot.thumbnail import coloured
 from tilewise.runtime.extras import require
 
 _SIGMA, _RADIUS = 1.5, 6

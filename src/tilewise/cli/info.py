@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.coords.affine import transform_of
 from tilewise.coords.agreement import crs_name
+from tilewise.coords.earth.affine import transform_of
 from tilewise.engine.display import text_table
 from tilewise.engine.inputs import take_input
 from tilewise.jobs.table.api import Table

@@ -66,7 +66,7 @@ def mask_from(text: str | None) -> Any:
     """A name stays as it is. Most formats hold no booleans, so a file is true where it is valid and not 0."""
     if text is None or (text.isidentifier() and (text == "valid" or not os.path.exists(text))):
         return text
-    from tilewise.jobs.windows.named_masks import where_not_zero
+    from tilewise.jobs.windows.layout.named_masks import where_not_zero
 
     return where_not_zero(tw.open(text))
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.coords.affine import transform_of
 from tilewise.coords.agreement import crs_name, same_crs
+from tilewise.coords.earth.affine import transform_of
 from tilewise.coords.frame import Frame
 
 _CRS = "the CRS"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.coords.positions import unwrapped
+from tilewise.coords.axes.positions import unwrapped
 
 _BY_NAME = {"x": "X", "lon": "X", "longitude": "X", "y": "Y", "lat": "Y", "latitude": "Y", "z": "Z"}
 _BY_STANDARD_NAME = {

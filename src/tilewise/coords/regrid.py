@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.coords import bounds
-from tilewise.coords.affine import cell_size, moved_crs
-from tilewise.coords.control import numbering
+from tilewise.coords.axes import bounds
+from tilewise.coords.axes.positions import is_continuous, is_regular, values_at, wrapped_like
+from tilewise.coords.earth.affine import cell_size, moved_crs
+from tilewise.coords.earth.control import numbering
 from tilewise.coords.frame import CONTROL_KEYS, Frame
-from tilewise.coords.positions import is_continuous, is_regular, values_at, wrapped_like
 from tilewise.runtime.warning import warn_user
 
 # These describe the old cells, or point to variables that the result lacks.

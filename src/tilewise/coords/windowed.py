@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 import xarray as xr
 
-from tilewise.coords.affine import moved_crs
+from tilewise.coords.earth.affine import moved_crs
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import bare, index_at
 

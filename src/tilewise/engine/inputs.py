@@ -7,7 +7,7 @@ from typing import Any
 
 import xarray as xr
 
-from tilewise.coords.bounds import keep_bounds
+from tilewise.coords.axes.bounds import keep_bounds
 from tilewise.coords.frame import Frame, mask_of
 from tilewise.storage import opening
 from tilewise.storage.sources.base import Source

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict, TypeVar
 
 from tilewise.coords.fingerprint import fingerprint
 from tilewise.coords.frame import Frame
-from tilewise.coords.meaning import checked_colormap
+from tilewise.coords.values.meaning import checked_colormap
 from tilewise.kernels.reduce import METHODS
 from tilewise.runtime.budget import DEFAULT_MEMORY, BudgetTooSmall, parse_memory
 from tilewise.runtime.checks import one_of

@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 import zarr
 
-from tilewise.coords import meaning
-from tilewise.coords.bounds import with_bound_variables
+from tilewise.coords.axes.bounds import with_bound_variables
 from tilewise.coords.frame import MASK
+from tilewise.coords.values import meaning
 from tilewise.engine.options import Options
 from tilewise.engine.stages import Stage, run_stages
 from tilewise.engine.stored import StoredArrays

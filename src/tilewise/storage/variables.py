@@ -6,8 +6,8 @@ from typing import Any
 
 import xarray as xr
 
-from tilewise.coords import meaning
 from tilewise.coords.frame import declared_nodata
+from tilewise.coords.values import meaning
 from tilewise.runtime.checks import held_by
 from tilewise.storage.formats.pyramids.levels import LABELS_MARK
 from tilewise.storage.sources.base import Source

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.coords import orientation
 from tilewise.coords.agreement import crs_name, is_time, same_crs, same_values
-from tilewise.coords.crs import crs_of, ground_transform, units_per_coordinate
-from tilewise.coords.frame import Frame
-from tilewise.coords.ground import (
+from tilewise.coords.axes import orientation
+from tilewise.coords.axes.rulers import letter_of
+from tilewise.coords.axes.units import METERS, unit_name
+from tilewise.coords.earth.crs import crs_of, ground_transform, units_per_coordinate
+from tilewise.coords.earth.ground import (
     Line,
     applied,
     bounds_in,
@@ -25,9 +26,8 @@ from tilewise.coords.ground import (
     raster_frame,
     transformer,
 )
+from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import Move, bare, regrid
-from tilewise.coords.rulers import letter_of
-from tilewise.coords.units import METERS, unit_name
 from tilewise.geometry.taps import Stretch, snapped
 from tilewise.runtime.checks import by_name, is_sequence
 from tilewise.runtime.extras import require

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.coords import orientation
 from tilewise.coords.agreement import disagreement
-from tilewise.coords.crs import crs_of, units_per_coordinate
+from tilewise.coords.axes import orientation
+from tilewise.coords.earth.crs import crs_of, units_per_coordinate
+from tilewise.coords.earth.ground import Line, bounds_in, is_rotated, line_of, on_lines
 from tilewise.coords.frame import Frame
-from tilewise.coords.ground import Line, bounds_in, is_rotated, line_of, on_lines
 from tilewise.geometry.boxes import Box, box_size, intersect, whole
 from tilewise.geometry.taps import snapped
 from tilewise.runtime.checks import one_of

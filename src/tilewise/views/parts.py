@@ -9,8 +9,8 @@ from typing import Any
 
 import xarray as xr
 
+from tilewise.coords.earth.ground import Line, line_of, on_lines
 from tilewise.coords.frame import Frame, mask_of
-from tilewise.coords.ground import Line, line_of, on_lines
 from tilewise.runtime.progress import progress_bar
 from tilewise.storage import listing, opening
 from tilewise.storage.formats.tiff.siblings import Glance, glance

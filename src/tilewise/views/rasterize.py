@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tilewise.coords import meaning
 from tilewise.coords.agreement import crs_name
-from tilewise.coords.crs import crs_of
+from tilewise.coords.earth.crs import crs_of
+from tilewise.coords.earth.ground import applied, bounds_in, has_control, inverted, nearest_turn, transformer
 from tilewise.coords.frame import Frame
-from tilewise.coords.ground import applied, bounds_in, has_control, inverted, nearest_turn, transformer
 from tilewise.coords.regrid import bare
+from tilewise.coords.values import meaning
 from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, intersect, relative, shrink, whole
 from tilewise.geometry.index import BoxIndex
 from tilewise.geometry.levels import magnify

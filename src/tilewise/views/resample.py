@@ -7,8 +7,8 @@ from typing import Any
 
 import xarray as xr
 
-from tilewise.coords import meaning
 from tilewise.coords.frame import Frame
+from tilewise.coords.values import meaning
 from tilewise.geometry.taps import BY_AREA, METHODS, Stretch
 from tilewise.runtime.checks import one_of
 from tilewise.runtime.warning import warn_user

@@ -12,13 +12,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from tilewise.coords import bands, bounds, orientation
 from tilewise.coords.agreement import disagreement, is_time
-from tilewise.coords.crs import crs_of
+from tilewise.coords.axes import bounds, orientation
+from tilewise.coords.axes.rulers import letter_of
+from tilewise.coords.earth.crs import crs_of
+from tilewise.coords.earth.ground import bounds_in, is_rotated, line_of
 from tilewise.coords.frame import Frame
-from tilewise.coords.ground import bounds_in, is_rotated, line_of
 from tilewise.coords.regrid import bare
-from tilewise.coords.rulers import letter_of
+from tilewise.coords.values import bands
 from tilewise.runtime.warning import warn_user
 from tilewise.storage import listing
 from tilewise.storage.variables import Variable

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.coords import bands, meaning
 from tilewise.coords.frame import NODATA_KEYS, Frame
+from tilewise.coords.values import bands, meaning
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.sources.derived import Converted
 from tilewise.views.parts import Part

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.coords.ground import applied, inverted, nearest_turn, transformer
+from tilewise.coords.earth.ground import applied, inverted, nearest_turn, transformer
 from tilewise.geometry.boxes import (
     Box,
     Shape,

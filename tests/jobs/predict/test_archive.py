@@ -11,7 +11,7 @@ from scenes import noise, placed, saved
 
 import tilewise as tw
 from tilewise.engine import stages
-from tilewise.jobs.predict import canvas, finishing
+from tilewise.jobs.predict.stitching import canvas, finishing
 
 
 def scores(batch):

@@ -9,7 +9,7 @@ from skimage import feature, measure, segmentation
 
 import tilewise as tw
 from tilewise.jobs.objects import joining
-from tilewise.jobs.predict import instances
+from tilewise.jobs.predict.instances import planning as instances
 
 
 def renumbering(batch):

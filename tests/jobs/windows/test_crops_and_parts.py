@@ -12,8 +12,8 @@ from scipy.stats import chisquare
 
 import tilewise as tw
 from tilewise.geometry import cover
-from tilewise.jobs.windows import crops as cropping
-from tilewise.jobs.windows.parts import dealt
+from tilewise.jobs.windows.sampling import crops as cropping
+from tilewise.jobs.windows.sampling.parts import dealt
 
 
 def drawn(crops, epoch=0):

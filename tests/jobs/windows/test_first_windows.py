@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tilewise as tw
-from tilewise.jobs.windows.cutter import Cutter
+from tilewise.jobs.windows.reading.cutter import Cutter
 from tilewise.kernels import gather
 
 

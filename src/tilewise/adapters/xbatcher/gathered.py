@@ -9,7 +9,7 @@ from tilewise.adapters.xbatcher.layout import BatchLayout, Origins, Selector
 from tilewise.adapters.xbatcher.values import Values
 from tilewise.geometry.boxes import grow
 from tilewise.geometry.grid import Grid
-from tilewise.jobs.windows.cutter import Cutter
+from tilewise.jobs.windows.reading.cutter import Cutter
 from tilewise.storage.sources.cache import BlockCache, block_shape
 from tilewise.storage.sources.wrapping import as_source
 

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any
 
-from tilewise.coords import meaning
 from tilewise.coords.frame import MASK, Frame
 from tilewise.coords.regrid import Move, regrid
+from tilewise.coords.values import meaning
 from tilewise.engine.inputs import Input
 from tilewise.engine.options import Options
 from tilewise.engine.plans import Job

@@ -16,9 +16,9 @@ from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.objects.merging import merged
 from tilewise.jobs.objects.tables import TableResult, in_coordinates, on_the_map
 from tilewise.jobs.windows.api import Windows, require_windows
-from tilewise.jobs.windows.feeding import LEAST_THREADED_BATCH, Feeder, Model, reader_in_order
-from tilewise.jobs.windows.footprint import Footprint
-from tilewise.jobs.windows.placement import Placement
+from tilewise.jobs.windows.layout.placement import Placement
+from tilewise.jobs.windows.reading.feeding import LEAST_THREADED_BATCH, Feeder, Model, reader_in_order
+from tilewise.jobs.windows.reading.footprint import Footprint
 from tilewise.models.arrays import to_numpy
 from tilewise.models.choosing import as_runner
 from tilewise.models.runner import Outputs, Runner

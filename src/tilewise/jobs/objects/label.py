@@ -6,10 +6,10 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from tilewise.coords.bands import CHANNEL_COORDINATES
+from tilewise.coords.axes.rulers import is_made_up
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import regrid
-from tilewise.coords.rulers import is_made_up
+from tilewise.coords.values.bands import CHANNEL_COORDINATES
 from tilewise.engine.copying import MOST_DECODES, Copies, can_copy, is_heavy, with_cache
 from tilewise.engine.inputs import Input, take_input
 from tilewise.engine.options import OF_ARRAYS, Options, SharedByArrays

@@ -8,12 +8,12 @@ from typing import Any, Unpack
 import numpy as np
 import pandas as pd
 
-from tilewise.coords.affine import transform_of
 from tilewise.coords.agreement import require_agreement
-from tilewise.coords.bands import NAME, as_words
+from tilewise.coords.axes.rulers import is_made_up
+from tilewise.coords.earth.affine import transform_of
+from tilewise.coords.earth.ground import is_rotated, line_of
 from tilewise.coords.frame import Frame
-from tilewise.coords.ground import is_rotated, line_of
-from tilewise.coords.rulers import is_made_up
+from tilewise.coords.values.bands import NAME, as_words
 from tilewise.engine.copying import is_heavy
 from tilewise.engine.inputs import Input, take_input
 from tilewise.engine.options import Options, Shared

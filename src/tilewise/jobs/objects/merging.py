@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from tilewise.jobs.windows.neighbours import neighbouring
-from tilewise.jobs.windows.placement import Placement
+from tilewise.jobs.windows.layout.neighbours import neighbouring
+from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.kernels.boxes import match_boxes
 from tilewise.kernels.runs import number_sets
 

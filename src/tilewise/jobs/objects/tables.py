@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tilewise.coords.affine import transform_of
-from tilewise.coords.crs import crs_of, units_per_coordinate
+from tilewise.coords.earth.affine import transform_of
+from tilewise.coords.earth.crs import crs_of, units_per_coordinate
+from tilewise.coords.earth.ground import applied, has_control, is_rotated
 from tilewise.coords.frame import Frame
-from tilewise.coords.ground import applied, has_control, is_rotated
 from tilewise.coords.regrid import index_at
 from tilewise.engine.options import Options
 from tilewise.engine.stages import Stage, run_stages

@@ -10,12 +10,12 @@ from tilewise.engine.options import OF_ARRAYS, Options, SharedByArrays
 from tilewise.engine.plans import Job, job
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.predict.archive import archive_job
+from tilewise.jobs.predict.dense.planning import Prediction
 from tilewise.jobs.predict.flips import Mirroring
-from tilewise.jobs.predict.instances import instances_job
-from tilewise.jobs.predict.planning import Prediction
+from tilewise.jobs.predict.instances.planning import instances_job
 from tilewise.jobs.predict.settings import Settings, asks_for_valid, mask_by_name
 from tilewise.jobs.windows.api import Windows, for_each_scene, require_windows
-from tilewise.jobs.windows.feeding import Model
+from tilewise.jobs.windows.reading.feeding import Model
 from tilewise.models.choosing import as_runner
 from tilewise.runtime.budget import whole_number
 

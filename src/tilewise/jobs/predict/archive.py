@@ -16,8 +16,8 @@ from tilewise.engine.results import earlier_settings
 from tilewise.engine.stages import Stage, run_stages
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.windows.api import Windows
-from tilewise.jobs.windows.feeding import Model
-from tilewise.jobs.windows.scenes import Scene, Scenes, naming
+from tilewise.jobs.windows.layout.scenes import Scene, Scenes, naming
+from tilewise.jobs.windows.reading.feeding import Model
 from tilewise.models.runner import Outputs
 from tilewise.runtime.budget import BudgetTooSmall
 from tilewise.runtime.forks import PerProcess

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from tilewise.jobs.batches.batch import Batch
-from tilewise.jobs.predict.assembly import signature_of
-from tilewise.jobs.predict.geometry import OutputGeometry
 from tilewise.jobs.predict.settings import Settings
-from tilewise.jobs.windows.feeding import Model, blaming
+from tilewise.jobs.predict.stitching.assembly import signature_of
+from tilewise.jobs.predict.stitching.geometry import OutputGeometry
+from tilewise.jobs.windows.reading.feeding import Model, blaming
 from tilewise.models.runner import Outputs
 from tilewise.runtime.checks import by_name, is_sequence
 

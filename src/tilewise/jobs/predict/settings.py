@@ -10,13 +10,13 @@ import numpy as np
 import xarray as xr
 
 from tilewise.coords.frame import NODATA_KEYS
-from tilewise.coords.meaning import decoded_attrs
+from tilewise.coords.values.meaning import decoded_attrs
 from tilewise.engine.arguments import per_windowed
 from tilewise.geometry.boxes import ceil_div
 from tilewise.jobs.windows.api import Windows
-from tilewise.jobs.windows.masks import Mask, take_mask
-from tilewise.jobs.windows.named_masks import VALID, by_name
-from tilewise.jobs.windows.placement import Placement
+from tilewise.jobs.windows.layout.masks import Mask, take_mask
+from tilewise.jobs.windows.layout.named_masks import VALID, by_name
+from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.models.arrays import leaves
 from tilewise.runtime.checks import fitting_value, one_of
 

@@ -8,8 +8,8 @@ from tilewise.engine.options import Options
 from tilewise.engine.results import Result
 from tilewise.geometry.boxes import whole
 from tilewise.jobs.batches.batch import Batch
-from tilewise.jobs.predict.assembly import require_signature, signature_of, stitched_outputs
 from tilewise.jobs.predict.settings import Settings, asks_for_valid, mask_by_name
+from tilewise.jobs.predict.stitching.assembly import require_signature, signature_of, stitched_outputs
 from tilewise.jobs.windows.api import Windows, require_windows
 from tilewise.models.runner import Outputs, as_outputs
 from tilewise.runtime.budget import require_fits

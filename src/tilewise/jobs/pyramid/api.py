@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from tilewise.coords import meaning
+from tilewise.coords.values import meaning
 from tilewise.engine.inputs import take_input
 from tilewise.engine.options import Options, SharedButOut
 from tilewise.engine.plans import job

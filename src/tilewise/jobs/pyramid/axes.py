@@ -6,9 +6,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tilewise.coords.axes.rulers import KINDS, Named, Ruler, letter_of, ruler_of
+from tilewise.coords.axes.units import comparable, unit_name
 from tilewise.coords.frame import Frame
-from tilewise.coords.rulers import KINDS, Named, Ruler, letter_of, ruler_of
-from tilewise.coords.units import comparable, unit_name
 from tilewise.geometry.boxes import Box, Shape, box_shape, shrink
 from tilewise.geometry.levels import usual_steps
 from tilewise.jobs.downsample.reduction import check_block

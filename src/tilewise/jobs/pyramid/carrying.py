@@ -6,11 +6,12 @@ from typing import Any
 
 import xarray as xr
 
-from tilewise.coords import meaning, orientation
-from tilewise.coords.control import NUMBERS
+from tilewise.coords.axes import orientation
+from tilewise.coords.axes.rulers import KINDS, Named
+from tilewise.coords.earth.control import NUMBERS
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import regrid
-from tilewise.coords.rulers import KINDS, Named
+from tilewise.coords.values import meaning
 from tilewise.jobs.pyramid.axes import Rulers
 from tilewise.jobs.pyramid.placing import NewPyramid
 from tilewise.runtime.warning import warn_user

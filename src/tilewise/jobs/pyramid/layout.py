@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from zarr.codecs import TransposeCodec
 
+from tilewise.coords.axes.rulers import Named
 from tilewise.coords.frame import Frame
-from tilewise.coords.rulers import Named
 from tilewise.engine.arguments import piece_lengths
 from tilewise.engine.options import Options
 from tilewise.geometry.boxes import Box, Shape, box_shape, grow, stops

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.coords.axes.rulers import KINDS, Named, Ruler
+from tilewise.coords.axes.units import METERS
 from tilewise.coords.frame import Frame
-from tilewise.coords.rulers import KINDS, Named, Ruler
-from tilewise.coords.units import METERS
 from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, shrink, whole
 from tilewise.jobs.pyramid.axes import Rulers
 from tilewise.storage.formats.pyramids import ome, webknossos

@@ -19,8 +19,8 @@ from tilewise.engine.stages import Stage, peak_memory, run_stages
 from tilewise.geometry.boxes import Shape, Tiling, box_size, grow
 from tilewise.jobs.stats.summary import Histogram, Summary, is_narrow
 from tilewise.jobs.windows.api import Windows
-from tilewise.jobs.windows.ground import Patch, patches
-from tilewise.jobs.windows.scenes import naming, require_alike, take_scenes, title_of
+from tilewise.jobs.windows.layout.ground import Patch, patches
+from tilewise.jobs.windows.layout.scenes import naming, require_alike, take_scenes, title_of
 from tilewise.runtime.budget import settle_budget
 from tilewise.runtime.receipts import advance
 from tilewise.storage.outputs.memory import MemoryOutput

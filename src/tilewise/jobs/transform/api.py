@@ -20,7 +20,6 @@ from tilewise.jobs.table.layout import (
     rows_by_column,
 )
 from tilewise.jobs.table.schema import TypedSamples, from_json, parse_schema, ragged_axes, to_json
-from tilewise.jobs.transform.budget import Demand, Sizing
 from tilewise.jobs.transform.feed import Feed
 from tilewise.jobs.transform.samples import (
     check_samples,
@@ -29,6 +28,7 @@ from tilewise.jobs.transform.samples import (
     frame_of,
     sample_locations,
 )
+from tilewise.jobs.transform.sizing import Demand, Sizing
 from tilewise.jobs.transform.tasks import Mapper, Outcome, SampleRun
 from tilewise.jobs.transform.writer import Encoding, TableWriter
 from tilewise.jobs.windows.api import Windows

@@ -16,15 +16,15 @@ from tilewise.engine.display import Summarised
 from tilewise.engine.inputs import Input
 from tilewise.engine.options import Options
 from tilewise.jobs.batches.passes import Batched, Reader, Reading, item_number
-from tilewise.jobs.windows.crops import Crops
-from tilewise.jobs.windows.footprint import Footprint
-from tilewise.jobs.windows.laying import Laying
-from tilewise.jobs.windows.parts import split_windows
-from tilewise.jobs.windows.placement import Placement
-from tilewise.jobs.windows.reader import WindowReader
-from tilewise.jobs.windows.routes import Route, direct_reader, in_own_order, rerouted
-from tilewise.jobs.windows.scene_reader import SceneReader, Sizes
-from tilewise.jobs.windows.scenes import Scene, Scenes, naming, require_alike, take_scenes, title_of
+from tilewise.jobs.windows.layout.laying import Laying
+from tilewise.jobs.windows.layout.placement import Placement
+from tilewise.jobs.windows.layout.scenes import Scene, Scenes, naming, require_alike, take_scenes, title_of
+from tilewise.jobs.windows.reading.footprint import Footprint
+from tilewise.jobs.windows.reading.reader import WindowReader
+from tilewise.jobs.windows.reading.routes import Route, direct_reader, in_own_order, rerouted
+from tilewise.jobs.windows.reading.scene_reader import SceneReader, Sizes
+from tilewise.jobs.windows.sampling.crops import Crops
+from tilewise.jobs.windows.sampling.parts import split_windows
 from tilewise.runtime.budget import whole_number
 from tilewise.runtime.checks import one_of
 from tilewise.storage import listing
@@ -234,7 +234,7 @@ class Windows(Batched, Summarised):
         Returns:
             The axes.
         """
-        from tilewise.jobs.windows.plot import Layer, plot_windows
+        from tilewise.jobs.windows.plot.outlines import Layer, plot_windows
 
         number, layers = item_number(scene, len(self._scenes.scenes), "scene"), []
         for colour, (name, each) in enumerate((parts or {None: self}).items()):

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tilewise.coords.axes.rulers import KINDS, Named, Ruler, is_made_up, likely_letters, ruler_of
 from tilewise.coords.frame import CONTROL_KEYS
-from tilewise.coords.rulers import KINDS, Named, Ruler, is_made_up, likely_letters, ruler_of
 from tilewise.storage.formats.files import FileRequest
 from tilewise.storage.formats.pyramids import extras
 from tilewise.storage.formats.zarr.groups import ResultArray

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.coords.rulers import Ruler
+from tilewise.coords.axes.rulers import Ruler
 from tilewise.runtime.extras import require
 from tilewise.runtime.warning import ignoring, warn_user
 from tilewise.storage.formats.files import first_bytes

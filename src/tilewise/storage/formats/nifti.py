@@ -11,9 +11,9 @@ from typing import Any, BinaryIO
 import numpy as np
 import xarray as xr
 
-from tilewise.coords import orientation
-from tilewise.coords.rulers import Ruler, is_made_up
-from tilewise.coords.units import METERS, SECONDS, unit_name
+from tilewise.coords.axes import orientation
+from tilewise.coords.axes.rulers import Ruler, is_made_up
+from tilewise.coords.axes.units import METERS, SECONDS, unit_name
 from tilewise.runtime.extras import require
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats import journal

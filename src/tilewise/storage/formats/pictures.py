@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin
 
-from tilewise.coords import bands, meaning
 from tilewise.coords.frame import MASK
+from tilewise.coords.values import bands, meaning
 from tilewise.runtime.extras import require
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats.pyramids.levels import require_level

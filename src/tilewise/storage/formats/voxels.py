@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.coords.rulers import Ruler
-from tilewise.coords.units import unit_name
+from tilewise.coords.axes.rulers import Ruler
+from tilewise.coords.axes.units import unit_name
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.lazy import lazy_array
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tilewise.coords.crs import crs_of
+from tilewise.coords.earth.crs import crs_of
 from tilewise.coords.frame import Frame
 from tilewise.runtime.extras import require
 from tilewise.storage.formats import journal, sidecar_record

@@ -11,7 +11,7 @@ from xarray.backends import BackendArray, CachingFileManager, NetCDF4DataStore
 from xarray.backends.lru_cache import LRUCache
 from xarray.core import indexing
 
-from tilewise.coords.bounds import keep_bounds
+from tilewise.coords.axes.bounds import keep_bounds
 from tilewise.runtime.extras import require
 from tilewise.runtime.forks import on_fork
 from tilewise.storage.formats import journal

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.coords import bands, meaning
 from tilewise.coords.frame import Frame
+from tilewise.coords.values import bands, meaning
 
 OMERO, LABEL = "omero", "image-label"
 #: The attribute that holds, as JSON text, what an `image-label` says of its ids besides their names.

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.coords import bounds
-from tilewise.coords.bands import CHANNEL_COORDINATES
-from tilewise.coords.control import NUMBERS
+from tilewise.coords.axes import bounds
+from tilewise.coords.earth.control import NUMBERS
 from tilewise.coords.frame import CONTROL_KEYS, NODATA_KEYS, SPATIAL_ATTRIBUTE, Frame
 from tilewise.coords.regrid import bare
+from tilewise.coords.values.bands import CHANNEL_COORDINATES
 from tilewise.storage.formats.zarr.groups import json_safe
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.lazy import lazy_array

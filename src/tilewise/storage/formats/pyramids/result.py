@@ -7,10 +7,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewise.coords import meaning
+from tilewise.coords.axes.rulers import KINDS, likely_letters, ruler_of
+from tilewise.coords.axes.units import comparable
 from tilewise.coords.frame import MASK
-from tilewise.coords.rulers import KINDS, likely_letters, ruler_of
-from tilewise.coords.units import comparable
+from tilewise.coords.values import meaning
 from tilewise.geometry.boxes import box_shape, shrink, whole
 from tilewise.geometry.levels import usual_steps
 from tilewise.storage.formats.pyramids import display, extras, ome

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.coords.units import unit_name
+from tilewise.coords.axes.units import unit_name
 from tilewise.geometry.boxes import Box, Shape, Tiling, shrink
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.pyramids import extras

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewise.coords.affine import transform_of
-from tilewise.coords.control import is_numbered_from_zero
+from tilewise.coords.earth.affine import transform_of
+from tilewise.coords.earth.control import is_numbered_from_zero
 from tilewise.coords.frame import MASK, Frame
 from tilewise.geometry.boxes import ceil_div
 from tilewise.runtime.extras import require

@@ -10,9 +10,9 @@ from xml.etree import ElementTree
 
 import xarray as xr
 
-from tilewise.coords import bands, meaning
-from tilewise.coords.control import numbering
+from tilewise.coords.earth.control import numbering
 from tilewise.coords.frame import CONTROL_KEYS, MASK
+from tilewise.coords.values import bands, meaning
 from tilewise.runtime.extras import require
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats import journal

@@ -11,11 +11,11 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from tilewise.coords import bands, meaning
-from tilewise.coords.bounds import bounds_of
-from tilewise.coords.control import NUMBERS
-from tilewise.coords.crs import crs_of, ground_transform
+from tilewise.coords.axes.bounds import bounds_of
+from tilewise.coords.earth.control import NUMBERS
+from tilewise.coords.earth.crs import crs_of, ground_transform
 from tilewise.coords.frame import NODATA_KEYS, SPATIAL_ATTRIBUTE, Frame
+from tilewise.coords.values import bands, meaning
 from tilewise.runtime.extras import require
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.files import stored_dtype

@@ -9,9 +9,9 @@ from xml.etree import ElementTree
 import numpy as np
 import xarray as xr
 
-from tilewise.coords import bands, meaning
-from tilewise.coords.rulers import KINDS, Ruler
-from tilewise.coords.units import METERS, unit_name
+from tilewise.coords.axes.rulers import KINDS, Ruler
+from tilewise.coords.axes.units import METERS, unit_name
+from tilewise.coords.values import bands, meaning
 
 _MICROMETRE = "\N{MICRO SIGN}m"
 _RGB, _PALETTE, _YCBCR = 2, 3, 6

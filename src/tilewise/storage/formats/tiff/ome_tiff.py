@@ -6,9 +6,9 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
 
-from tilewise.coords import bands, meaning
-from tilewise.coords.rulers import KINDS
-from tilewise.coords.units import symbol, unit_name
+from tilewise.coords.axes.rulers import KINDS
+from tilewise.coords.axes.units import symbol, unit_name
+from tilewise.coords.values import bands, meaning
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.files import FileRequest, Levels, stored_dtype
 from tilewise.storage.formats.lettered import Lettered

@@ -12,9 +12,9 @@ import numpy as np
 import xarray as xr
 import zarr
 
+from tilewise.coords.axes.rulers import level_factor
 from tilewise.coords.frame import MASK, Frame
 from tilewise.coords.regrid import Move, regrid
-from tilewise.coords.rulers import level_factor
 from tilewise.runtime.extras import require
 from tilewise.storage.formats.members import Members
 from tilewise.storage.formats.pyramids import extras

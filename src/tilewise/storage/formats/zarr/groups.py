@@ -10,9 +10,9 @@ import xarray as xr
 import zarr
 from xarray.backends.zarr import FillValueCoder
 
-from tilewise.coords.bounds import with_bound_variables
+from tilewise.coords.axes.bounds import with_bound_variables
 from tilewise.coords.frame import MASK, Frame
-from tilewise.coords.meaning import cf_flags
+from tilewise.coords.values.meaning import cf_flags
 from tilewise.runtime.warning import ignoring
 from tilewise.storage.formats.zarr.layout import NESTED_KEYS, compressors
 

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 import zarr
 
-from tilewise.coords.bounds import keep_bounds
+from tilewise.coords.axes.bounds import keep_bounds
 from tilewise.runtime.warning import ignoring
 from tilewise.storage.formats import journal, n5
 from tilewise.storage.formats.pyramids import extras, multiscale, ome

@@ -1,0 +1,100 @@
+"""Axes as microscopy formats know them: a letter from t, c, z, y and x, a step, a start and a unit."""
+
+import math
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from tilewise.coords.axes.positions import is_regular, regular_step
+from tilewise.coords.axes.units import unit_name
+from tilewise.coords.earth.affine import cell_size
+from tilewise.coords.frame import Frame
+
+#: In the order that OME-Zarr wants them.
+KINDS = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
+#: The source's dimension for each of those letters that it has, in the source's order.
+Named = dict[str, Hashable]
+
+# tifffile calls a pixel's colours "s", for samples.
+_BY_NAME = {"t": "t", "time": "t", **dict.fromkeys(("c", "s", "band", "bands", "channel", "channels"), "c")}
+#: Names that readers make up. tifffile's "q" and "i" are a stack of pages.
+_MADE_UP = re.compile(r"(phony_)?dim_\d+|[qi]\d*")
+
+
+def letter_of(frame: Frame, dim: Hashable) -> str | None:
+    index = frame.index(dim)
+    dated = index is not None and (index.dtype.kind in "mM" or index.attrs.get("axis") == "T")
+    return (frame.direction(dim) or "").lower() or _BY_NAME.get(str(dim).lower(), "t" if dated else None)
+
+
+def is_made_up(dim: Hashable) -> bool:
+    return bool(_MADE_UP.fullmatch(str(dim)))
+
+
+def likely_letters(frame: Frame) -> Named | None:
+    """A letter for every dimension of a result, or None if they are too many or lack rows and columns.
+
+    Without names that tell, the last two are rows and columns, unless the last is a pixel's three or four colours.
+    Of the rest, one with a name of the user's is the channels, and the others are z, c and t, from the last.
+    """
+    letters: dict[Hashable, str] = {}
+    for dim in frame.dims:
+        if (letter := letter_of(frame, dim)) is not None and letter not in letters.values():
+            letters[dim] = letter
+    unknown = [dim for dim in frame.dims if dim not in letters]
+    coloured = len(unknown) > 2 and unknown[-1] == frame.dims[-1] and frame.shape[-1] in (3, 4)
+    if coloured and "c" not in letters.values():
+        letters[unknown.pop()] = "c"
+    for dim in reversed(unknown):
+        choices = "xyzct" if is_made_up(dim) or dim in frame.declared_spatial else "xyc"
+        if (letter := next((c for c in choices if c not in letters.values()), None)) is None:
+            return None
+        letters[dim] = letter
+    return {letters[dim]: dim for dim in frame.dims} if {"y", "x"} <= set(letters.values()) else None
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """Cell `i` is centred at `start + i * step`. The formats take no falling axis, so that one is `flipped`."""
+
+    step: float = 1.0
+    start: float = 0.0
+    unit: str | None = None
+    flipped: bool = False
+    #: Whether `voxel_size` took the place of the coordinate.
+    overruled: bool = False
+
+    def coordinate(self, dim: Hashable, n: int) -> xr.Variable:
+        values = (self.start + self.step * np.arange(n)) * (-1 if self.flipped else 1)
+        return xr.Variable([dim], values, {"units": self.unit} if self.unit else {})
+
+    def coarser(self, factor: float) -> "Ruler":
+        start = self.start + self.step * (factor - 1) / 2
+        return Ruler(self.step * factor, start, self.unit, self.flipped)
+
+
+def ruler_of(frame: Frame, dim: Hashable, kind: str) -> Ruler | None:
+    """None for a spatial axis that no ruler describes. Other coordinates are stored whole in any case."""
+    if (values := frame.along(dim)) is None or kind == "channel":
+        return Ruler()
+    if kind == "time" and values.dtype.kind in "mM" and len(values) > 1 and is_regular(values):
+        return Ruler(abs(float((values[1] - values[0]) / np.timedelta64(1, "s"))) or 1.0, unit="second")
+    if values.dtype.kind not in "iuf" or not len(values):
+        return Ruler() if kind == "time" else None
+    attrs = frame.coords[dim].attrs
+    if (step := regular_step(values) if len(values) > 1 else cell_size(frame, dim) or 1.0) is None:
+        return Ruler() if kind == "time" else None
+    start = float(values[0]) * math.copysign(1, step)
+    return Ruler(abs(step), start + 0.0, unit_name(attrs.get("units"), kind), step < 0)
+
+
+def level_factor(finer: int, coarser: int) -> float:
+    """How many times as large a level's cells are, by the lengths alone. Writers round a length either way."""
+    ratio = finer / max(coarser, 1)
+    for factor in (1, 2, 2 ** round(math.log2(max(ratio, 1))), max(round(ratio), 1)):
+        if finer // factor <= coarser <= -(-finer // factor):
+            return factor
+    return ratio

@@ -1,0 +1,1 @@
+"""Rasters on the ground: affine transforms, CRS and control points."""

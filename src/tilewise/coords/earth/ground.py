@@ -1,0 +1,112 @@
+"""Evenly spaced grids on the ground, and where one lies in another's CRS."""
+
+from collections.abc import Hashable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from tilewise.coords.axes.positions import regular_step
+from tilewise.coords.earth.affine import cell_size, transform_of
+from tilewise.coords.frame import CONTROL_KEYS, Frame
+from tilewise.coords.regrid import bare
+from tilewise.runtime.extras import require
+
+
+class Line(NamedTuple):
+    """`length` cells along one axis. The first starts at `corner`, and each is `step` long, which may be negative."""
+
+    corner: float
+    step: float
+    length: int
+
+    @property
+    def centres(self) -> np.ndarray:
+        return self.corner + self.step * (np.arange(self.length) + 0.5)
+
+
+def is_rotated(frame: Frame) -> bool:
+    transform = transform_of(frame) if "GeoTransform" in frame.placing else None
+    return transform is not None and bool(transform[0, 2] or transform[1, 1])
+
+
+def has_control(frame: Frame) -> bool:
+    """Whether only control points or polynomial coefficients place it."""
+    return "gcps" in frame.placing or (not frame.has_crs and any(k in frame.placing for k in CONTROL_KEYS))
+
+
+def line_of(frame: Frame, dim: Hashable) -> Line | None:
+    """None unless the dimension has evenly spaced numbers, or is the rows or columns of an upright raster."""
+    values, n = frame.along(dim), frame.sizes[dim]
+    if "GeoTransform" in frame.placing and dim in (frame.plane or ()) and (step := cell_size(frame, dim)):
+        transform: Any = transform_of(frame)
+        row = int(frame.direction(dim) == "Y")
+        return None if transform[0, 2] or transform[1, 1] else Line(float(transform[row, 0]), step, n)
+    if values is None or (step := regular_step(values)) is None:
+        return None
+    return Line(float(values[0]) - step / 2, step, n)
+
+
+def on_lines(frame: Frame, lines: Mapping[Hashable, Line]) -> Frame:
+    """With other cells along these dimensions, and without the other coordinates that lie along them."""
+    coords = {name: v for name, v in frame.coords.items() if not lines.keys() & set(v.dims)}
+    for dim, line in lines.items():
+        coords[dim] = bare(xr.Variable([dim], line.centres, getattr(frame.index(dim), "attrs", {})))
+    if (name := frame.grid_mapping) is not None and frame.plane and lines.keys() & set(frame.plane):
+        coords[name] = coords[name].copy(deep=False)
+        coords[name].attrs.pop("GeoTransform", None)
+        y, x = (lines.get(dim) or line_of(frame, dim) for dim in frame.plane)
+        if y is not None and x is not None:
+            coords[name].attrs["GeoTransform"] = _as_text([x.corner, x.step, 0, y.corner, 0, y.step])
+    sizes = frame.sizes | {dim: line.length for dim, line in lines.items()}
+    return Frame(sizes, coords, frame.declared_spatial)
+
+
+def _as_text(transform: Any) -> str:
+    return " ".join(str(float(number)) for number in transform)
+
+
+def raster_frame(crs: Any, y: Line, x: Line) -> Frame:
+    """Rows and columns in a rasterio CRS, as rioxarray describes them."""
+    require("rioxarray", "geo")
+    small = xr.DataArray([[0]], {"y": [0.0], "x": [0.0]}, ("y", "x"))
+    return on_lines(Frame.of(small.rio.write_crs(crs).rio.write_coordinate_system()), {"y": y, "x": x})
+
+
+@lru_cache(64)
+def transformer(source: str, target: str) -> Any:
+    """Between two CRSs given as text, with x before y. Making one takes milliseconds."""
+    return require("pyproj", "geo").Transformer.from_crs(source, target, always_xy=True)
+
+
+def applied(transform: np.ndarray, columns: Any, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The x and y of places that are counted in cells from a raster's corner."""
+    x, y = (corner + across * columns + down * rows for corner, across, down in transform)
+    return x, y
+
+
+def inverted(transform: np.ndarray) -> np.ndarray:
+    """The transform that `applied` turns x and y into columns and rows with."""
+    (x, a, b), (y, c, d) = transform.tolist()
+    if not b and not c:  # GDAL's own arithmetic, so that a point on a cell's border falls the same way.
+        return np.array([[-x / a, 1 / a, 0], [-y / d, 0, 1 / d]])
+    back = np.linalg.inv(transform[:, 1:])
+    return np.column_stack([-back @ transform[:, 0], back])
+
+
+def bounds_in(target: Any, crs: Any, transform: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """West, south, east and north of a raster in the CRS `target`. Across the date line, east is above 180."""
+    x, y = applied(transform, np.array([0, 0, 1, 1]) * shape[1], np.array([0, 1, 0, 1]) * shape[0])
+    bounds = [x.min(), y.min(), x.max(), y.max()]
+    if crs is None or crs.to_wkt() == target.to_wkt():
+        return np.array(bounds)
+    found = np.array(transformer(crs.to_wkt(), target.to_wkt()).transform_bounds(*bounds, densify_pts=51))
+    if target.is_geographic and found[2] < found[0]:
+        found[2] += 360
+    return found
+
+
+def nearest_turn(longitudes: Any, centre: float) -> Any:
+    """The same longitudes, within 180 degrees of `centre`."""
+    return longitudes - 360 * np.floor((longitudes - centre) / 360 + 0.5)

@@ -1,0 +1,1 @@
+"""What the numbers in the cells mean: bands, packing, classes and colours."""

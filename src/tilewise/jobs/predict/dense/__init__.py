@@ -1,0 +1,1 @@
+"""Predicting an array: cutting the job into tasks, and running one."""

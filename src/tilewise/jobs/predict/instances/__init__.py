@@ -1,0 +1,1 @@
+"""`blend="instances"`: joining the objects that a model finds in each window."""

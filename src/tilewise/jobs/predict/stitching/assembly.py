@@ -1,0 +1,202 @@
+"""All of a model's outputs, from their first batch to the result's arrays."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tilewise.coords.frame import Frame
+from tilewise.coords.values import meaning
+from tilewise.coords.values.bands import as_words
+from tilewise.geometry.boxes import Box, Shape, box_shape, relative, whole, with_axis
+from tilewise.jobs.predict.settings import Settings
+from tilewise.jobs.predict.stitching.canvas import Blend, Canvas
+from tilewise.jobs.predict.stitching.finishing import Finisher
+from tilewise.jobs.predict.stitching.geometry import OutputGeometry
+from tilewise.models.runner import RAGGED, Outputs
+from tilewise.runtime.prefetch import Background
+from tilewise.storage.formats.zarr.groups import ResultArray
+from tilewise.storage.sources.base import Sink
+
+#: Each output's key, shape for one window, and dtype.
+Signature = list[tuple[Any, Shape, np.dtype]]
+
+
+def signature_of(outputs: Outputs, n: int) -> Signature:
+    for key, values in outputs.items():
+        if values.shape[:1] != (n,):
+            raise ValueError(
+                f"The model's output{'' if key is None else f' {key!r}'} has shape {values.shape} for a batch of "
+                f"{n} windows. Its first axis must be the batch; beware of squeeze(). {RAGGED}"
+            )
+    return [(key, values.shape[1:], values.dtype) for key, values in outputs.items()]
+
+
+def _described(signature: Signature) -> str:
+    names = ["" if key is None else f"{key!r}: " for key, _, _ in signature]
+    return ", ".join(
+        f"{name}{shape} {dtype}" for name, (_, shape, dtype) in zip(names, signature, strict=True)
+    )
+
+
+def require_signature(outputs: Outputs, n: int, first: Signature) -> None:
+    if (found := signature_of(outputs, n)) != first and sorted(found, key=str) != sorted(first, key=str):
+        was, now = map(_described, (first, found))
+        raise ValueError(
+            f"The model's output for a window changed from {was} to {now}. It must stay the same. {RAGGED}"
+        )
+
+
+def _coordinate(name: Hashable, given: Any, sizes: Mapping[Hashable, int]) -> xr.Variable:
+    """From values along the dimension `name`, one value, or `(dimension, values)`, as xarray takes them."""
+    coord = (
+        xr.as_variable(given, name, auto_convert=False)
+        if isinstance(given, tuple | xr.DataArray) and not _is_listed(given)
+        else None
+    )
+    if coord is None:
+        values = np.asarray(given)
+        coord = xr.Variable([name] if values.ndim else [], values)
+    if any(dim in sizes and n != sizes[dim] for dim, n in coord.sizes.items()):
+        raise ValueError(
+            f"coords[{name!r}] has the sizes {dict(coord.sizes)}, but the result has {dict(sizes)}."
+        )
+    return coord
+
+
+def _is_listed(given: Any) -> bool:
+    return isinstance(given, tuple) and (len(given) < 2 or not np.ndim(given[1]))
+
+
+def with_coordinates(frame: Frame, given: Mapping[Any, Any]) -> Frame:
+    """With those of the user's coordinates whose dimensions it has."""
+    coords = {name: _coordinate(name, value, frame.sizes) for name, value in given.items()}
+    return replace(
+        frame, coords=frame.coords | {n: v for n, v in coords.items() if set(v.dims) <= set(frame.dims)}
+    )
+
+
+def require_known_coordinates(settings: Settings, dims: Sequence[Hashable]) -> None:
+    for name, given in (settings.coords or {}).items():
+        if not set(own := _coordinate(name, given, {}).dims) <= set(dims):
+            raise ValueError(
+                f"coords[{name!r}] lies along {list(own)}, but the result has {list(dict.fromkeys(dims))}. "
+                "Name the model's axes with dims=."
+            )
+
+
+@dataclass(frozen=True)
+class StitchedOutput:
+    """One output, and all that turns it into an array of the result."""
+
+    name: Hashable
+    geometry: OutputGeometry
+    blend: Blend
+    finisher: Finisher
+    attrs: dict[Any, Any]
+    #: As the user gave them, for all outputs.
+    coords: Mapping[Any, Any]
+
+    def array(self) -> ResultArray:
+        geometry, sizes = self.geometry, self.finisher.sizes
+        # Every task holds all channels, and a dimension that is stepped through needs no depth in a shard.
+        groups: list[list[int]] = [[], [], []]
+        for axis, dim in enumerate(sizes):
+            along = geometry.stitched_axes.get(dim)
+            column = along.column if along else None
+            stepped = column is not None and geometry.placement.size[column] == 1
+            groups[0 if along is None else 2 if stepped else 1].append(axis)
+        classes, attrs = self.finisher.classes, dict(self.attrs)
+        if classes in self.coords:  # They name the values now.
+            names = as_words(
+                _coordinate(
+                    classes, self.coords[classes], dict(zip(geometry.dims, geometry.shape, strict=True))
+                ).values
+            )
+            attrs.setdefault(meaning.NAMES, meaning.as_text(dict(enumerate(names))))
+        frame = with_coordinates(geometry.frame(sizes), self.coords)
+        return ResultArray(frame, self.finisher.dtype, attrs, self.finisher.nodata, groups)
+
+    def comparable(self) -> dict[str, Any]:
+        finish = self.geometry.choices.finish
+        return {
+            "dims": self.geometry.dims,
+            "scale": self.geometry.choices.scale,
+            "blend": self.blend.name,
+            "finish": "a function" if callable(finish) else finish,
+            "fill": self.finisher.fill,
+            "nodata": self.finisher.nodata,
+        }
+
+    def in_place(self, sink: Sink, box: Box) -> bool:
+        """Whether windows can be painted straight on the result."""
+        plain = self.finisher.keeps_values and self.blend.regular and not self.blend.exact
+        return plain and sink.array is not None and box == whole(self.geometry.shape)
+
+    def canvas(self, sink: Sink, box: Box, sliding: bool, writer: Background | None = None) -> Canvas:
+        """A canvas for `box` of the output, whose finished blocks go to `sink`."""
+        if sink.array is None:
+            strips = _Strips(self, sink, box, writer or Background(None))
+            return Canvas(self.blend, box, strips.emit, sliding, strip=self.strip_height(sink))
+        direct = self.in_place(sink, box)
+        emit = partial(self._to_memory, sink.array, direct)
+        return Canvas(self.blend, box, emit, sliding, sink.array if direct else None)
+
+    def _to_memory(
+        self, result: np.ndarray, direct: bool, block: np.ndarray, box: Box, gaps: list[np.ndarray]
+    ) -> None:
+        self.finisher.finish(block, box, gaps, block if direct else result[self.finisher.box(box)])
+
+    def strip_height(self, sink: Sink) -> int:
+        """Rows, along the slide axis, that are written at once. A result in another process's memory gets all."""
+        axis = list(self.finisher.sizes).index(self.geometry.dims[self.blend.slide])
+        return sink.shard[axis] if sink.in_storage else sink.shape[axis]
+
+
+class _Strips:
+    """Gathers finished rows into strips one shard high, and writes one while the next fills."""
+
+    def __init__(self, output: StitchedOutput, sink: Sink, box: Box, writer: Background) -> None:
+        self._finisher, self._sink, self._box, self._writer = output.finisher, sink, box, writer
+        self._axis, self._height = output.blend.slide, output.strip_height(sink)
+        shape = box_shape(self._finisher.box(self._strip(box[self._axis].start)))
+        self._buffers = [np.empty(shape, sink.dtype) for _ in range(2)]
+
+    def _strip(self, row: int) -> Box:
+        span = self._box[self._axis]
+        start = row - (row - span.start) % self._height
+        return with_axis(self._box, self._axis, start, min(start + self._height, span.stop))
+
+    def emit(self, block: np.ndarray, box: Box, gaps: list[np.ndarray]) -> None:
+        axis, row = self._axis, box[self._axis].start
+        while row < box[axis].stop:
+            strip = self._strip(row)
+            part = with_axis(box, axis, row, min(box[axis].stop, strip[axis].stop))
+            rows = (*[slice(None)] * axis, relative(part, box)[axis])
+            target = self._finisher.box(strip)
+            into = self._buffers[0][relative(self._finisher.box(part), target)]
+            own_gaps = [gap if gap.shape[axis] == 1 else gap[rows] for gap in gaps]
+            self._finisher.finish(block[rows], part, own_gaps, into)
+            row = part[axis].stop
+            if row == strip[axis].stop:
+                self._writer.submit(self._sink.write, target, self._buffers[0][relative(target, target)])
+                self._buffers.reverse()
+
+
+def stitched_outputs(
+    settings: Settings, signature: Signature, sample: Mapping[Any, np.ndarray] | None
+) -> list[StitchedOutput]:
+    stitched, keys = [], [key for key, _, _ in signature]
+    for key, shape, dtype in signature:
+        geometry = OutputGeometry(key, shape, dtype, settings, settings.choices(key, keys))
+        blend = Blend(geometry, settings.dtype)
+        finisher = Finisher(geometry, blend.canvas_dtype, settings, None if sample is None else sample[key])
+        described = settings.attrs_of(key, keys), settings.coords or {}
+        stitched.append(StitchedOutput(settings.result_name(key), geometry, blend, finisher, *described))
+    require_known_coordinates(
+        settings, [dim for p in stitched for dim in (*p.geometry.dims, *p.finisher.sizes)]
+    )
+    return stitched

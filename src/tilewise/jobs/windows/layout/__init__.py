@@ -1,0 +1,1 @@
+"""Where windows lie: scenes, their members, masks, and the windows' origins."""

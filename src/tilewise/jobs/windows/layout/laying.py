@@ -1,0 +1,227 @@
+"""Laying windows over one scene."""
+
+import math
+import numbers
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from tilewise.coords.agreement import is_time
+from tilewise.coords.axes.positions import is_continuous
+from tilewise.coords.frame import Frame
+from tilewise.engine.arguments import extents, per_windowed, whole_numbers
+from tilewise.engine.inputs import Input
+from tilewise.geometry.grid import Grid, WindowAxis
+from tilewise.jobs.windows.layout.masks import points_in, take_mask, windows_in
+from tilewise.jobs.windows.layout.members import join_members
+from tilewise.jobs.windows.layout.named_masks import by_name
+from tilewise.jobs.windows.layout.placement import Placement
+from tilewise.jobs.windows.reading.cutter import PAD_MODES
+from tilewise.runtime.checks import fitting_value, is_sequence, one_of
+from tilewise.runtime.warning import warn_user
+
+_NUMBER = numbers.Number | np.generic
+
+
+@dataclass(frozen=True)
+class Laying:
+    """The keywords of `tw.windows` that all scenes share."""
+
+    size: Any
+    overlap: Any
+    stride: Any
+    edge: str
+    halo: Any
+    pad: Any
+    min_fraction: float | None
+    reference: Hashable
+    gaps: str
+
+    def over(self, data: Input | Mapping[Hashable, Input], where: Any, at: Any) -> tuple[Input, Placement]:
+        size, overlap, stride, edge, halo, pad = (
+            self.size,
+            self.overlap,
+            self.stride,
+            self.edge,
+            self.halo,
+            self.pad,
+        )
+        if not isinstance(data, Input):
+            source, sizes, nested = join_members(data, size, self.reference)
+        elif self.reference is not None and self.reference not in data.variables:
+            raise ValueError(f"reference={self.reference!r} must name a member of a dict of arrays.")
+        else:
+            source, sizes, nested = data, extents("size", size, data.frame), {}
+        if not isinstance(size, Mapping) and not is_sequence(size):
+            sizes = _without_flat(sizes, source.frame, edge, at)
+        frame, dims = source.frame, tuple(sizes)
+        if not dims:
+            raise ValueError(f"size={size!r} names no dimension. Choose from {list(frame.dims)}.")
+        one_of("edge", edge, ("shift", "drop", "pad"))
+        if at is not None and (overlap is not None or stride is not None):
+            raise ValueError("at places each window itself. Leave out overlap and stride.")
+        strides = _strides(source, sizes, overlap, stride)
+        halos = whole_numbers("halo", per_windowed("halo", halo, frame, sizes), 0)
+        pads = dict.fromkeys(dims, pad)
+        if isinstance(pad, Mapping | tuple | list):
+            pads = per_windowed("pad", pad, frame, sizes)
+        for value in pads.values():
+            known = value in PAD_MODES if isinstance(value, str) else isinstance(value, _NUMBER)
+            if not known:
+                raise ValueError(
+                    f"pad={value!r} is unknown. Use {', '.join(map(repr, PAD_MODES))} or a number."
+                )
+        grid = Grid(tuple(WindowAxis(frame.sizes[dim], sizes[dim], strides[dim], edge) for dim in dims))
+        if at is None:
+            _require_room(dims, grid)
+        placement = Placement(
+            frame,
+            dims,
+            grid,
+            tuple(halos.get(dim, 0) for dim in dims),
+            tuple(pads.get(dim, "reflect") for dim in dims),
+            {name: (variable.dims, variable.attrs) for name, variable in source.variables.items()},
+            scattered=None if at is None else _origins_at(at, dims, grid),
+            nested=nested,
+        )
+        for value, each in product(placement.used_pad or (), source.sources):
+            if not isinstance(value, str):
+                fitting_value("pad", value, each.dtype)
+        if nested:
+            _require_whole_cells(placement)
+        placement = _select(placement, by_name(where, source, dims, nested), self.min_fraction)
+        return source, placement if self.gaps == "allow" else _mind_gaps(placement, self.gaps)
+
+
+def _without_flat(sizes: dict[Hashable, int], frame: Frame, edge: str, at: Any) -> dict[Hashable, int]:
+    """One number for the size leaves out a spatial dimension of length 1, such as the sea surface's depth."""
+    longer = {dim: size for dim, size in sizes.items() if frame.sizes[dim] != 1 or size == 1}
+    if longer == sizes or len(longer) < 2:
+        return sizes
+    if at is not None:
+        return longer if np.shape(at)[1:] == (len(longer),) else sizes
+    if edge != "pad":
+        return longer
+    flat = [dim for dim in sizes if dim not in longer]
+    warn_user(f"Windows are padded along {flat}, of length 1. Give size={longer} to leave that whole.")
+    return sizes
+
+
+def _strides(source: Input, sizes: dict[Hashable, int], overlap: Any, stride: Any) -> dict[Hashable, int]:
+    if overlap is not None and stride is not None:
+        raise ValueError(
+            f"Give overlap={overlap!r} or stride={stride!r}, not both: stride is size - overlap."
+        )
+    if stride is not None:
+        return sizes | whole_numbers("stride", per_windowed("stride", stride, source.frame, sizes), 1)
+    given = per_windowed("overlap", 0 if overlap is None else overlap, source.frame, sizes)
+    for dim, share in given.items():
+        if isinstance(share, float | np.floating) and 0 <= share < 1:  # MONAI rounds the stride down.
+            given[dim] = sizes[dim] - max(int(sizes[dim] * (1 - share)), 1)
+    shared = whole_numbers("overlap", given, 0)
+    for dim, cells in shared.items():
+        if cells >= sizes[dim]:
+            raise ValueError(
+                f"overlap of {dim!r} is {cells}, but must be below its size, {sizes[dim]}. "
+                f"Use at most {sizes[dim] - 1}."
+            )
+    return {dim: size - shared.get(dim, 0) for dim, size in sizes.items()}
+
+
+def _require_room(dims: tuple[Hashable, ...], grid: Grid) -> None:
+    for dim, axis in zip(dims, grid.axes, strict=True):
+        if axis.size > axis.length > 0 and axis.edge != "pad":
+            raise ValueError(
+                f"The window is larger than the array along {dim!r}: {axis.size} cells of {axis.length}. "
+                'Use a smaller size, or edge="pad".'
+            )
+    if math.prod(grid.counts) >= 2**63:
+        raise ValueError(f"{grid.counts} windows are more than can be numbered (2**63). Use a larger stride.")
+
+
+def _origins_at(at: Any, dims: tuple[Hashable, ...], grid: Grid) -> np.ndarray:
+    centres = np.asarray(at)
+    if centres.ndim == 1 and (len(dims) == 1 or not centres.size):
+        centres = centres.reshape(-1, len(dims))
+    if centres.ndim != 2 or centres.shape[1] != len(dims):
+        raise ValueError(
+            f"at has shape {centres.shape}, but needs (n, {len(dims)}): a column for each of {list(dims)}."
+        )
+    if centres.size and centres.dtype.kind not in "iu":
+        raise TypeError(
+            f"at must hold integer cell numbers, not {centres.dtype}. Round them and use .astype(int)."
+        )
+    lengths = [axis.length for axis in grid.axes]
+    if (outside := np.flatnonzero(((centres < 0) | (centres >= lengths)).any(axis=1))).size:
+        raise ValueError(
+            f"Point {outside[0]} of at, {centres[outside[0]].tolist()}, lies outside "
+            f"{dict(zip(dims, lengths, strict=True))}. Its columns are cell numbers, in that order."
+        )
+    return np.ascontiguousarray(centres, np.int64) - [axis.size // 2 for axis in grid.axes]
+
+
+def _select(placement: Placement, where: Any, min_fraction: float | None) -> Placement:
+    is_share = isinstance(min_fraction, numbers.Real) and 0 <= min_fraction <= 1
+    if min_fraction is not None and (where is None or not is_share):
+        raise ValueError(f"min_fraction={min_fraction!r} must be from 0 to 1, and needs a mask in where=.")
+    if where is None:
+        return placement
+    frame, dims = placement.frame, placement.dims
+    mask = take_mask("where", where, frame, {dim: [frame.sizes[dim]] for dim in dims})
+    if placement.scattered is not None:
+        kept = points_in(mask, dims, placement.size, placement.scattered, min_fraction)
+        return replace(placement, scattered=kept)
+    return replace(placement, kept=windows_in(mask, dims, placement.grid, min_fraction))
+
+
+def _require_whole_cells(placement: Placement) -> None:
+    for column, (dim, unit) in enumerate(zip(placement.dims, placement.quantum.tolist(), strict=True)):
+        axis, scattered = placement.grid.axes[column], placement.scattered
+        lengths = {"size": [axis.size], "stride": [axis.stride], "halo": [placement.halo[column]]}
+        for what, values in (
+            lengths | ({} if scattered is None else {"origin": scattered[:, column]})
+        ).items():
+            if odd := [int(value) for value in values if value % unit]:
+                raise ValueError(
+                    f"The {what} {odd[0]} along {dim!r} would cut the cells of a coarser member. Make it a multiple "
+                    f"of {unit}, or name the coarsest member in reference=."
+                )
+
+
+def _holes(times: np.ndarray) -> np.ndarray:
+    """The positions after which steps are missing from an otherwise regular axis."""
+    steps = np.diff(times)
+    if times.dtype.kind == "O":
+        steps = steps.astype("m8[us]")
+    steps = np.abs(steps.astype(float))
+    usual = np.sort(steps)[(len(steps) - 1) // 2]
+    # Months differ by a tenth.
+    regular = usual > 0 and (np.abs(steps / usual - 1) < 0.12).mean() > 0.5
+    return np.flatnonzero(steps > 1.5 * usual) if regular else np.empty(0, np.int64)
+
+
+def _mind_gaps(placement: Placement, gaps: str) -> Placement:
+    for column, dim in enumerate(placement.dims):
+        index, span = placement.frame.index(dim), placement.spans[column]
+        if index is None or index.size < 3 or span < 2 or not is_time(placement.frame, dim):
+            continue
+        if not is_continuous(index.values) or not (holes := _holes(index.values)).size:
+            continue
+        axis = placement.grid.axes[column]
+        by_axis = placement.full and gaps == "warn"
+        origins = axis.origins() if by_axis else placement.origins(np.arange(len(placement)))[:, column]
+        first, last = (
+            np.searchsorted(holes, origins - placement.halo[column] + reach) for reach in (0, span - 1)
+        )
+        if gaps == "skip":
+            placement = placement.chosen(np.flatnonzero(first == last))
+        elif (first < last).any():
+            hole = holes[first[first < last][0]]
+            warn_user(
+                f"Some windows span a hole in {dim!r}, such as the one from {index.values[hole]} to "
+                f'{index.values[hole + 1]}. Pass gaps="skip" to leave them out, or gaps="allow".'
+            )
+    return placement

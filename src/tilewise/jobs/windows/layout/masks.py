@@ -1,0 +1,138 @@
+"""Boolean masks over some of a source's dimensions: `where` and `mask`."""
+
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tilewise.coords.agreement import require_agreement
+from tilewise.coords.fingerprint import digest
+from tilewise.coords.frame import Frame
+from tilewise.engine.inputs import take_input
+from tilewise.geometry.boxes import Tiling, whole
+from tilewise.geometry.grid import Grid
+from tilewise.jobs.windows.layout.named_masks import on_finer_grid
+from tilewise.jobs.windows.layout.placement import Placement
+from tilewise.jobs.windows.reading.cutter import Cutter
+from tilewise.storage.sources.base import Source
+
+_STRIP = 2**24
+
+Lengths = Mapping[Hashable, Collection[int]]
+
+
+@dataclass(frozen=True)
+class Mask:
+    """`dims` names each axis of `source`; None for one of length 1, which is broadcast."""
+
+    source: Source
+    dims: tuple[Hashable | None, ...]
+
+    @property
+    def sizes(self) -> dict[Hashable, int]:
+        return {dim: n for dim, n in zip(self.dims, self.source.shape, strict=True) if dim is not None}
+
+    def fingerprint(self) -> str:
+        """What resuming compares: the cells of a mask in memory, and only the shape of a lazy one."""
+        return str(self.sizes) if self.source.array is None else digest(np.packbits(self.source.array))
+
+    def has_any(self, placement: Placement, index: np.ndarray) -> np.ndarray:
+        """For each of these windows, whether its core has a true cell. Its middle row usually tells."""
+        found = np.empty(len(index), bool)
+        for row, ends in enumerate(
+            zip(*(e.tolist() for e in placement.cores(placement.origins(index))), strict=True)
+        ):
+            spans = dict(zip(placement.dims, map(slice, *ends), strict=True))
+            box = tuple(
+                spans.get(dim, slice(0, n)) for dim, n in zip(self.dims, self.source.shape, strict=True)
+            )
+            middle = (
+                tuple(slice((s.start + s.stop) // 2, (s.start + s.stop) // 2 + 1) for s in box[:-1])
+                + box[-1:]
+            )
+            found[row] = self.source.read(middle).any() or self.source.read(box).any()
+        return found
+
+    def arranged(self, values: np.ndarray, dims: Sequence[Hashable]) -> np.ndarray:
+        """Cells read from the source, with an axis for each of `dims`."""
+        values = values[tuple(0 if dim is None else slice(None) for dim in self.dims)]
+        own = list(self.sizes)
+        values = np.transpose(values, [own.index(dim) for dim in dims if dim in own])
+        return values[tuple(slice(None) if dim in own else None for dim in dims)]
+
+
+def take_mask(name: str, mask: Any, frame: Frame, windowed: Lengths, others: Lengths | None = None) -> Mask:
+    """Check a mask against the lengths allowed for each dimension. Unnamed axes are the last windowed ones."""
+    given = take_input(mask)
+    if given.several or given.sources[0].dtype != bool:
+        kind = "a Dataset" if given.several else given.sources[0].dtype
+        raise TypeError(
+            f"{name} must be a boolean array, not {kind}. Compare it first, as in {name}=labels != 0."
+        )
+    own, dims, lengths = given.frame, list(windowed), {**(others or {}), **windowed}
+    candidates: list[Sequence[Hashable | None]] = [own.dims]
+    if not isinstance(mask, xr.DataArray) or own.dims == Frame.unnamed(own.shape).dims:
+        spatial = [dim for dim in dims if dim in frame.spatial]
+        ndim = len(own.dims)
+        candidates = [[*[None] * ndim, *some][-ndim:] for some in (dims, spatial, frame.dims)]
+    for names in candidates:
+        if len(names) != len(own.dims):
+            continue
+        named = [dim if n in lengths.get(dim, ()) else None for dim, n in zip(names, own.shape, strict=True)]
+        if all(dim is not None or n == 1 for dim, n in zip(named, own.shape, strict=True)):
+            at_full_size = [d for d in own.dims if d in named and own.sizes[d] == frame.sizes[d]]
+            require_agreement(("The source", name), frame, own, at_full_size)
+            return Mask(given.sources[0], tuple(named))
+    expected = {dim: frame.sizes[dim] for dim in dims}
+    for names in candidates:
+        if len(names) == len(own.dims) and (source := on_finer_grid(name, given, names, frame.only(dims))):
+            return Mask(
+                source,
+                tuple(d if expected.get(d) == n else None for d, n in zip(names, source.shape, strict=True)),
+            )
+    raise ValueError(
+        f"{name} has shape {own.sizes if given.labelled else own.shape}, which does not fit {expected}. "
+        "Give it those dimensions, the last of them, or some of them by name as a DataArray."
+    )
+
+
+def windows_in(mask: Mask, dims: Sequence[Hashable], grid: Grid, min_fraction: float | None) -> np.ndarray:
+    """The numbers of the grid's windows whose core has enough true cells."""
+    if not len(grid):
+        return np.empty(0, np.int64)
+    shape = mask.source.shape
+    lead = next((dim for dim in dims if dim in mask.dims), None)
+    boxes = [whole(shape)]
+    if lead is not None and mask.source.array is None:  # It may be larger than memory.
+        axis = mask.dims.index(lead)
+        chunk = (mask.source.chunks or [1] * len(shape))[axis]
+        rows = max(1, _STRIP * shape[axis] // math.prod(shape) // chunk) * chunk
+        boxes = list(Tiling(whole(shape), (*shape[:axis], rows, *shape[axis + 1 :])))
+    columns = [column for column, dim in enumerate(dims) if dim in mask.dims]
+    strips = (mask.arranged(mask.source.read(box), dims) for box in boxes)
+    if len(boxes) == 1:
+        counts = grid.count_true(next(strips), columns)
+    else:
+        counts = np.concatenate([grid.count_true(strip, columns[1:]) for strip in strips], columns[0])
+        counts = grid.count_true(counts, columns[:1])
+    enough = _enough(counts, math.prod(grid.axes[column].size for column in columns), min_fraction)
+    return np.flatnonzero(np.broadcast_to(enough, grid.counts))
+
+
+def points_in(
+    mask: Mask, dims: Sequence[Hashable], size: Sequence[int], origins: np.ndarray, min_fraction: float | None
+) -> np.ndarray:
+    """Those of `origins` whose window has enough true cells."""
+    columns = [-1 if dim is None else dims.index(dim) for dim in mask.dims]
+    cutter = Cutter(mask.source, columns, size, [False] * len(size))
+    cells = math.prod(cutter.shape)
+    parts = Tiling(whole([len(origins)]), (max(1, _STRIP // cells),))
+    counts = [cutter.cut(origins[part]).reshape(-1, cells).sum(axis=1) for part in parts]
+    return origins[_enough(np.concatenate([np.empty(0, np.int64), *counts]), cells, min_fraction)]
+
+
+def _enough(counts: np.ndarray, cells: int, min_fraction: float | None) -> np.ndarray:
+    return counts > 0 if min_fraction is None else counts / cells >= min_fraction

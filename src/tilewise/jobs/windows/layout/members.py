@@ -1,0 +1,105 @@
+"""A dict of arrays, such as an image and its labels, as one input."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tilewise.coords.agreement import require_agreement
+from tilewise.coords.earth.ground import line_of
+from tilewise.coords.frame import Frame
+from tilewise.engine.arguments import extents
+from tilewise.engine.inputs import Input
+from tilewise.runtime.checks import is_sequence
+
+
+def join_members(
+    members: Mapping[Hashable, Input], size: Any, reference: Hashable = None
+) -> tuple[Input, dict[Hashable, int], dict[Hashable, Frame]]:
+    """The input, `size` by dimension, and the frames of the members on other grids than that of `reference`.
+
+    Only the windowed dimensions have to agree.
+    """
+    if not members or any(member.several for member in members.values()):
+        raise ValueError(f"The dict must hold one or more arrays, and no Dataset; it has {list(members)}.")
+    lead = max(members, key=lambda name: (_has_names(members[name].frame), len(members[name].frame.dims)))
+    if reference is not None and (lead := reference) not in members:
+        raise ValueError(f"reference={reference!r} is not a member. They are {list(members)}.")
+    frame = members[lead].frame
+    sizes = extents("size", size, frame)
+    variables, nested = {}, {}
+    for name, member in members.items():
+        own = member.frame if name == lead else _named_like(member.frame, members[lead].frame, size, sizes)
+        shared = [dim for dim in own.dims if dim in sizes]
+        if not shared:
+            raise ValueError(
+                f"{name!r} has none of the windowed dimensions {list(sizes)}, but {list(own.dims)}. Rename them."
+            )
+        is_nested = reference is not None and any(own.sizes[dim] != frame.sizes[dim] for dim in shared)
+        if is_nested:
+            _require_nested((repr(lead), repr(name)), members[lead].frame, own, shared)
+        else:
+            require_agreement((repr(lead), repr(name)), frame, own, shared)
+        # An image's three bands and its labels' one are different dimensions.
+        unwindowed = [dim for dim in own.dims if dim not in sizes and dim in frame.sizes]
+        differ = [dim for dim in unwindowed if not _is_same_dimension(frame, own, dim)]
+        on_those = [key for key, coord in own.coords.items() if set(coord.dims) & set(differ)]
+        own = own.renamed({key: f"{key}_{name}" for key in (*differ, *on_those)})
+        (variable,) = member.variables.values()
+        names = dict(zip(variable.dims, own.dims, strict=True))
+        mask = variable.mask and replace(variable.mask, dims=tuple(names[dim] for dim in variable.mask.dims))
+        variables[name] = replace(variable, dims=own.dims, mask=mask)
+        if is_nested:
+            nested[name], own = own, own.only(dim for dim in own.dims if dim not in sizes)
+        frame = Frame(frame.sizes | own.sizes, own.coords | frame.coords, frame.declared_spatial)
+    labelled = any(member.labelled for member in members.values())
+    return Input(variables, frame, labelled, several=True), sizes, nested
+
+
+def _require_nested(names: tuple[str, str], lead: Frame, own: Frame, dims: Sequence[Hashable]) -> None:
+    require_agreement(names, lead, own, [])
+    for dim in dims:
+        fewer, more = sorted((lead.sizes[dim], own.sizes[dim]))
+        lines = [line for frame in (lead, own) if (line := line_of(frame, dim))]
+        ends = [(line.corner, line.corner + line.step * line.length) for line in lines]
+        slack = 1e-2 * min((abs(line.step) for line in lines), default=0)
+        if (
+            not fewer
+            or more % fewer
+            or (len(ends) == 2 and not np.allclose(ends[0], ends[1], rtol=0, atol=slack))
+        ):
+            spans = f", spanning {ends[0]} and {ends[1]}" if len(ends) == 2 else ""
+            raise ValueError(
+                f"{names[0]} and {names[1]} are not on nested grids: along {dim!r} they have {lead.sizes[dim]} and "
+                f"{own.sizes[dim]} cells{spans}. Crop them to the same ground, or use tw.resample(one, like=other)."
+            )
+
+
+def _has_names(frame: Frame) -> bool:
+    return frame.dims != Frame.unnamed(frame.shape).dims
+
+
+def _is_same_dimension(a: Frame, b: Frame, dim: Hashable) -> bool:
+    first, second = a.index(dim), b.index(dim)
+    return a.sizes[dim] == b.sizes[dim] and (first is None or second is None or first.equals(second))
+
+
+def _named_like(frame: Frame, lead: Frame, size: Any, sizes: Mapping[Hashable, int]) -> Frame:
+    """Give an array without names those of the lead's windowed dimensions."""
+    if _has_names(frame):
+        return frame
+    windowed, ndim = list(sizes), len(frame.dims)
+    if ndim == len(lead.dims):
+        return frame.renamed(dict(zip(frame.dims, lead.dims, strict=True)))
+    if ndim <= len(windowed) or is_sequence(size):
+        axes = list(frame.dims[-len(windowed) :])
+    elif isinstance(size, Mapping) and all(isinstance(key, int) for key in size):
+        axes = list(extents("size", size, frame))
+    else:
+        raise ValueError(
+            f"It is ambiguous which axes of the unnamed array of shape {frame.shape} are {windowed}. "
+            "Name them with xr.DataArray(array, dims=…)."
+        )
+    others = {dim: f"{dim}_of_{ndim}" for dim in frame.dims if dim not in axes and dim in lead.dims}
+    return frame.renamed(others | dict(zip(axes, windowed[-len(axes) :], strict=True)))

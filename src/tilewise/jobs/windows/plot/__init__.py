@@ -1,0 +1,1 @@
+"""Pictures of arrays and of their windows."""

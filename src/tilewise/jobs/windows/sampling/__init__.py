@@ -1,0 +1,1 @@
+"""Training sets: random crops, and splits that share no ground."""
