@@ -21,7 +21,7 @@ import psutil
 
 from tilewise.engine.inputs import take_input
 from tilewise.geometry.boxes import tiles_touching
-from tilewise.runtime.budget import return_freed_memory
+from tilewise.runtime.machine import return_freed_memory
 
 RESULTS = Path(__file__).parent / "results"
 DATA = Path(os.environ.get("TILEWISE_DATA", Path(__file__).parents[2] / "shared" / "data"))

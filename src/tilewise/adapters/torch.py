@@ -10,7 +10,8 @@ from tilewise.geometry.permutation import derive_key, fresh_seed
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.batches.passes import Batched, Batches, item_number
 from tilewise.jobs.windows.api import Windows
-from tilewise.runtime.budget import parse_memory, whole_number
+from tilewise.runtime.budget import parse_memory
+from tilewise.runtime.checks import whole_number
 from tilewise.runtime.extras import require
 
 torch = require("torch", "torch")
@@ -138,9 +139,11 @@ class MapDataset(torch.utils.data.Dataset):  # type: ignore[name-defined]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if (epoch := int(self._epoch)) != self._current[0]:
-            drawn = self._source._at_epoch(epoch)
-            same = drawn is self._source and epoch
-            self._current = epoch, self._current[1] if same else drawn._reader(1, self._memory)
+            redrawn = isinstance(self._source, Windows) and not self._source._set.is_plain
+            self._current = (
+                epoch,
+                self._source._reader(1, self._memory, epoch) if redrawn else self._current[1],
+            )
         index = np.array([item_number(i, self._count, "item") for i in indices], np.int64)
         return list(self._items(self._current[1].start(index).finish()))
 

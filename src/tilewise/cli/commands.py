@@ -20,6 +20,7 @@ from tilewise.cli.shared import (
     mask_from,
 )
 from tilewise.cli.values import number, per_dimension, word_or_number
+from tilewise.runtime.budget import BATCH_SIZE
 
 app = App(
     "tilewise",
@@ -50,7 +51,7 @@ def predict(
     *more: str,
     model: str,
     laid: Laid,
-    batch_size: int = 32,
+    batch_size: int = BATCH_SIZE,
     prepare: str | None = None,
     device: str | None = None,
     dims: str | None = None,
@@ -80,7 +81,7 @@ def predict(
         out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store. For many, it has {name} or {index}.
         more: With more paths, as from a shell's own glob, all are scenes but the last, which is the output.
         model: module:name, file.py:name, a .onnx file, or a .pt2 file from torch.export.
-        batch_size: Windows in a batch.
+        batch_size: Windows in a batch. The default shrinks to fit --memory.
         prepare: A function from a Batch to the model's input, as file.py:name.
         device: Such as cuda, for a PyTorch or ONNX model.
         dims: Names of the output's axes after the batch axis, such as class,y,x.
@@ -107,11 +108,12 @@ def predict(
     paths = [source, out, *more]
     sources, out = paths[:-1], paths[-1]
     one = len(sources) == 1 and not FIELD.search(out) and (many.stack or not is_many(sources[0]))
-    windows = laid.over(
+    data = (
         shared.open(sources[0], variable, level, many)
         if one
         else shared.scenes(sources, variable, level, many)
     )
+    windows = laid.over(data, shared.storage)
     loaded, device = load_model(model, device)
     as_given = {
         "batch_size": batch_size,
@@ -129,7 +131,7 @@ def predict(
         "finish": load_function("--finish", finish) if finish and ":" in finish else finish,
         "fill": fill and word_or_number(fill),
         "flips": flips and [word_or_number(dim.strip()) for dim in flips.split(",")],
-        "mask": mask_from(mask),
+        "mask": mask_from(mask, shared.storage),
         "attrs": values.pairs("--attr", attr, listed=False),
         "coords": values.pairs("--coord", coord, listed=True),
         **display.keywords,
@@ -241,7 +243,7 @@ def convert(
         level: The level of a pyramid to read.
     """
     data = shared.open(source, variable, level, many)
-    data = data if grid == _SAME else tw.resample(data, **grid.keywords)
+    data = data if grid == _SAME else tw.resample(data, **grid.keywords(shared.storage))
     _report(out, shared.run(tw.save, data, out, **display.keywords))
 
 
@@ -264,7 +266,7 @@ def mosaic(
     if len(paths) < 2:
         raise ValueError("mosaic takes sources and an output, as in 'scenes/*.tif' map.tif.")
     files = shared.scenes(paths[:-1], None if variable is None else [variable], 0, _ONE)
-    joined = tw.mosaic(files, overlap=overlap, **grid.keywords)
+    joined = tw.mosaic(files, overlap=overlap, **grid.keywords(shared.storage))
     _report(paths[-1], shared.run(tw.save, joined, paths[-1], **display.keywords))
 
 
@@ -336,7 +338,7 @@ def detect(
     *,
     model: str,
     laid: Laid,
-    batch_size: int = 32,
+    batch_size: int = BATCH_SIZE,
     prepare: str | None = None,
     device: str | None = None,
     variable: list[str] | None = None,
@@ -350,7 +352,7 @@ def detect(
         source: A file or store that tilewise opens, or its URL.
         out: A .csv, .parquet, .gpkg or .geojson file.
         model: module:name or file.py:name. It returns a dict for each window, with boxes as x0, y0, x1, y1.
-        batch_size: Windows in a batch.
+        batch_size: Windows in a batch. The default shrinks to fit --memory.
         prepare: A function from a Batch to the model's input, as file.py:name.
         device: Such as cuda, for a PyTorch model.
         variable: The variable to read. Repeat it for several.
@@ -358,7 +360,7 @@ def detect(
     """
     from tilewise.cli.loading import load_function
 
-    windows = laid.over(shared.open(source, variable, level, many))
+    windows = laid.over(shared.open(source, variable, level, many), shared.storage)
     how = {
         "batch_size": batch_size,
         "prepare": prepare and load_function("--prepare", prepare),

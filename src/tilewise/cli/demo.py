@@ -26,7 +26,7 @@ def demo(png: str) -> None:
     print(f"A {image.shape[0]} × {image.shape[1]} micrograph from scikit-image, in {len(windows)} windows.")
     for run in ("First run, which loads or compiles kernels", "Second run"):
         start = time.perf_counter()
-        result = tw.predict(edges, windows)
+        result = np.asarray(tw.predict(edges, windows))
         took = time.perf_counter() - start
         rates = f"{len(windows) / took:,.0f} windows/s, {result.size / took:,.0f} pixels/s"
         print(f"{run}: {took:.2f} s, {rates}")

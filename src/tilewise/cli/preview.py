@@ -14,7 +14,7 @@ from tilewise.engine.inputs import take_input
 from tilewise.jobs.table.api import Table
 from tilewise.jobs.windows.layout.members import join_members
 from tilewise.jobs.windows.plot.thumbnail import north_is_last, outlined, plane_of, plane_values, thumbnail
-from tilewise.runtime.budget import whole_number
+from tilewise.runtime.checks import whole_number
 from tilewise.storage import opening
 from tilewise.storage.formats.pyramids import multiscale
 from tilewise.storage.stores.location import Location

@@ -47,7 +47,7 @@ class Laid:
     min_fraction: float | None = None
     gaps: Literal["warn", "skip", "allow"] = "warn"
 
-    def over(self, data: Any) -> Any:
+    def over(self, data: Any, storage: list[str] | None) -> Any:
         return tw.windows(
             data,
             values.per_dimension("--size", self.size),
@@ -56,19 +56,19 @@ class Laid:
             edge=self.edge,
             halo=values.per_dimension("--halo", self.halo),
             pad=values.per_dimension("--pad", self.pad, values.word_or_number),
-            where=mask_from(self.where),
+            where=mask_from(self.where, storage),
             min_fraction=self.min_fraction,
             gaps=self.gaps,
         )
 
 
-def mask_from(text: str | None) -> Any:
+def mask_from(text: str | None, storage: list[str] | None) -> Any:
     """A name stays as it is. Most formats hold no booleans, so a file is true where it is valid and not 0."""
     if text is None or (text.isidentifier() and (text == "valid" or not os.path.exists(text))):
         return text
     from tilewise.jobs.windows.layout.named_masks import where_not_zero
 
-    return where_not_zero(tw.open(text))
+    return where_not_zero(tw.open(text, storage_options=values.storage_options(storage)))
 
 
 @Parameter(name="*", group="Many files")
@@ -86,15 +86,22 @@ class Many:
 
     def open(self, source: str, variable: list[str] | None, level: int, storage: list[str] | None) -> Any:
         names = variable[0] if variable and len(variable) == 1 else variable
+        options = values.storage_options(storage)
         if self.stack is None:
             if self.stack_method is not None:
                 raise ValueError("--stack-method is for the files that --stack DIM joins. Pass that too.")
-            return tw.open(source, names, level=level, storage_options=values.storage_options(storage))
+            return tw.open(source, names, level=level, storage_options=options)
         from tilewise.storage.listing import listed
 
-        files = [tw.open(path, names, level=level) for path in listed(source)] if level else source
+        files = (
+            [tw.open(path, names, level=level, storage_options=options) for path in listed(source)]
+            if level
+            else source
+        )
         like = None if self.stack_method is None else "finest"
-        return tw.stack(files, self.stack, variable=names, like=like, method=self.stack_method)
+        return tw.stack(
+            files, self.stack, variable=names, like=like, method=self.stack_method, storage_options=options
+        )
 
 
 @Parameter(name="*", group="Grid")
@@ -114,11 +121,11 @@ class NewGrid:
     spacing: str | None = None
     method: Resampling | None = None
 
-    @property
-    def keywords(self) -> dict[str, Any]:
+    def keywords(self, storage: list[str] | None) -> dict[str, Any]:
         spacing = values.per_dimension("--spacing", self.spacing, values.number)
         crs = int(self.crs) if self.crs and self.crs.isdigit() else self.crs
-        return {"like": self.like, "crs": crs, "spacing": spacing, "method": self.method}
+        grid = {"like": self.like, "crs": crs, "spacing": spacing, "method": self.method}
+        return grid | {"storage_options": values.storage_options(storage)}
 
 
 @Parameter(name="*", group="Output and resources")

@@ -1,7 +1,7 @@
 """Where an array's cells are, as a few plain values that tell it from any other array of its shape."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ def _summary(coord: xr.Variable) -> str:
     return f"{same.flat[0]} to {same.flat[-1]} {units}".strip() + f", {digest(cells)}"
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def differences(old: Mapping[str, Any], new: Mapping[str, Any], ignored: Container[str] = ()) -> list[str]:
     """How two sets of settings or fingerprints differ, each in a few words."""
     found = []
     for name in {**old, **new}:
@@ -60,6 +60,6 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
                 continue
             if crs_name(was) != crs_name(now):
                 was, now = crs_name(was), crs_name(now)
-        if was != now:
+        if was != now and name not in ignored:
             found.append(f"{name} was {was!r}, and is now {now!r}")
     return found

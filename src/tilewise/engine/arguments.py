@@ -4,8 +4,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from tilewise.coords.frame import Frame
-from tilewise.runtime.budget import whole_number
-from tilewise.runtime.checks import by_name, is_sequence
+from tilewise.runtime.checks import by_name, is_sequence, whole_number
 
 
 def whole_numbers(name: str, values: Mapping[Hashable, Any], least: int | None) -> dict[Hashable, int]:

@@ -19,6 +19,7 @@ from tilewise.storage.outputs.scratch import Scratch
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import Serving
 from tilewise.storage.sources.raw import RawArray
+from tilewise.storage.stores.location import Location
 
 #: A job that would decode a chunk more often than this, on average, copies its source first.
 MOST_DECODES = 1.4
@@ -27,7 +28,6 @@ BEARABLE_DECODES = 4
 #: A budget must have room to decode chunks of up to this size. A larger one is decoded in any case, with a warning.
 LARGEST_REQUIRED_CHUNK = 2**24
 
-_READ_BYTES = 2**22
 _LARGEST_TASK = 2**27
 
 
@@ -42,25 +42,28 @@ class Copies:
     def nbytes(self) -> int:
         return sum(array.nbytes for stage in self.stages for array in stage.fills)
 
-    def allows(self, decodes: float, sources: Sequence[Source], nbytes: int | None = None) -> bool:
+    def allows(
+        self, decodes: float, sources: Sequence[Source], nbytes: int | None = None, optional: bool = False
+    ) -> bool:
         """Whether `sources` may be copied, to spare a job that many `decodes` of each chunk. If not, it warns.
 
         Args:
             nbytes: Of the scratch, if that is not the sources' size.
+            optional: Whether the job goes on without room in the default folder, however many the decodes are.
         """
         options = self.options
         nbytes = sum(math.prod(s.shape) * s.dtype.itemsize for s in sources) if nbytes is None else nbytes
         if options.scratch is False:
             return False
         if not all(
-            is_heavy([s]) or _with_slack(s.chunk_bytes * s.overhead) <= options.budget for s in sources
+            is_heavy([s]) or _while_copying(s.chunk_bytes * s.overhead) <= options.budget for s in sources
         ):
             obstacle = "the budget is too small to copy a whole one"
         elif options.scratch is not None:
             return True
         elif options.out is None and options.executor.name in ("dask", "ray"):
             obstacle = "the cluster cannot see this machine's temporary folder"
-        elif decodes <= BEARABLE_DECODES and self.nbytes + nbytes > self.scratch.room():
+        elif (optional or decodes <= BEARABLE_DECODES) and self.nbytes + nbytes > self.scratch.room():
             obstacle = f"{self.scratch.location.parent} has no room for a copy of {format_size(nbytes)}"
         else:
             return True
@@ -75,24 +78,24 @@ class Copies:
         """Plan a copy of `source` that is quick to read in `block`s. `holds` tells it from the job's other sources."""
         options, size = self.options, source.dtype.itemsize
         chunk = tuple(map(min, source.chunks or block, source.shape))
-        read = grow(chunk, source.shape, min(_READ_BYTES, options.budget // 32) // size)
+        read = grow(chunk, source.shape, options.budget.copy_read // size)
         decoding = source.overhead * math.prod(map(min, read, source.shape)) * size
-        if _with_slack(source.chunk_bytes * source.overhead) > options.budget:
+        if _while_copying(source.chunk_bytes * source.overhead) > options.budget:
             warn_user(
-                f"One chunk of the source, {chunk}, takes {format_size(_with_slack(decoding))} to "
+                f"One chunk of the source, {chunk}, takes {format_size(_while_copying(decoding))} to "
                 f"decode, which is more than the budget of {format_size(options.budget)}. Each is decoded once, "
                 "and the job passes its budget meanwhile. Store the source in smaller chunks to avoid that."
             )
-        # Half of a task's share is left for its writes, and for what the allocator keeps.
-        room = min(options.budget // options.executor.per_machine // 2 - decoding, _LARGEST_TASK)
+        share = options.budget.each(options.executor.per_machine)
+        room = min(share.copy_task - decoding, _LARGEST_TASK)
         shard, piece = copy_layout(source.shape, chunk, block, max(room // size, math.prod(read)))
         array = self.scratch.array(
             (holds, options.tag, source.version()), source.shape, source.dtype, shard, piece, block
         )
-        source, cached = with_cache(source, options.budget // options.executor.per_machine // 4)
+        source, cached = with_cache(source, share.copy_view_cache)
         run = _Copy(source, array, tuple(map(min, read, shard)))
         held = decoding + (0 if run.read == shard else math.prod(shard) * size)
-        memory = _with_slack(held) + (math.prod(shard) * size * 2 if array.waits else 0)
+        memory = _while_copying(held) + (math.prod(shard) * size * 2 if array.waits else 0)
         tasks = Tiling(whole(source.shape), shard)
         stage = Stage("copy to scratch", tasks, run, len(tasks), math.prod(source.shape), "cell", memory)
         self.stages.append(replace(holding_cache(stage, source, cached, options), fills=(array,)))
@@ -131,7 +134,7 @@ def holding_cache(stage: Stage, source: Source, nbytes: int, options: Options) -
     return replace(stage, reserved=stage.reserved + nbytes * caches_of(options), collect=collect)
 
 
-def _with_slack(held: int) -> int:
+def _while_copying(held: int) -> int:
     """With what the allocator keeps, and the pieces being written."""
     return held + min(held // 2, 2**24)
 
@@ -139,6 +142,11 @@ def _with_slack(held: int) -> int:
 def is_heavy(sources: Sequence[Source]) -> bool:
     """Whether any has chunks so large that a budget need not hold one."""
     return any(source.chunk_bytes > LARGEST_REQUIRED_CHUNK for source in sources)
+
+
+def stand_in(shape: Shape, dtype: np.dtype, block: Shape) -> RawArray:
+    """For sizing a job before its copies are planned. It cannot be read."""
+    return RawArray(Location(""), shape, dtype, block, block, block)
 
 
 def can_copy(source: Source) -> bool:

@@ -1,17 +1,20 @@
-"""The door: any `data` argument, split into sources and labels."""
+"""Any `data` argument, split into sources and labels."""
 
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import xarray as xr
 
 from tilewise.coords.axes.bounds import keep_bounds
+from tilewise.coords.fingerprint import digest
 from tilewise.coords.frame import Frame, mask_of
 from tilewise.storage import opening
-from tilewise.storage.sources.base import Source
+from tilewise.storage.formats.journal import CELLS, METHOD, VARIABLES
+from tilewise.storage.sources.base import Source, locations_of
 from tilewise.storage.sources.wrapping import as_source
+from tilewise.storage.stores.location import Location
 from tilewise.storage.variables import Variable
 
 
@@ -68,3 +71,35 @@ def take_input(data: Any, storage_options: Mapping[str, Any] | None = None) -> I
     source = as_source(data)
     frame = Frame.unnamed(source.shape)
     return Input({None: Variable(source, frame.dims)}, frame, labelled=False)
+
+
+#: Something that a result is made from.
+Origin = Input | Source | Location | os.PathLike[str]
+
+
+def made_from(origins: Iterable[Origin], sampled: bool) -> tuple[dict[str, Any], list[Location]]:
+    """The settings that tell these from others wherever they are stored, and where that is.
+
+    Args:
+        sampled: Whether arrays in memory are known by some of their cells, as one of many scenes must be.
+    """
+    sources: list[Source] = []
+    names, files = list[Hashable](), list[Location]()
+    for origin in origins:
+        if isinstance(origin, Input):
+            sources += [each.source for v in origin.variables.values() for each in (v, v.mask) if each]
+            names += origin.variables
+        elif isinstance(origin, Source):
+            sources.append(origin)
+        else:
+            files.append(Location.of(origin))
+    stored = list(dict.fromkeys(locations_of(sources)))
+    methods = [method for source in sources if (method := source.recipe(files=False))]
+    arrays = [s.array for s in sources if sampled and s.array is not None and s.dtype.kind in "biufc"]
+    cells = [digest(array.flat[:: array.size // 1009 + 1]) for array in arrays]
+    settings = {
+        METHOD: methods,
+        VARIABLES: [name for name in names if stored and name is not None],
+        CELLS: cells,
+    }
+    return {name: value for name, value in settings.items() if value}, [*stored, *files]

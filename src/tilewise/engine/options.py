@@ -9,11 +9,21 @@ from typing import Any, Literal, TypedDict, TypeVar
 from tilewise.coords.fingerprint import fingerprint
 from tilewise.coords.frame import Frame
 from tilewise.coords.values.meaning import checked_colormap
+from tilewise.engine.inputs import Origin, made_from
 from tilewise.kernels.reduce import METHODS
-from tilewise.runtime.budget import DEFAULT_MEMORY, BudgetTooSmall, parse_memory
+from tilewise.runtime.budget import (
+    DEFAULT_MEMORY,
+    LEAST_SHARD,
+    Budget,
+    BudgetTooSmall,
+    in_whole_megabytes,
+    parse_memory,
+)
 from tilewise.runtime.checks import one_of
 from tilewise.runtime.executors import choose_executor
 from tilewise.runtime.executors.base import Executor
+from tilewise.runtime.types import Path, PerDimension, Reducing
+from tilewise.runtime.warning import ignoring, warn_user
 from tilewise.storage.formats.zarr.layout import COMPRESSIONS
 from tilewise.storage.outputs.base import Request
 from tilewise.storage.stores.location import Location
@@ -21,45 +31,40 @@ from tilewise.storage.stores.remote import is_web
 
 T = TypeVar("T")
 
-LEAST_SHARD, _LARGEST_SHARD = 2**16, 2**24
 #: The shared keywords that resuming compares.
 _COMPARED = ("tag", "zarr_format", "compression", "chunks", "shards")
 OF_ARRAYS = ("overviews", "colormap")
 
 
-class SharedButOut(TypedDict, total=False):
-    """For the jobs that take `out` by position."""
+class StoringKeywords(TypedDict, total=False):
+    """The keywords that every job takes, apart from `out`, which `save`, `pyramid` and `transform` take by position."""
 
     storage_options: Mapping[str, Any] | None
-    chunks: Any
-    shards: Any
-    compression: str | None
+    chunks: PerDimension[int] | Literal["auto"] | None
+    shards: PerDimension[int] | Literal["auto", False] | None
+    compression: Literal["zstd", "gzip", "blosc", "none"] | None
     zarr_format: int
-    if_exists: str
+    if_exists: Literal["error", "resume", "replace"]
     tag: str | None
     executor: Any
     workers: int | None
     memory: int | str | None
-    scratch: Any
+    scratch: Path | Literal[False] | None
     progress: bool | None
 
 
-class Shared(SharedButOut, total=False):
-    out: Any
+class JobKeywords(StoringKeywords, total=False):
+    out: Path | None
 
 
-class OfArrays(TypedDict, total=False):
-    """For the jobs whose result is an array."""
+class SaveKeywords(StoringKeywords, total=False):
+    """With those that only a job whose result is an array takes."""
 
-    overviews: str | None
+    overviews: Reducing | None
     colormap: Mapping[int, Any] | None
 
 
-class SharedByArrays(Shared, OfArrays, total=False):
-    pass
-
-
-class SharedByArraysButOut(SharedButOut, OfArrays, total=False):
+class ArrayJobKeywords(JobKeywords, SaveKeywords, total=False):
     pass
 
 
@@ -90,15 +95,15 @@ class Options:
     #: For a job that is one task of another. It is told the units of each stage's progress.
     report: Callable[[str, int], None] | None = None
     #: Such a job holds a file of fewer bytes than this in memory, and writes it once.
-    in_memory_below: int | None = None
-    #: Without this, it returns the name or names to open a stored result by, and not the result.
-    reopens: bool = True
+    in_memory_below: int = 0
+    #: Such a job returns the name or names to open a stored result by, and not the result.
+    one_of_many: bool = False
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any], also: Sequence[str] = ()) -> "Options":
-        """`also` are those of `OfArrays` that the job takes."""
+        """`also` are the keywords of `OF_ARRAYS` that the job takes."""
         for name in keywords:
-            if name not in (known := [*Shared.__annotations__, *also]):
+            if name not in (known := [*JobKeywords.__annotations__, *also]):
                 guess = "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, known, 1))
                 raise TypeError(f"Unexpected keyword argument {name!r}.{guess}")
         given = {"shards": "auto", **keywords, "memory": parse_memory(keywords.get("memory"))}
@@ -118,9 +123,7 @@ class Options:
         if given.get("colormap") is not None:
             given["colormap"] = checked_colormap(given["colormap"])
         executor = choose_executor(given.pop("executor", "threads"), given.pop("workers", None))
-        # A power of two near a 32nd of the budget leaves room for several tasks and their writes.
-        shard_bytes = 2 ** ((given["memory"] or DEFAULT_MEMORY) // 48).bit_length()
-        return cls(executor, min(max(shard_bytes, LEAST_SHARD), _LARGEST_SHARD), **given)
+        return cls(executor, Budget(given["memory"] or DEFAULT_MEMORY).shard, **given)
 
     def __post_init__(self) -> None:
         one_of("zarr_format", self.zarr_format, (2, 3))
@@ -137,17 +140,37 @@ class Options:
             raise TypeError(f"tag must be a string, not {self.tag!r}.")
 
     @property
-    def budget(self) -> int:
-        return self.memory or DEFAULT_MEMORY
+    def budget(self) -> Budget:
+        return Budget(self.memory or DEFAULT_MEMORY)
+
+    @property
+    def processes(self) -> tuple[int, int] | None:
+        """For tasks in other processes: how many run on one machine, and in all."""
+        return None if self.executor.shares_memory else (self.executor.per_machine, self.executor.workers)
 
     def request(
-        self, job: str, own: Mapping[str, Any], frame: Frame, sources: Iterable[Location] = ()
+        self, job: str, own: Mapping[str, Any], frame: Frame, sources: Iterable[Origin] = ()
     ) -> Request:
-        """For the job's output. Resuming compares `own`, the layout, and the coordinates and CRS of `frame`."""
+        """For the job's output. Resuming compares `own`, the layout, the place of `frame`, and the `sources`."""
         shared = {name: getattr(self, name) for name in _COMPARED}
         shared |= {name: getattr(self, name) for name in OF_ARRAYS if getattr(self, name) is not None}
-        place = {} if self.out is None else fingerprint(frame)
-        return Request(self.if_exists, {"job": job, **own, **shared}, place, self.shard_bytes, sources)
+        if self.out is None:
+            return Request(self.if_exists, {"job": job, **own, **shared}, {}, self.shard_bytes)
+        made, locations = made_from(sources, sampled=self.one_of_many)
+        settings = {"job": job, **own, **shared, **made}
+        return Request(self.if_exists, settings, fingerprint(frame), self.shard_bytes, locations)
+
+    def warn_of_layout(self, job: str) -> None:
+        """For a job that stores no array."""
+        usual = Options(self.executor, self.shard_bytes)
+        names = {"chunks": "chunks", "zarr_format": "zarr_format", "compression": "file_compression"}
+        names |= {} if self.zarr_format == 2 else {"shards": "shards"}
+        if given := [
+            name for name, field in names.items() if repr(getattr(self, field)) != repr(getattr(usual, field))
+        ]:
+            warn_user(
+                f"{job} stores no Zarr array, so {' and '.join(given)} will have no effect. Leave that out."
+            )
 
     def slots(self, each: int, reserved: int = 0) -> tuple[int, int]:
         """How many tasks of `each` bytes fit the budget beside `reserved`: on one machine, and on all together."""
@@ -155,14 +178,39 @@ class Options:
         here = min(max(fit, 1), self.executor.per_machine)
         return here, self.executor.workers * here // self.executor.per_machine
 
-    def fitting(self, plan: Callable[["Options"], T]) -> T:
-        """`plan(self)`, with smaller default shards if only those fit the budget."""
+    def fitting(self, plan: Callable[["Options"], T], shrink: Callable[[], bool] = lambda: False) -> T:
+        """`plan(self)`, with smaller default shards if only those fit the budget.
+
+        If none do, `shrink` may make the job smaller in another way, and say whether it has.
+        """
+        while True:
+            try:
+                return self._with_smaller_shards(plan)
+            except BudgetTooSmall as refusal:
+                if not shrink():
+                    raise self._advice(plan, refusal) from None
+
+    def _with_smaller_shards(self, plan: Callable[["Options"], T]) -> T:
         try:
             return plan(self)
         except BudgetTooSmall:
             if self.out is None or self.shard_bytes <= LEAST_SHARD:
                 raise
-        return replace(self, shard_bytes=self.shard_bytes // 2).fitting(plan)
+        return replace(self, shard_bytes=self.shard_bytes // 2)._with_smaller_shards(plan)
+
+    def _advice(self, plan: Callable[["Options"], T], refusal: BudgetTooSmall) -> BudgetTooSmall:
+        """A plan checks its parts in turn, and some grow with the budget. So the advice is tried until it works."""
+        assert self.memory is not None
+        least, other_fix = refusal.least, refusal.other_fix
+        smallest = self if self.out is None else replace(self, shard_bytes=LEAST_SHARD)
+        while True:
+            try:
+                with ignoring():
+                    for memory in (least, in_whole_megabytes(least)):
+                        plan(replace(smallest, memory=memory))
+                return BudgetTooSmall.of(self.memory, least, other_fix)
+            except BudgetTooSmall as again:
+                least = again.least
 
 
 def _scratch_folder(path: Any, out: Location | None, storage_options: Mapping[str, Any] | None) -> Location:

@@ -1,14 +1,16 @@
 """A job that has been checked and planned, and `tw.plan`, which stops there."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec
+from typing import Any, Generic, ParamSpec, TypeVar, get_args
 
 from tilewise.engine.display import Summarised
 from tilewise.runtime.budget import format_size
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,21 +39,25 @@ class Plan(Summarised):
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(Generic[T]):
     """A job that has been checked and planned, and has changed nothing yet."""
 
     plan: Callable[[], Plan]
-    run: Callable[[], Any]
+    run: Callable[[], T]
 
 
-def job(prepare: Callable[P, Any]) -> Callable[P, Any]:
+def job(prepare: Callable[P, Job[T]]) -> Callable[P, T]:
     """Turn a function that returns a `Job` into the public function that runs it."""
 
     @functools.wraps(prepare)
-    def run(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
         return prepare(*args, **kwargs).run()
 
-    run._prepare = prepare  # type: ignore[attr-defined]
+    # For `help` and editors, it returns what the job does.
+    own = inspect.signature(prepare)
+    shown = own.replace(return_annotation=next(iter(get_args(own.return_annotation)), Any))
+    vars(run).update(_prepare=prepare, __signature__=shown)
+    run.__annotations__ = prepare.__annotations__ | {"return": shown.return_annotation}
     return run
 
 

@@ -16,7 +16,7 @@ from tilewise.engine.options import Options
 from tilewise.engine.stages import Stage, run_stages
 from tilewise.engine.stored import StoredArrays
 from tilewise.geometry.boxes import Box, tiles_touching
-from tilewise.runtime.budget import require_fits
+from tilewise.runtime.checks import require_fits
 from tilewise.storage import opening
 from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup
 from tilewise.storage.outputs.base import Request, refuse_existing
@@ -121,7 +121,7 @@ class Result:
         if not isinstance(self.output, MemoryOutput):
             names = [str(name) for name in self._group.data]
             variable = names if self._several else names[0]
-            return opening.open(self.output.location, variable) if self.options.reopens else variable
+            return variable if self.options.one_of_many else opening.open(self.output.location, variable)
         cells: dict[Hashable, Any] = {name: self.output.arrays[name] for name in self._group.data}
         if self._labelled:
             for name, array in self._group.data.items():

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.engine.options import Options
-from tilewise.runtime.budget import return_freed_memory
+from tilewise.runtime.machine import return_freed_memory
 from tilewise.runtime.progress import progress_bar
 from tilewise.runtime.receipts import advance, units_done
 from tilewise.storage.outputs.base import Output

@@ -19,7 +19,6 @@ from tilewise.storage.formats.known import file_format
 from tilewise.storage.formats.pyramids import ome
 from tilewise.storage.formats.pyramids.levels import MASKS
 from tilewise.storage.formats.pyramids.result import NotAnImage, ResultImage, as_image
-from tilewise.storage.formats.rasters import geotiff
 from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup, describe_group
 from tilewise.storage.formats.zarr.layout import NESTED_KEYS, compressors
 from tilewise.storage.outputs.base import Request
@@ -47,7 +46,8 @@ class StoredArrays:
             self._image = self._as_image(out)
             self.steps = self._image.steps if self._image else []
         else:
-            if options.overviews and form is not geotiff:
+            steps = form.TRAITS.overview_steps if options.overviews else None
+            if options.overviews and steps is None:
                 raise ValueError(
                     f"{form.NAME} gets no overviews. Write a .tif or Zarr, or leave overviews out."
                 )
@@ -57,16 +57,10 @@ class StoredArrays:
                 out.local or Path(), group, options.file_compression, chunks, bool(options.overviews)
             )
             nbytes = sum(array.nbytes for array in group.arrays.values())
-            held = (
-                options.in_memory_below is not None
-                and nbytes < options.in_memory_below
-                and not work_beside(out, "parts")
-            )
-            self.output, self.file_memory = (
-                (HeldFile if held else FileOutput)(out, request, form, file),
-                form.MEMORY,
-            )
-            self.steps = geotiff.overview_steps(file) if options.overviews else []
+            held = nbytes < options.in_memory_below and not work_beside(out, "parts")
+            self.output = (HeldFile if held else FileOutput)(out, request, form, file)
+            self.file_memory = form.TRAITS.memory
+            self.steps = steps(file) if steps else []
         self.group = self._image.group if self._image else group
         if isinstance(self.output, HeldFile):
             self.output.levels = {name: self._held(array) for name, array in group.arrays.items()}

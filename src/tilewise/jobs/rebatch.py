@@ -10,7 +10,8 @@ import numpy as np
 
 from tilewise.geometry.permutation import Permutation, derive_key, fresh_seed
 from tilewise.models.arrays import MAX_DEPTH, map_leaves, to_numpy
-from tilewise.runtime.budget import parse_memory, settle_budget, whole_number
+from tilewise.runtime.budget import parse_memory, settle_budget
+from tilewise.runtime.checks import whole_number
 
 Columns = list[np.ndarray]
 Build = Callable[[Columns], Any]

@@ -1,15 +1,18 @@
 """`tw.save`."""
 
-from typing import Any, Unpack
+from typing import Unpack
+
+import xarray as xr
 
 from tilewise.engine.inputs import take_input
-from tilewise.engine.options import OF_ARRAYS, Options, SharedByArraysButOut
-from tilewise.engine.plans import job
+from tilewise.engine.options import OF_ARRAYS, Options, SaveKeywords
+from tilewise.engine.plans import Job, job
 from tilewise.jobs.downsample.arrays import array_job
+from tilewise.runtime.types import Data, Path
 
 
 @job
-def save(data: Any, out: Any, **shared: Unpack[SharedByArraysButOut]) -> Any:
+def save(data: Data, out: Path, **shared: Unpack[SaveKeywords]) -> Job[xr.DataArray | xr.Dataset]:
     """Write any source in any output format, with what places and explains its cells.
 
     Args:

@@ -86,6 +86,7 @@ class FileModel:
 
     def __init__(self, path: Path, device: str | None) -> None:
         self._path, self._device = path, device
+        self._tilewise_files = [path]
 
     @property
     def needs_gpu(self) -> bool:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,11 @@ class Runner:
 
     def __init__(self, model: Callable[[Any], Any]) -> None:
         self.model = model
+
+    @property
+    def files(self) -> list[Path]:
+        """The file that the model was loaded from, if it is known."""
+        return list(getattr(self.model, "_tilewise_files", ()))
 
     def ready(self) -> AbstractContextManager[Any]:
         """Calls to `start` go inside this, which leaves the model as it was found."""

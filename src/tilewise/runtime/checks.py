@@ -1,9 +1,46 @@
-"""Checking plain arguments: choices, values by dimension, and numbers that must fit a dtype."""
+"""Checking plain arguments: choices, values by dimension, sizes, and numbers that must fit a dtype."""
 
+import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import psutil
+
+from tilewise.runtime.budget import format_size
+
+# Asking the system takes longer than cutting a small batch.
+_SURELY_FITS = 2**26
+
+
+class TooLarge(ValueError, MemoryError):
+    """An argument past one of the limits in the manual."""
+
+
+def require_at_most(size: float, most: int, what: str, fix: str, unit: str = "") -> None:
+    """The one check of sizes. `what` names the argument, and is followed by `size` in the message."""
+    if not size <= most:
+        found, limit = (
+            format_size(n) if unit == "bytes" else f"{n:,.12g} {unit}".strip() for n in (size, most)
+        )
+        raise TooLarge(f"{what} {found}, and the limit is {limit}. {fix}")
+
+
+def require_fits(size: int, what: str, fix: str) -> None:
+    """Refuse an allocation larger than the machine, which the kernel would grant and later kill."""
+    if size > _SURELY_FITS:
+        total = psutil.virtual_memory().total
+        require_at_most(size, total, f"{what} needs", f"That is all that this machine has. {fix}", "bytes")
+
+
+def whole_number(name: str, value: Any, least: int | None = 1) -> int:
+    """`value` as an int, or an error that names the argument."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    number = operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}.")
+    return number
 
 
 def is_sequence(value: Any) -> bool:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
-from tilewise.runtime.budget import cpu_count
 from tilewise.runtime.forks import PerProcess
+from tilewise.runtime.machine import cpu_count
 
 T = TypeVar("T")
 
@@ -27,7 +27,6 @@ _IDLE: PerProcess[dict[str | None, list[ThreadPoolExecutor]]] = PerProcess(parti
 _CORES = PerProcess(lambda: (cpu_count(), ThreadPoolExecutor(cpu_count(), "tilewise-kernel")))
 _LEAST_SHARE = 2**20
 _MOST_STARTED = 64
-_MOST_BYTES_AHEAD = 2**25
 
 
 @dataclass(slots=True)
@@ -36,12 +35,6 @@ class Pending(Generic[T]):
 
     finish: Callable[[], T]
     cost: int = 0
-
-
-def read_ahead(room: int) -> tuple[int, int]:
-    """How many of `room` bytes to keep reading ahead, and how many those reads hold while they are decoded."""
-    ahead = min(room // 16, _MOST_BYTES_AHEAD)
-    return ahead, 3 * ahead
 
 
 def look_ahead(started: Iterable[Pending[T]], budget: int) -> Iterator[T]:

@@ -1,13 +1,13 @@
 """`tw.open`: telling formats apart by their contents, whatever the suffix."""
 
-import os
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, overload
 
 import xarray as xr
 
-from tilewise.runtime.budget import whole_number
+from tilewise.runtime.checks import whole_number
+from tilewise.runtime.types import Path
 from tilewise.runtime.warning import warn_user
 from tilewise.storage import listing
 from tilewise.storage.formats import known
@@ -20,8 +20,24 @@ from tilewise.storage.stores.ranges import remote_bytes
 _MOST_LISTED = 40
 
 
+@overload
 def open(
-    path: str | os.PathLike[str] | Any,
+    path: Path | Location,
+    variable: str | None = None,
+    *,
+    level: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> xr.DataArray: ...
+@overload
+def open(
+    path: Path | Location,
+    variable: list[str] | tuple[str, ...],
+    *,
+    level: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> xr.Dataset: ...
+def open(
+    path: Path | Location,
     variable: str | Sequence[str] | None = None,
     *,
     level: int = 0,

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,16 +28,12 @@ class View(Source):
     def locations(self) -> Iterable[Location]:
         return locations_of(self._parts)
 
-    @cached_property
-    def _recipe(self) -> str:
-        files = [location.url for location in self.locations()]
-        inner = [part.recipe() for part in self._parts]
-        hashed = hashlib.blake2b(repr((files, inner)).encode(), digest_size=8).hexdigest()
-        named = f" of {len(files):,} files, {files[0]} to {files[-1]}" if files else ""
+    def recipe(self, files: bool = True) -> str:
+        paths = [location.url for location in self.locations()] if files else []
+        inner = [part.recipe(files) for part in self._parts]
+        hashed = hashlib.blake2b(repr((paths, inner)).encode(), digest_size=8).hexdigest()
+        named = f" of {len(paths):,} files, {paths[0]} to {paths[-1]}" if paths else ""
         return f"{self._how}{named}, hash {hashed}"
-
-    def recipe(self) -> str:
-        return self._recipe
 
     def version(self) -> str:
         return f"{self._how} {[part.version() for part in self._parts]}"

@@ -29,18 +29,23 @@ from tilewise.coords.earth.ground import (
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import Move, bare, regrid
 from tilewise.geometry.taps import Stretch, snapped
-from tilewise.runtime.checks import by_name, is_sequence
+from tilewise.runtime.checks import by_name, is_sequence, require_at_most
 from tilewise.runtime.extras import require
 from tilewise.views.parts import Part
 from tilewise.views.warped import Raster
 
 #: On the coordinates that `spacing` gives a dimension that had none.
 _IN_CELLS = {"comment": "in cells of the source"}
-_MOST_CELLS = 2**27
+_MOST_CELLS, _MOST_SPANS = 2**27, 2**10
 
 
-def like_part(like: Any) -> Part:
-    return Part.of(like[next(iter(like.data_vars))] if isinstance(like, xr.Dataset) else like, "like")
+def like_part(like: Any, storage_options: Any) -> Part:
+    return Part.of(
+        like[next(iter(like.data_vars))] if isinstance(like, xr.Dataset) else like,
+        "like",
+        None,
+        storage_options,
+    )
 
 
 def require_one_grid(like: Any, crs: Any, spacing: Any) -> None:
@@ -248,11 +253,15 @@ def spacings(spacing: Any, frame: Frame) -> dict[Hashable, float]:
 
 def require_countable(dim: Hashable, count: float) -> int:
     """The cells that cover a length of `count` of them."""
-    if not count <= _MOST_CELLS:
-        raise ValueError(
-            f"The result would have {count:,.0f} cells along {dim!r}, and the most is {_MOST_CELLS:,}. "
-            "Check the CRS, and that spacing is in its units."
-        )
+    fix = "Check the CRS, and that spacing is in its units."
+    require_at_most(count, _MOST_CELLS, f"Along {dim!r}, the result would have", fix, "cells")
+    require_at_most(
+        1 / max(count, 1e-300),
+        _MOST_SPANS,
+        f"Along {dim!r}, one cell of that spacing would span the source",
+        fix,
+        "times",
+    )
     return max(math.ceil(count - 1e-4), 1)
 
 

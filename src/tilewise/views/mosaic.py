@@ -1,10 +1,10 @@
 """`tw.mosaic`."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
@@ -17,6 +17,7 @@ from tilewise.coords.frame import Frame
 from tilewise.geometry.boxes import Box, box_size, intersect, whole
 from tilewise.geometry.taps import snapped
 from tilewise.runtime.checks import one_of
+from tilewise.runtime.types import Data, Many, PerDimension, Resampling
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.variables import Variable
 from tilewise.views import grids, values
@@ -31,13 +32,14 @@ _MOST_PATCHES = 2**22
 
 
 def mosaic(
-    sources: Any,
+    sources: Many,
     *,
-    like: Any = None,
+    like: Data | None = None,
     crs: Any = None,
-    spacing: Any = None,
-    method: str | None = None,
-    overlap: str = "first",
+    spacing: PerDimension[float] | None = None,
+    method: Resampling | None = None,
+    overlap: Literal["first", "last", "mean", "max"] = "first",
+    storage_options: Mapping[str, Any] | None = None,
 ) -> xr.DataArray:
     """Join files or arrays in space, by default on the first one's grid, extended. Only their headers are read.
 
@@ -50,18 +52,20 @@ def mosaic(
         spacing: The size of a cell, as in `tw.resample`.
         method: As in `tw.resample`, for the sources whose cells are not those of the grid.
         overlap: Of several valid cells in one place, take the `"first"`, the `"last"`, their `"mean"` or their `"max"`.
+        storage_options: For URLs, as in `tw.open`.
 
     Returns:
         A lazy `DataArray`.
     """
     grids.require_one_grid(like, crs, spacing)
     one_of("overlap", overlap, OVERLAPS)
-    parts = values.alike(open_parts(sources))
+    parts = values.alike(open_parts(sources, None, storage_options))
     first = parts[0]
     if first.variable.source.dtype.kind not in "biuf" and overlap in ("mean", "max"):
         raise TypeError(f"overlap={overlap!r} needs real numbers, not {first.variable.source.dtype}.")
     method = method and checked_method(first, method)
-    grid = _Grid.of(first, _first_grid(first, like, crs, spacing))
+    target = None if like is None else grids.like_part(like, storage_options)
+    grid = _Grid.of(first, _first_grid(first, target, crs, spacing))
     ends, aligned = _extents(parts, grid, fixed=like is not None)
     if like is None:
         low, high = np.floor(ends[..., 0].min(axis=0)), np.ceil(ends[..., 1].max(axis=0))
@@ -97,7 +101,7 @@ def mosaic(
 
 def _first_grid(first: Part, like: Any, crs: Any, spacing: Any) -> Part:
     if like is not None:
-        return grids.like_part(like)
+        return like
     if crs is None and is_rotated(first.frame) and first.frame.has_crs:
         crs = crs_of(first.frame)
     if crs is not None:
@@ -108,7 +112,7 @@ def _first_grid(first: Part, like: Any, crs: Any, spacing: Any) -> Part:
         )
         if not same:
             return grids.in_crs(first, crs, spacing)
-    return first if spacing is None else first.having(first.variable, grids.spaced(first, spacing)[0])
+    return first if spacing is None else first.replaced(first.variable, grids.spaced(first, spacing)[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +143,7 @@ class _Grid:
             count = grids.require_countable(dim, stop - start)
             lines[dim] = Line(line.corner + line.step * float(start), line.step, count)
         return _Grid(
-            self.like.having(self.like.variable, on_lines(self.like.frame, lines)), self.pairs, lines
+            self.like.replaced(self.like.variable, on_lines(self.like.frame, lines)), self.pairs, lines
         )
 
     def box(self, ends: np.ndarray, frame: Frame) -> Box:
@@ -256,8 +260,8 @@ def _resampled(part: Part, grid: _Grid, box: Box, method: str | None) -> Variabl
     spans = [box[part.variable.dims.index(dim)] for dim in grid.pairs]
     like = grid.part([s.start for s in spans], [s.stop for s in spans]).like
     bare = part.frame.without(name for name, coord in part.frame.coords.items() if coord.ndim > 1)
-    like = like.having(like.variable, like.frame.only(grid.lines))
-    variable = onto(part.having(replace(part.variable, attrs={}), bare), like, method).variable
+    like = like.replaced(like.variable, like.frame.only(grid.lines))
+    variable = onto(part.replaced(replace(part.variable, attrs={}), bare), like, method).variable
     return replace(variable, dims=part.variable.dims, mask=_renamed(variable, part.variable.dims))
 
 

@@ -42,10 +42,12 @@ class Part:
     moved: dict[Hashable, Line] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, data: Any, title: str, variable: str | None = None) -> "Part":
+    def of(cls, data: Any, title: str, variable: str | None = None, storage_options: Any = None) -> "Part":
         if isinstance(data, str | os.PathLike | Location):
             path = Location.of(data).url
-            return replace(cls.of(opening.open(data, variable), path), path=path)
+            return replace(
+                cls.of(opening.open(data, variable, storage_options=storage_options), path), path=path
+            )
         if isinstance(data, xr.Dataset):
             if variable not in data.data_vars and (variable is not None or len(data.data_vars) != 1):
                 raise ValueError(f"{title} has the variables {list(data.data_vars)}. Choose one of them.")
@@ -62,14 +64,16 @@ class Part:
     def frame(self) -> Frame:
         return on_lines(self.model, self.moved) if self.moved else self.model
 
-    def having(self, variable: Variable, frame: Frame) -> "Part":
+    def replaced(self, variable: Variable, frame: Frame) -> "Part":
         return replace(self, variable=variable, model=frame, moved={})
 
 
-def open_parts(sources: Any, variable: str | None = None) -> list[Part]:
+def open_parts(sources: Any, variable: str | None = None, storage_options: Any = None) -> list[Part]:
     """`sources` is a list, a glob or a folder. Of TIFFs that are alike, only the first is opened in full."""
     items = listing.listed(sources)
-    paths = {i: Location.of(item) for i, item in enumerate(items) if isinstance(item, str | os.PathLike)}
+    paths = {
+        i: Location.of(item) for i, item in enumerate(items) if isinstance(item, str | os.PathLike | Location)
+    }
     names_in = cache(_names_in)
 
     def look(number: int) -> Glance | None:
@@ -78,7 +82,7 @@ def open_parts(sources: Any, variable: str | None = None) -> list[Part]:
         return glance(url, names_in(os.path.dirname(url)))
 
     def open_in_full(number: int) -> Part:
-        return Part.of(items[number], f"source {number}", variable)
+        return Part.of(items[number], f"source {number}", variable, storage_options)
 
     shown = None if len(items) >= _QUIET_BELOW else False
     with progress_bar(shown, "read headers", len(items), "files", 0) as bar:

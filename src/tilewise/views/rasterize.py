@@ -3,8 +3,8 @@
 import hashlib
 import numbers
 import unicodedata
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,7 @@ from tilewise.geometry.index import BoxIndex
 from tilewise.geometry.levels import magnify
 from tilewise.runtime.checks import held_by
 from tilewise.runtime.extras import require
+from tilewise.runtime.types import Data, Path
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats.rasters.cells import quietly
 from tilewise.storage.stores.location import Location
@@ -31,6 +32,9 @@ from tilewise.views.parts import Part
 from tilewise.views.shapes import Shapes, read_shapes
 from tilewise.views.warped import Raster
 
+if TYPE_CHECKING:
+    import geopandas
+
 _BLOCK = 512, 512
 #: A polygon with more points than this is cut to a block before GDAL, which takes them one by one, is given it.
 _MANY_POINTS = 2000
@@ -38,7 +42,13 @@ _POLYGON, _FIRST_COLLECTION = 3, 4
 
 
 def rasterize(
-    shapes: Any, like: Any, *, field: str | None = None, fill: Any = 0, all_touched: bool = False
+    shapes: "Path | geopandas.GeoDataFrame | geopandas.GeoSeries",
+    like: Data,
+    *,
+    field: str | None = None,
+    fill: float = 0,
+    all_touched: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> xr.DataArray:
     """Burn shapes on a raster's rows and columns. Later shapes win. Cells are burnt only when they are read.
 
@@ -49,13 +59,14 @@ def rasterize(
             which `attrs["names"]` lists. Shapes where it is null are left out.
         fill: For the cells that no shape covers.
         all_touched: Burn every cell that a shape touches, and not only those whose centre it covers.
+        storage_options: For URLs, as in `tw.open`.
 
     Returns:
         A lazy `DataArray` of rows and columns, in the smallest integer type that holds the values, or of floats.
     """
     if not isinstance(fill, numbers.Real | np.bool_):
         raise TypeError(f"fill must be a number, not {fill!r}.")
-    grid, found = grids.like_part(like), read_shapes(shapes, field)
+    grid, found = grids.like_part(like, storage_options), read_shapes(shapes, field)
     frame, raster = _plane(grid)
     if bool(found.crs) != frame.has_crs:
         raise ValueError(_lacking_crs(found, grid))

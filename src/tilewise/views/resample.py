@@ -11,6 +11,7 @@ from tilewise.coords.frame import Frame
 from tilewise.coords.values import meaning
 from tilewise.geometry.taps import BY_AREA, METHODS, Stretch
 from tilewise.runtime.checks import one_of
+from tilewise.runtime.types import Data, PerDimension, Resampling
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.variables import Variable
 from tilewise.views import grids
@@ -21,8 +22,14 @@ from tilewise.views.warped import Warped
 
 
 def resample(
-    data: Any, *, like: Any = None, crs: Any = None, spacing: Any = None, method: str | None = None
-) -> Any:
+    data: Data,
+    *,
+    like: Data | None = None,
+    crs: Any = None,
+    spacing: PerDimension[float] | None = None,
+    method: Resampling | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> xr.DataArray | xr.Dataset:
     """An array on another grid, in any number of dimensions, or in another CRS. Nothing is read yet.
 
     Nodata, NaN and masked cells are left out. Ground that the source lacks is nodata; integers that declare no
@@ -36,12 +43,14 @@ def resample(
             dimensions, a tuple for the last of them, or a dict.
         method: `"nearest"`, `"linear"`, `"cubic"`, or by area `"mean"` or `"mode"`. Floats default to `"linear"`.
             Integers must name one, since they may be labels.
+        storage_options: For URLs, as in `tw.open`.
 
     Returns:
         A lazy `DataArray`, or a `Dataset` for one.
     """
     if isinstance(data, xr.Dataset):
-        how = {"like": like, "crs": crs, "spacing": spacing, "method": method}
+        how: dict[str, Any] = {"like": like, "crs": crs, "spacing": spacing, "method": method}
+        how["storage_options"] = storage_options
         placed = {
             name: a
             for name, a in data.items()
@@ -52,10 +61,14 @@ def resample(
             {name: resample(array, **how) for name, array in placed.items()} | others, attrs=data.attrs
         )
     grids.require_one_grid(like, crs, spacing)
-    part = Part.of(data, "the source")
+    part = Part.of(data, "the source", None, storage_options)
     method = checked_method(part, method)
     if like is not None or crs is not None:
-        part = onto(part, grids.in_crs(part, crs, spacing) if like is None else grids.like_part(like), method)
+        part = onto(
+            part,
+            grids.in_crs(part, crs, spacing) if like is None else grids.like_part(like, storage_options),
+            method,
+        )
         if getattr(part.variable.source, "is_empty", False):
             warn_user("The source lies wholly outside that grid, so every cell is nodata. Check both CRSs.")
     elif spacing is not None:
@@ -65,7 +78,7 @@ def resample(
     return dressed(part.variable, part.frame, part.name)
 
 
-def checked_method(part: Part, method: Any) -> str:
+def checked_method(part: Part, method: Any) -> Any:
     dtype = part.variable.source.dtype
     if method is None and dtype.kind in "biu":
         raise ValueError(
@@ -147,4 +160,4 @@ def _made(
                 mask = Variable(make(shown, "mode" if method in BY_AREA else "nearest"), shown.dims)
     attrs = meaning.resampled(variable.attrs, part.frame, steps)
     mask = mask and replace(mask, dims=tuple(names[dim] for dim in mask.dims))
-    return part.having(Variable(source, frame.dims, attrs, nodata, mask), frame)
+    return part.replaced(Variable(source, frame.dims, attrs, nodata, mask), frame)

@@ -4,13 +4,14 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from tilewise.coords.agreement import disagreement, is_time
 from tilewise.coords.axes import bounds, orientation
@@ -20,6 +21,7 @@ from tilewise.coords.earth.ground import bounds_in, is_rotated, line_of
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import bare
 from tilewise.coords.values import bands
+from tilewise.runtime.types import Data, Many, Resampling
 from tilewise.runtime.warning import warn_user
 from tilewise.storage import listing
 from tilewise.storage.variables import Variable
@@ -34,14 +36,15 @@ _LONGEST_COUNT = 5
 
 
 def stack(
-    sources: Any,
+    sources: Many,
     dim: Hashable,
     *,
     variable: str | Sequence[str] | None = None,
-    coords: Any = None,
-    like: Any = None,
-    method: str | None = None,
-) -> Any:
+    coords: ArrayLike | None = None,
+    like: Data | Literal["finest"] | None = None,
+    method: Resampling | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> xr.DataArray | xr.Dataset:
     """Join files or arrays along a dimension. Only their headers are read.
 
     Times are put in order, and bands are named after their files.
@@ -54,6 +57,7 @@ def stack(
         coords: The coordinate along `dim`, such as a date or a depth for each file.
         like: An array, a path or `"finest"`: the grid to resample the sources to. Without it they must share one.
         method: For resampling, as in `tw.resample`.
+        storage_options: For URLs, as in `tw.open`.
 
     Returns:
         A lazy `DataArray`.
@@ -61,14 +65,20 @@ def stack(
     if not isinstance(dim, str) or not dim:
         raise TypeError(f'dim must name a dimension, such as "time", "z" or "band", not {dim!r}.')
     if variable is not None and not isinstance(variable, str):
-        items, how = listing.listed(sources), {"coords": coords, "like": like, "method": method}
+        items = listing.listed(sources)
+        how: dict[str, Any] = {
+            "coords": coords,
+            "like": like,
+            "method": method,
+            "storage_options": storage_options,
+        }
         return xr.Dataset({name: stack(items, dim, variable=name, **how) for name in variable})
     if like is None and method is not None:
         raise ValueError(f'method={method!r} is for resampling, which needs a grid. Pass like="finest" too.')
-    parts = open_parts(sources, variable)
+    parts = open_parts(sources, variable, storage_options)
     as_bands = letter_of(Frame({dim: 1}), dim) == "c"
     if like is not None:
-        parts = _on_one_grid(parts, dim, like, method and checked_method(parts[0], method))
+        parts = _on_one_grid(parts, dim, like, method and checked_method(parts[0], method), storage_options)
     parts = values.alike(parts, as_bands)
     _require_one_grid(parts, dim)
     first, new = parts[0], dim not in parts[0].variable.dims
@@ -105,10 +115,16 @@ def _joined(variables: Sequence[Variable], dim: Hashable, order: np.ndarray | No
     return Variable(source, dims if dim in dims else (dim, *dims))
 
 
-def _on_one_grid(parts: list[Part], dim: Hashable, like: Any, method: str | None) -> list[Part]:
+def _on_one_grid(
+    parts: list[Part], dim: Hashable, like: Any, method: str | None, storage_options: Any
+) -> list[Part]:
     finest = isinstance(like, str) and like == "finest"
-    like = min(parts, key=lambda part: _cell_volume(part, parts[0], dim)) if finest else grids.like_part(like)
-    like = like.having(like.variable, like.frame.only(d for d in like.frame.dims if d != dim))
+    like = (
+        min(parts, key=lambda part: _cell_volume(part, parts[0], dim))
+        if finest
+        else grids.like_part(like, storage_options)
+    )
+    like = like.replaced(like.variable, like.frame.only(d for d in like.frame.dims if d != dim))
     return [onto(part, like, method) for part in parts]
 
 

@@ -10,6 +10,7 @@ from tilewise.adapters.xbatcher.values import Values
 from tilewise.geometry.boxes import grow
 from tilewise.geometry.grid import Grid
 from tilewise.jobs.windows.reading.cutter import Cutter
+from tilewise.runtime.budget import Budget
 from tilewise.storage.sources.cache import BlockCache, block_shape
 from tilewise.storage.sources.wrapping import as_source
 
@@ -26,7 +27,11 @@ class GatheredValues(Values):
         self._source = as_source(variable)
         self._whole = {dim: slice(0, n) for dim, n in variable.sizes.items()}
         block = None
-        if self._source.chunks and variable.chunks is None and 0 < variable.nbytes <= cache.memory // 8:
+        if (
+            self._source.chunks
+            and variable.chunks is None
+            and 0 < variable.nbytes <= Budget(cache.memory).small_variable
+        ):
             # A read through xarray costs more than decoding a small chunk, and none of these will be read again.
             usual = block_shape(self._source, [axis for axis, column in enumerate(columns) if column < 0])
             larger = grow(usual, variable.shape, _LARGER_BLOCK // variable.dtype.itemsize)

@@ -13,10 +13,10 @@ class Batch:
             them for a `Dataset`, a dict or a `Table`.
     """
 
-    __slots__ = ("_index", "_placement", "data")
+    __slots__ = ("_index", "_window_set", "data")
 
-    def __init__(self, data: Any, index: np.ndarray | range, placement: Any = None) -> None:
-        self.data, self._index, self._placement = data, index, placement
+    def __init__(self, data: Any, index: np.ndarray | range, window_set: Any = None) -> None:
+        self.data, self._index, self._window_set = data, index, window_set
 
     def __len__(self) -> int:
         return len(self._index)
@@ -45,9 +45,9 @@ class Batch:
         return self._windows("owned cells").owned(index_array(self._index))
 
     def _windows(self, what: str) -> Any:
-        if self._placement is None:
+        if self._window_set is None:
             raise AttributeError(f"Rows of a table have no {what}; their numbers are in .index.")
-        return self._placement
+        return self._window_set
 
     def to_xarray(self) -> Any:
         """The batch with its coordinates.
@@ -55,9 +55,9 @@ class Batch:
         The batch axis is `window`. A windowed dimension `x` becomes `x_offset`, counted from the start of the
         core, and the coordinate `x` has the dimensions `(window, x_offset)`.
         """
-        if self._placement is None:
+        if self._window_set is None:
             raise TypeError("Rows of a table have no coordinates; their columns are in .data.")
-        return self._placement.label_batch(self.data, self.index)
+        return self._window_set.label_batch(self.data, self.index)
 
     def __repr__(self) -> str:
         return f"Batch({_summary(self.data)})"

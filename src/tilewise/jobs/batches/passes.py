@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -12,12 +12,16 @@ from tilewise.geometry.boxes import ceil_div
 from tilewise.geometry.permutation import derive_key, fresh_seed
 from tilewise.jobs.batches.batch import Batch
 from tilewise.models.arrays import leaves
-from tilewise.runtime.budget import parse_memory, whole_number
+from tilewise.runtime.budget import parse_memory
+from tilewise.runtime.checks import whole_number
 from tilewise.runtime.prefetch import Pending, look_ahead
+from tilewise.runtime.types import Path
 from tilewise.storage.sources.base import Source
 
 #: Positions in an epoch to item numbers.
 Order = Callable[[np.ndarray], np.ndarray]
+#: How items are asked for.
+Pattern = Literal["any", "own", "shuffled"]
 
 # A permutation costs about the same for one position as for this many.
 _SLAB = 4096
@@ -61,22 +65,19 @@ class Batched(ABC):
         """The arrays that items are read from."""
 
     @abstractmethod
-    def _reader(self, n: int, memory: int | None) -> Reader:
-        """For batches of up to `n` items. It refuses a budget that is too small."""
+    def _reader(
+        self, n: int, memory: int | None, epoch: int = 0, order: Pattern = "any", scratch: Any = False
+    ) -> Reader:
+        """For batches of up to `n` of that epoch's items. It refuses a budget that is too small.
 
-    def _epoch_reader(self, n: int, shuffle: bool, memory: int | None, scratch: Any) -> Reader:
-        """For passes over all items, which may be worth a copy in `scratch`."""
-        return self._reader(n, memory)
-
-    def _at_epoch(self, epoch: int) -> Self:
-        """The items of that epoch. Only random crops differ from one to the next."""
-        return self
+        A pass over all items, in their "own" order or "shuffled", may be worth a copy in `scratch`.
+        """
 
     @abstractmethod
-    def _reading(self) -> Reading: ...
+    def _bytes_to_read(self) -> Reading: ...
 
     @abstractmethod
-    def _keeping(self, memory: int, copies: Copies | None = None) -> Self:
+    def _with_cache(self, memory: int, copies: Copies | None = None) -> Self:
         """The same items, whose indexing keeps at most `memory` bytes of blocks, in a cache of their own.
 
         With `copies`, they are for one pass in order, and any stage that this needs first is added there.
@@ -93,7 +94,7 @@ class Batched(ABC):
         rank: int = 0,
         world_size: int = 1,
         memory: int | str | None = None,
-        scratch: Any = None,
+        scratch: Path | Literal[False] | None = None,
     ) -> "Batches":
         """Every window or row once, `n` at a time.
 
@@ -132,9 +133,8 @@ class Batched(ABC):
             raise ValueError(
                 "Shuffling over several ranks needs the same seed on each, or they would overlap. Pass seed=0."
             )
-        reader = self._at_epoch(settings.epoch)._epoch_reader(
-            min(settings.n, max(len(settings.positions), 1)), bool(shuffle), budget, scratch
-        )
+        most = min(settings.n, max(len(settings.positions), 1))
+        reader = self._reader(most, budget, settings.epoch, "shuffled" if shuffle else "own", scratch)
         return Batches(reader, settings, None if seed is None else whole_number("seed", seed, None))
 
 

@@ -1,26 +1,27 @@
 """`tw.downsample`."""
 
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from tilewise.engine.arguments import extents
 from tilewise.engine.inputs import take_input
-from tilewise.engine.options import OF_ARRAYS, Options, SharedByArrays
-from tilewise.engine.plans import job
+from tilewise.engine.options import OF_ARRAYS, ArrayJobKeywords, Options
+from tilewise.engine.plans import Job, job
 from tilewise.jobs.downsample.arrays import array_job
 from tilewise.jobs.downsample.reduction import Reduction, check_block
 from tilewise.kernels.reduce import METHODS
 from tilewise.runtime.checks import one_of
+from tilewise.runtime.types import Arrays, Data, PerDimension, Reducing
 
 
 @job
 def downsample(
-    data: Any,
-    factor: Any,
+    data: Data,
+    factor: PerDimension[int],
     *,
-    method: str | None = None,
-    ignore: Any = "nodata",
-    **shared: Unpack[SharedByArrays],
-) -> Any:
+    method: Reducing | None = None,
+    ignore: float | Literal["nodata"] | None = "nodata",
+    **shared: Unpack[ArrayJobKeywords],
+) -> Job[Arrays]:
     """Shrink an array by whole factors, reducing each block of cells to one.
 
     The shape is rounded up, and a block at the edge uses only the cells that exist. The dtype is kept, and

@@ -18,7 +18,6 @@ from tilewise.jobs.downsample.overviews import overview_stages
 from tilewise.jobs.downsample.reduction import Reduction
 from tilewise.jobs.downsample.stages import plan_work
 from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup
-from tilewise.storage.sources.base import locations_of
 from tilewise.storage.variables import Variable
 
 
@@ -49,8 +48,7 @@ def array_job(
         )
 
     def arrange(options: Options) -> Job:
-        sources = locations_of([*given.sources, *([mask.source] if mask else [])])
-        request = options.request(name, {**settings, **given.geometry()}, given.frame, sources)
+        request = options.request(name, {**settings, **given.geometry()}, given.frame, [given])
         result = Result(group, options, request, labelled=given.labelled, several=given.several)
         cascades = [
             c for own, variable in given.variables.items() for c in cascades_of(own, variable, result)

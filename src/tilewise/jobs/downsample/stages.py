@@ -12,6 +12,7 @@ from tilewise.engine.copying import (
     can_copy,
     holding_cache,
     is_heavy,
+    stand_in,
     with_cache,
 )
 from tilewise.engine.options import Options
@@ -21,9 +22,7 @@ from tilewise.geometry.boxes import Shape, box_shape, box_size, grow
 from tilewise.jobs.downsample.cascade import Cascade, Pass, memory_order
 from tilewise.runtime.budget import settle_budget
 from tilewise.storage.sources.base import Source
-from tilewise.storage.sources.raw import RawArray
 from tilewise.storage.sources.rearranged import Rearranged
-from tilewise.storage.stores.location import Location
 
 #: Reading less than this at a time costs calls, and reading more spills out of the processor's cache.
 _READ_BYTES = 2**23
@@ -66,7 +65,7 @@ def plan_work(cascades: Sequence[Cascade], options: Options, name: str, at_end: 
     stages, source_bytes, decoded = [], 0, 0
     for number, cascade in enumerate(cascades):
         size = box_size(cascade.cells) * cascade.source.dtype.itemsize
-        spare = min(budget // 3, budget - needs[number]) // caches_of(options)
+        spare = min(budget.downsample_view_cache, budget - needs[number]) // caches_of(options)
         served, cached = with_cache(cascade.source, spare)
         run = _deepest(replace(cascade, source=served), 0, budget - cached * caches_of(options), options)
         decodes = run.nesting.times_decoded if cascade.source.array is None else 1.0
@@ -107,7 +106,7 @@ def _over_copy(cascade: Cascade, copy: Callable[[Source, Shape], Source] | None)
         map(min, grow(tile, box_shape(cells), _COPY_BLOCK // source.dtype.itemsize), box_shape(cells))
     )
     if copy is None:
-        copied: Source = RawArray(Location(""), box_shape(cells), source.dtype, block, block, block)
+        copied: Source = stand_in(box_shape(cells), source.dtype, block)
     else:
         copied = copy(Rearranged.of(source, axes, cells), block)
     back = tuple(slice(-s.start, s.stop - s.start) for s in cells)

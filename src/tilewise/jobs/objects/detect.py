@@ -1,33 +1,34 @@
 """`tw.detect`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
 
-from tilewise.engine.copying import Copies
-from tilewise.engine.options import Options, Shared
+from tilewise.engine.options import JobKeywords, Options
 from tilewise.engine.plans import Job, Plan, job
-from tilewise.engine.stages import Stage, peak_memory
+from tilewise.engine.stages import peak_memory
 from tilewise.jobs.batches.batch import Batch
+from tilewise.jobs.driver.driver import Driver
+from tilewise.jobs.driver.feeder import Feeder
+from tilewise.jobs.driver.model import Model
 from tilewise.jobs.objects.merging import merged
 from tilewise.jobs.objects.tables import TableResult, in_coordinates, on_the_map
 from tilewise.jobs.windows.api import Windows, require_windows
 from tilewise.jobs.windows.layout.placement import Placement
-from tilewise.jobs.windows.reading.feeding import LEAST_THREADED_BATCH, Feeder, Model, reader_in_order
-from tilewise.jobs.windows.reading.footprint import Footprint
 from tilewise.models.arrays import to_numpy
 from tilewise.models.choosing import as_runner
 from tilewise.models.runner import Outputs, Runner
-from tilewise.runtime.budget import whole_number
+from tilewise.runtime.budget import BATCH_SIZE
 from tilewise.runtime.extras import require
 from tilewise.runtime.receipts import advance
+from tilewise.runtime.types import Device
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.outputs.table_file import Contents
-from tilewise.storage.sources.base import locations_of
 
 _BATCHES_IN_A_TASK = 8
 #: A box's value of more numbers than this, such as a mask, gets no columns.
@@ -45,11 +46,11 @@ def detect(
     model: Callable[[Any], Any],
     windows: Windows,
     *,
-    batch_size: int = 32,
+    batch_size: int = BATCH_SIZE,
     prepare: Callable[[Batch], Any] | None = None,
-    device: Any = None,
-    **shared: Unpack[Shared],
-) -> Any:
+    device: Device = None,
+    **shared: Unpack[JobKeywords],
+) -> Job[pd.DataFrame]:
     """Run a detector over windows, and list each object once.
 
     Boxes of the same `labels` that agree where windows overlap are one object. It gets the box and values of a window
@@ -59,7 +60,7 @@ def detect(
         model: It returns a dict for each window of a batch, as torchvision's do: `boxes` as `x0, y0, x1, y1`
             in the cells that it was given, and other values for each box, such as `scores` and `labels`.
         windows: From `tw.windows`, best with an overlap or a halo as wide as an object.
-        batch_size: Windows in a batch.
+        batch_size: Windows in a batch. The default shrinks where that many do not fit `memory`.
         prepare: Turns a `Batch` into the model's input.
         device: For a `torch.nn.Module`.
         **shared: `out`, `memory`, `executor` and the like. `out` is as for `tw.objects`, with boxes for geometries.
@@ -68,47 +69,32 @@ def detect(
         A `DataFrame` indexed by `id`: `x0`, `y0`, `x1`, `y1` in the scene's cells, the centre `x`, `y` in its
         coordinates, and the model's values.
     """
-    options, placement = Options.of(shared), require_windows(windows)._placement
-    if len(windows._scenes.scenes) > 1:
+    options, windows = Options.of(shared), require_windows(windows)
+    if len(windows._scenes) > 1:
         raise ValueError("detect takes the windows of one scene. Call it for each, or on tw.mosaic(scenes).")
-    if prepare is not None and not callable(prepare):
-        raise TypeError(f"prepare must be a function of a Batch, not {prepare!r}.")
-    n, plane = min(whole_number("batch_size", batch_size), max(len(windows), 1)), _plane(placement)
-    source, copies, remote = (
-        Footprint(windows._input, placement),
-        Copies(options),
-        not options.executor.shares_memory,
+    placement, parts = windows._placement, list[Outputs]()
+    plane = _plane(placement)
+    # Boxes are joined into arrays of their own, so tasks can share the model without copying its outputs.
+    driver = Driver(
+        Model(_Detector(as_runner(model, device)), prepare, shared=False), windows, batch_size, options
     )
-    reader, memory, decodes = reader_in_order(source, n, 4 * n * source.window, copies)
-    runner, parts = _Detector(as_runner(model, device)), list[Outputs]()
-    threaded = not remote and options.executor.workers > 1 and n * source.window >= LEAST_THREADED_BATCH
-    run = _Detecting(Feeder(Model(runner, prepare), reader, _require_all_windows, None, n, threaded, remote))
-    tasks = [
-        range(at, min(at + n * _BATCHES_IN_A_TASK, len(windows)))
-        for at in range(0, len(windows), n * _BATCHES_IN_A_TASK)
-    ]
+    options.fitting(lambda options: driver.settle(options, driver.held + driver.batch), driver.shrink)
+    length, held = driver.n * _BATCHES_IN_A_TASK, driver.held + driver.batch
+    stage, decodes = driver.stage_in_order("detect", _detect, length, held, check=_require_all_windows)
+    stage = replace(stage, collect=parts.extend, ordered=True, keep=True)
+    contents = partial(_contents, parts, placement, plane)
+    result = TableResult("detect", windows._identity(), placement.frame, driver.sources(), options, contents)
 
-    def collect(values: Iterator[Outputs]) -> None:
-        parts.extend(values)
+    def plan() -> Plan:
+        stages, rows = (
+            [*driver.copies.stages, stage],
+            {"windows": f"{len(placement):,}", **driver.copies.rows(decodes)},
+        )
+        return Plan(
+            "detect", sum(each.count or 0 for each in stages), None, None, peak_memory(stages, options), rows
+        )
 
-    how: dict[str, Any] = {"serial": not remote, "collect": collect, "ordered": True, "keep": True}
-    stages = [*copies.stages, Stage("detect", tasks, run, len(tasks), len(windows), "windows", memory, **how)]
-    sources, frame = locations_of(windows._sources()), placement.frame
-    result = TableResult(
-        "detect", windows._identity(), frame, sources, options, lambda: _contents(parts, placement, plane)
-    )
-
-    def run_all() -> pd.DataFrame:
-        with nullcontext() if remote else runner.ready():
-            return result.run(stages, copies.scratch)
-
-    rows = {"windows": f"{len(windows):,}", **copies.rows(decodes)}
-    return Job(
-        lambda: Plan(
-            "detect", sum(s.count or 0 for s in stages), None, None, peak_memory(stages, options), rows
-        ),
-        run_all,
-    )
+    return Job(plan, lambda: driver.run(result, [stage]))
 
 
 def _plane(placement: Placement) -> list[int]:
@@ -126,6 +112,7 @@ class _Detector(Runner):
     """It gives the boxes of all of a batch's windows, one after another."""
 
     def __init__(self, runner: Runner) -> None:
+        super().__init__(runner.model)
         self._runner = runner
 
     def ready(self) -> AbstractContextManager[Any]:
@@ -179,17 +166,13 @@ def _require_all_windows(outputs: Outputs, n: int) -> None:
         raise ValueError(f"The model returned {count} dicts for {n} windows. {_FORM}")
 
 
-@dataclass(frozen=True)
-class _Detecting:
-    feeder: Feeder
-
-    def __call__(self, windows: range) -> Outputs:
-        parts = []
-        with self.feeder.cutter() as cutter:
-            for index, outputs in self.feeder.outputs(iter([np.array(windows)]), cutter):
-                parts.append(outputs)
-                advance(len(index))
-        return _joined(parts)
+def _detect(feeder: Feeder, windows: range) -> Outputs:
+    parts = []
+    with feeder.running([np.array(windows)]) as batches:
+        for index, outputs in batches:
+            parts.append(outputs)
+            advance(len(index))
+    return _joined(parts)
 
 
 def _contents(parts: Sequence[Outputs], placement: Placement, plane: list[int]) -> Contents:

@@ -21,6 +21,7 @@ from tilewise.engine.stages import Stage
 from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, box_size, grow, relative
 from tilewise.jobs.objects.runs import MOST_CELLS
 from tilewise.kernels import runs as kernels
+from tilewise.runtime.budget import Budget
 from tilewise.runtime.forks import PerProcess
 from tilewise.runtime.receipts import advance
 from tilewise.storage.formats.pyramids.levels import LABELS_MARK
@@ -189,7 +190,8 @@ def joining_stages(
     options: Options,
 ) -> list[Stage]:
     """The first stage, whose `collect` gives the second. A task holds `memory` bytes."""
-    spare = options.budget * 3 // 4 - memory * min(options.slots(memory, options.budget // 4)[0], len(tasks))
+    bordering = options.budget.bordering
+    spare = options.budget - bordering - memory * min(options.slots(memory, bordering)[0], len(tasks))
     room = max(spare, 0) if options.executor.shares_memory else 0
     passes = _Passes(finder, sink, PerProcess(partial(_Remembered, room)))
 
@@ -201,36 +203,11 @@ def joining_stages(
             count += len(reports[-1]["sizes"])
         ids = first_ids(reports, uniter.parents(count), least, sink.dtype)
         second = list(zip(tasks, ids, strict=True))
-        return [
-            replace(
-                first,
-                name="write ids",
-                tasks=second,
-                run=passes.second,
-                collect=None,
-                keep=False,
-                ordered=False,
-            )
-        ]
+        return [replace(stage, name="write ids", tasks=second, run=passes.second)]
 
-    # A quarter of the budget is left for the bordering objects.
-    how: dict[str, Any] = {
-        "reserved": min(options.budget // 4, max(options.budget - memory, 0)) + room,
-        "collect": collect,
-    }
-    first = Stage(
-        name,
-        tasks,
-        passes.first,
-        len(tasks),
-        box_size(tasks.box),
-        "cell",
-        memory,
-        ordered=True,
-        keep=True,
-        **how,
-    )
-    return [first] if len(tasks) else []
+    stage = Stage(name, tasks, passes.first, len(tasks), box_size(tasks.box), "cell", memory)
+    stage = replace(stage, reserved=min(bordering, max(options.budget - memory, 0)) + room)
+    return [replace(stage, collect=collect, ordered=True, keep=True)] if len(tasks) else []
 
 
 def choose_tile(shape: Shape, unit: Shape, chunk: Shape, each: float, fixed: int, options: Options) -> Shape:
@@ -240,7 +217,7 @@ def choose_tile(shape: Shape, unit: Shape, chunk: Shape, each: float, fixed: int
     """
     shape, executor = tuple(max(n, 1) for n in shape), options.executor
     for together in sorted({executor.per_machine >> halvings for halvings in range(8)} - {0}, reverse=True):
-        room = min(int((options.budget * 3 // 4 / together - fixed) / each), MOST_CELLS)
+        room = min(int(((options.budget - options.budget.bordering) / together - fixed) / each), MOST_CELLS)
         tile = unit
         for goal in (chunk, tuple(map(math.lcm, unit, chunk))):
             larger = tuple(min(-(-g // u), -(-n // u)) * u for g, u, n in zip(goal, unit, shape, strict=True))
@@ -253,17 +230,26 @@ def choose_tile(shape: Shape, unit: Shape, chunk: Shape, each: float, fixed: int
     return tile
 
 
+def least_to_join(task: float) -> int:
+    """The budget that holds one task of so many bytes beside the bordering objects."""
+    return int(task / (1 - Budget(2**20).bordering / 2**20)) + 1
+
+
 def ids_array(frame: Frame, dtype: np.dtype) -> ResultArray:
     return ResultArray(frame, dtype, dict([LABELS_MARK]))
 
 
-def widening(arrange: Callable[[np.dtype, Options], tuple[Job, Result]], options: Options) -> Job:
+def widening(
+    arrange: Callable[[np.dtype, Options], tuple[Job, Result]],
+    options: Options,
+    shrink: Callable[[], bool] = lambda: False,
+) -> Job:
     """The job with ids of 32 bits. In the rare case that it finds more objects than that, it starts again with 64."""
     earlier = [dtype for _, dtype in (earlier_settings(options) or {}).get("result", {}).values()]
     # Shards are small, since a task writes several and its memory is better spent on being large.
     options = replace(options, shard_bytes=max(options.shard_bytes // 4, min(options.shard_bytes, 2**20)))
     job, result = options.fitting(
-        partial(arrange, np.dtype(earlier[0] if "uint64" in earlier else np.uint32))
+        partial(arrange, np.dtype(earlier[0] if "uint64" in earlier else np.uint32)), shrink
     )
 
     def run() -> Any:
@@ -274,6 +260,6 @@ def widening(arrange: Callable[[np.dtype, Options], tuple[Job, Result]], options
                 raise
         if isinstance(result.output, ZarrOutput):
             result.output.building.remove()
-        return options.fitting(partial(arrange, np.dtype(np.uint64)))[0].run()
+        return options.fitting(partial(arrange, np.dtype(np.uint64)), shrink)[0].run()
 
     return Job(job.plan, run)

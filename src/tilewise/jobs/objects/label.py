@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
+import xarray as xr
 
 from tilewise.coords.axes.rulers import is_made_up
 from tilewise.coords.frame import Frame
@@ -12,7 +13,7 @@ from tilewise.coords.regrid import regrid
 from tilewise.coords.values.bands import CHANNEL_COORDINATES
 from tilewise.engine.copying import MOST_DECODES, Copies, can_copy, is_heavy, with_cache
 from tilewise.engine.inputs import Input, take_input
-from tilewise.engine.options import OF_ARRAYS, Options, SharedByArrays
+from tilewise.engine.options import OF_ARRAYS, ArrayJobKeywords, Options
 from tilewise.engine.plans import Job, Plan, job
 from tilewise.engine.results import Result
 from tilewise.engine.stages import peak_memory
@@ -20,20 +21,22 @@ from tilewise.geometry.boxes import Tiling, whole
 from tilewise.geometry.rechunk import times_cut
 from tilewise.jobs.downsample.overviews import overview_stages
 from tilewise.jobs.objects.components import Components, Faces
-from tilewise.jobs.objects.joining import choose_tile, ids_array, joining_stages, widening
+from tilewise.jobs.objects.joining import choose_tile, ids_array, joining_stages, least_to_join, widening
 from tilewise.jobs.objects.runs import run_bytes
-from tilewise.runtime.budget import settle_budget, whole_number
+from tilewise.runtime.budget import settle_budget
+from tilewise.runtime.checks import require_at_most, whole_number
+from tilewise.runtime.types import Data
 from tilewise.storage.formats.zarr.groups import ResultGroup
-from tilewise.storage.sources.base import locations_of
 from tilewise.storage.variables import Variable
-from tilewise.views.base import sources_of
 
 #: Bytes for a run beside its ends: its label, and the first cell, size, mark and id of an object that it may be.
 _RUN_BYTES = 18
 
 
 @job
-def label(data: Any, *, connectivity: int = 1, min_size: int = 1, **shared: Unpack[SharedByArrays]) -> Any:
+def label(
+    data: Data, *, connectivity: int = 1, min_size: int = 1, **shared: Unpack[ArrayJobKeywords]
+) -> Job[xr.DataArray | np.ndarray]:
     """Number the connected components of equal, non-zero, valid cells, as `skimage.measure.label` does.
 
     Cells touch along the spatial dimensions. Each step of the others, such as time, has objects of its own.
@@ -53,6 +56,7 @@ def label(data: Any, *, connectivity: int = 1, min_size: int = 1, **shared: Unpa
     if whole_number("connectivity", connectivity) > sum(spatial):
         raise ValueError(f"connectivity={connectivity} is more than the {sum(spatial)} spatial dimensions.")
     least, source = whole_number("min_size", min_size, 0) or 1, variable.source
+    require_at_most(least, 2**62, "min_size is", "No array has that many.", "cells")
     key = "labels" if given.labelled or options.out is not None else None
     frame = regrid(given.frame.without(CHANNEL_COORDINATES), None, {})
     settings = {
@@ -63,7 +67,7 @@ def label(data: Any, *, connectivity: int = 1, min_size: int = 1, **shared: Unpa
     }
 
     def arrange(dtype: np.dtype, options: Options) -> tuple[Job, Result]:
-        request = options.request("label", settings, given.frame, locations_of(sources_of([variable])))
+        request = options.request("label", settings, given.frame, [given])
         group = ResultGroup({key: ids_array(frame, dtype)}, {})
         result, copies = (
             Result(group, options, request, labelled=given.labelled, several=False),
@@ -85,12 +89,12 @@ def label(data: Any, *, connectivity: int = 1, min_size: int = 1, **shared: Unpa
         fixed = result.overhead + 2 * math.prod(sink.shard) * dtype.itemsize
         settle_budget(
             options.memory,
-            max(int((fixed + each * math.prod(map(min, sink.shard, shape))) * 4 / 3) + 1, result.at_end),
+            max(least_to_join(fixed + each * math.prod(map(min, sink.shard, shape))), result.at_end),
         )
         chunk = source.chunks if source.chunks and source.array is None else (1,) * len(shape)
         tile = choose_tile(shape, sink.shard, chunk, each, fixed, options)
         decodes = math.prod(times_cut(0, *axis) for axis in zip(shape, tile, chunk, strict=True))
-        read = with_cache(source, options.budget // 16)[0]
+        read = with_cache(source, options.budget.view_cache)[0]
         if (
             (decodes > MOST_DECODES or is_heavy([source]))
             and can_copy(source)

@@ -16,7 +16,7 @@ from tilewise.coords.frame import Frame
 from tilewise.coords.values.bands import NAME, as_words
 from tilewise.engine.copying import is_heavy
 from tilewise.engine.inputs import Input, take_input
-from tilewise.engine.options import Options, Shared
+from tilewise.engine.options import JobKeywords, Options
 from tilewise.engine.plans import Job, Plan, job
 from tilewise.engine.stages import Stage, peak_memory
 from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, box_size, grow, whole
@@ -28,8 +28,8 @@ from tilewise.kernels import measuring, runs
 from tilewise.runtime.budget import settle_budget
 from tilewise.runtime.extras import require
 from tilewise.runtime.receipts import advance
+from tilewise.runtime.types import Data
 from tilewise.storage.outputs.table_file import Contents
-from tilewise.storage.sources.base import locations_of
 from tilewise.storage.variables import Variable
 from tilewise.views.base import read_valid, sources_of
 
@@ -41,7 +41,9 @@ Measured = dict[str, np.ndarray]
 
 
 @job
-def objects(labels: Any, *, intensity: Any = None, **shared: Unpack[Shared]) -> Any:
+def objects(
+    labels: Data, *, intensity: Data | None = None, **shared: Unpack[JobKeywords]
+) -> Job[pd.DataFrame]:
     """A table of the objects in a label image, as `skimage.measure.regionprops` measures them.
 
     Args:
@@ -69,7 +71,9 @@ def objects(labels: Any, *, intensity: Any = None, **shared: Unpack[Shared]) -> 
         + variable.source.dtype.itemsize * (variable.source.overhead + 1)
         + (image.cell_bytes if image else 0)
     )
-    tile = _tile(frame, variables, min(_TASK_CELLS, options.budget // options.executor.per_machine // each))
+    tile = _tile(
+        frame, variables, min(_TASK_CELLS, options.budget.each(options.executor.per_machine) // each)
+    )
     tasks, memory = Tiling(whole(frame.shape), tile), each * math.prod(map(min, tile, frame.shape))
     if not is_heavy([each.source for each in variables]):
         settle_budget(options.memory, memory)
@@ -79,7 +83,7 @@ def objects(labels: Any, *, intensity: Any = None, **shared: Unpack[Shared]) -> 
         for value in values:
             parts.append(value)
             waiting = sum(part["sums"].nbytes + part["least"].nbytes for part in parts[1:])
-            if waiting > max(4 * parts[0]["sums"].nbytes, options.budget // 8) or len(parts) > 256:
+            if waiting > max(4 * parts[0]["sums"].nbytes, options.budget.unmerged) or len(parts) > 256:
                 parts[:] = [_merged(parts)]
         parts[:] = [_merged(parts)]
         return [_points_stage(measure, parts[0], stage, points)] if result.has_geometry else []
@@ -92,19 +96,9 @@ def objects(labels: Any, *, intensity: Any = None, **shared: Unpack[Shared]) -> 
         return measure.table(parts[0], frame), geometries
 
     settings = given.geometry() | {"nodata": variable.nodata, "intensity": image and image.identity}
-    result = TableResult("objects", settings, frame, locations_of(sources_of(variables)), options, contents)
-    stage = Stage(
-        "measure",
-        tasks,
-        measure,
-        len(tasks),
-        math.prod(frame.shape),
-        "cell",
-        memory,
-        collect=collect,
-        ordered=True,
-        keep=True,
-    )
+    result = TableResult("objects", settings, frame, [given, *sources_of(variables[1:])], options, contents)
+    stage = Stage("measure", tasks, measure, len(tasks), math.prod(frame.shape), "cell", memory)
+    stage = replace(stage, collect=collect, ordered=True, keep=True)
     read = sum(each.source.nbytes for each in variables) + variable.source.nbytes * result.has_geometry
     plan = Plan("objects", len(tasks) * (1 + result.has_geometry), read, None, peak_memory([stage], options))
     return Job(lambda: plan, lambda: result.run([stage]))

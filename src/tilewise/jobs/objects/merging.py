@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 
-from tilewise.jobs.windows.layout.neighbours import neighbouring
 from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.kernels.boxes import match_boxes
 from tilewise.kernels.runs import number_sets
@@ -30,7 +29,7 @@ def merged(
     everything, lengths = np.arange(len(placement)), np.array(placement.lengths)[plane]
     starts = placement.origins(everything) - placement.halo
     seen = np.stack([starts, starts + placement.spans], axis=1)
-    pairs = neighbouring(placement, everything, corners=True)
+    pairs = placement.origins.neighbours(everything, placement.spans, corners=True)
     pairs = pairs[(np.delete(starts[pairs[:, 0]] == starts[pairs[:, 1]], plane, axis=1)).all(axis=1)]
     seen = seen[..., plane].astype(float)
     shared = np.stack([seen[pairs, 0].max(axis=1), seen[pairs, 1].min(axis=1)], axis=1)

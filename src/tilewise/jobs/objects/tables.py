@@ -17,7 +17,6 @@ from tilewise.engine.stages import Stage, run_stages
 from tilewise.storage.outputs.memory import MemoryOutput
 from tilewise.storage.outputs.scratch import Scratch
 from tilewise.storage.outputs.table_file import Contents, TableOutput
-from tilewise.storage.stores.location import Location
 
 
 class TableResult:
@@ -28,10 +27,11 @@ class TableResult:
         job: str,
         settings: Mapping[str, Any],
         frame: Frame,
-        sources: Iterable[Location],
+        sources: Iterable[Any],
         options: Options,
         contents: Callable[[], Contents],
     ) -> None:
+        options.warn_of_layout(job)
         self._options, self._contents = options, cache(contents)
         self._output: TableOutput | MemoryOutput = MemoryOutput({})
         if options.out is not None:

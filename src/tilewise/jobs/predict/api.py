@@ -1,23 +1,28 @@
 """`tw.predict`: a model over windows, stitched."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from tilewise.engine.options import OF_ARRAYS, Options, SharedByArrays
+from tilewise.engine.options import OF_ARRAYS, ArrayJobKeywords, Options
 from tilewise.engine.plans import Job, job
+from tilewise.engine.results import earlier_settings
 from tilewise.jobs.batches.batch import Batch
+from tilewise.jobs.driver.driver import Driver
+from tilewise.jobs.driver.model import Model
 from tilewise.jobs.predict.archive import archive_job
 from tilewise.jobs.predict.dense.planning import Prediction
 from tilewise.jobs.predict.flips import Mirroring
 from tilewise.jobs.predict.instances.planning import instances_job
-from tilewise.jobs.predict.settings import Settings, asks_for_valid, mask_by_name
+from tilewise.jobs.predict.settings import Anchor, Blending, ByOutput, Dims, Finish, Settings
 from tilewise.jobs.windows.api import Windows, for_each_scene, require_windows
-from tilewise.jobs.windows.reading.feeding import Model
 from tilewise.models.choosing import as_runner
-from tilewise.runtime.budget import whole_number
+from tilewise.runtime.budget import BATCH_SIZE
+from tilewise.runtime.checks import whole_number
+from tilewise.runtime.types import Arrays, Device, Masks, PerDimension
 
 
 @job
@@ -25,25 +30,25 @@ def predict(
     model: Callable[[Any], Any],
     windows: Windows,
     *,
-    batch_size: int = 32,
+    batch_size: int = BATCH_SIZE,
     prepare: Callable[[Batch], Any] | None = None,
-    device: Any = None,
-    dims: Any = None,
-    scale: Any = 1,
-    anchor: Any = None,
+    device: Device = None,
+    dims: ByOutput[Dims] = None,
+    scale: ByOutput[PerDimension[float]] = 1,
+    anchor: Anchor = None,
     expand: bool = False,
-    blend: Any = None,
-    finish: Any = None,
-    mask: Any = None,
-    fill: Any = None,
-    dtype: Any = None,
+    blend: ByOutput[Blending] = None,
+    finish: ByOutput[Finish] = None,
+    mask: Masks = None,
+    fill: complex | None = None,
+    dtype: DTypeLike | None = None,
     name: str = "prediction",
     min_iou: float = 0.5,
-    flips: Any = None,
+    flips: str | int | Sequence[str | int] | None = None,
     attrs: Mapping[Any, Any] | None = None,
     coords: Mapping[Any, Any] | None = None,
-    **shared: Unpack[SharedByArrays],
-) -> Any:
+    **shared: Unpack[ArrayJobKeywords],
+) -> Job[Arrays | list[Arrays]]:
     """Run a model over windows, and put its outputs back on the source's coordinates.
 
     Each batch goes: `prepare`, `model`, blend, `finish`, `mask`, `dtype`. A windowed dimension that the output
@@ -53,7 +58,7 @@ def predict(
     Args:
         model: A function of `batch.data`, or a `torch.nn.Module`, which gets tensors of its own float type.
         windows: From `tw.windows`.
-        batch_size: Windows in a batch.
+        batch_size: Windows in a batch. The default shrinks where that many do not fit `memory`.
         prepare: Turns a `Batch` into the model's input.
         device: For a `torch.nn.Module`. Default: where its parameters are.
         dims: Names of the output's axes after the batch axis. Default: found by their lengths.
@@ -84,10 +89,9 @@ def predict(
         xarray for an xarray source, a path or `out`; otherwise NumPy. Several outputs give a `Dataset` or a dict.
         Many scenes give a list.
     """
-    options, count = Options.of(shared, OF_ARRAYS), len(require_windows(windows)._scenes.scenes)
-    if prepare is not None and not callable(prepare):
-        raise TypeError(f"prepare must be a function of a Batch, not {prepare!r}.")
-    keywords = {
+    options, windows = Options.of(shared, OF_ARRAYS), require_windows(windows)
+    whole_number("batch_size", batch_size)
+    keywords: dict[str, Any] = {
         "dims": dims,
         "scale": scale,
         "anchor": anchor,
@@ -96,40 +100,40 @@ def predict(
         "finish": finish,
     }
     keywords |= {"fill": fill, "dtype": dtype, "name": name, "attrs": attrs, "coords": coords}
-    masks = for_each_scene("mask", mask, count, windows._many)
-    one = _OneScene(keywords, masks, whole_number("batch_size", batch_size), flips, min_iou)
-    fed = Model(as_runner(model, device), prepare)
-    return (
-        archive_job(one, windows, fed, shared, options)
-        if windows._many
-        else one(0, windows, fed, options, None)[0]
+    masks = for_each_scene("mask", mask, len(windows._scenes), windows._many)
+    shared_model = windows._many or not options.executor.shares_memory
+    one = _OneScene(
+        Model(as_runner(model, device), prepare, shared_model), keywords, masks, batch_size, flips, min_iou
     )
+    return archive_job(one, windows, shared, options) if windows._many else one(windows, options, None)[0]
 
 
 @dataclass(frozen=True)
 class _OneScene:
     """Makes a scene's job, and returns it with the signature of the model's outputs, which may be `known`."""
 
+    model: Model
     keywords: dict[str, Any]
     masks: list[Any]
     batch_size: int
     flips: Any
     min_iou: float
 
-    def __call__(
-        self, number: int, windows: Windows, model: Model, options: Options, known: Any
-    ) -> tuple[Job, Any]:
-        valid, mask = asks_for_valid(self.masks[number], windows), mask_by_name(self.masks[number], windows)
-        settings = Settings(windows._placement, mask=mask, masks_invalid=valid, **self.keywords)
+    def __call__(self, windows: Windows, options: Options, known: Any) -> tuple[Job, Any]:
+        mask, windows = self.masks[windows._scenes[0].number], windows._of_scene(0)
+        settings = Settings.of(windows, mask, storage_options=options.storage_options, **self.keywords)
+        model = self.model
         if self.flips is not None and np.size(self.flips):
             model = Mirroring(model, self.flips, settings)
-        if isinstance(settings.blend, str) and settings.blend == "instances":
-            if valid and settings.mask is not None:
-                windows = windows[settings.mask.has_any(windows._placement, np.arange(len(windows)))]
-                settings = Settings(windows._placement, mask=mask, **self.keywords)
-            n = min(self.batch_size, max(len(windows), 1))
-            return instances_job(model, windows, n, settings, self.min_iou, options), known
-        prediction = Prediction(
-            model, windows, min(self.batch_size, max(len(windows), 1)), settings, options, known
+        instances = isinstance(settings.blend, str) and settings.blend == "instances"
+        if instances and settings.masks_invalid:
+            windows = windows[settings.mask.has_any(windows._placement, np.arange(len(windows)))]
+            settings = Settings.of(windows, mask, **self.keywords)
+        earlier = earlier_settings(options) or {}
+        driver = Driver(model, windows, self.batch_size, options, earlier.get("model output") or known)
+        job = (
+            instances_job(driver, settings, self.min_iou, earlier)
+            if instances
+            else Prediction(driver, settings).job()
         )
-        return prediction.job(), prediction.signature
+        return job, driver.signature

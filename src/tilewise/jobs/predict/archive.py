@@ -1,11 +1,8 @@
 """Predicting many scenes with one model, one budget and one progress bar. Each scene is a task."""
 
 import re
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xarray as xr
@@ -14,17 +11,12 @@ from tilewise.engine.options import OF_ARRAYS, Options
 from tilewise.engine.plans import Job, Plan
 from tilewise.engine.results import earlier_settings
 from tilewise.engine.stages import Stage, run_stages
-from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.windows.api import Windows
-from tilewise.jobs.windows.layout.scenes import Scene, Scenes, naming
-from tilewise.jobs.windows.reading.feeding import Model
-from tilewise.models.runner import Outputs
+from tilewise.jobs.windows.layout.scenes import Scene, naming
 from tilewise.runtime.budget import BudgetTooSmall
-from tilewise.runtime.forks import PerProcess
 from tilewise.runtime.receipts import reporter
 from tilewise.storage import listing, opening
 from tilewise.storage.formats.known import file_format
-from tilewise.storage.formats.rasters import geotiff
 from tilewise.storage.outputs.base import refuse_overlaps
 from tilewise.storage.outputs.memory import MemoryOutput
 from tilewise.storage.sources.base import locations_of
@@ -35,9 +27,9 @@ from tilewise.views.parts import open_parts
 FIELD = re.compile(r"\{(name|index)(?::(0\d+)d?)?\}")
 #: On threads, one scene has the model while the next is read and the last is written.
 _MOST_ON_THREADS = 3
-#: Makes one scene's job, given its number, its windows, the model, the options, and the outputs' signature or None.
+#: Makes one scene's job, given its windows, the options, and the signature of the model's outputs or None.
 #: It returns that signature too.
-OneScene = Callable[[int, Windows, Model, Options, Any], tuple[Job, Any]]
+OneScene = Callable[[Windows, Options, Any], tuple[Job, Any]]
 
 
 def _filled(template: str, **values: str) -> str:
@@ -66,69 +58,24 @@ def outs_of(template: Any, scenes: Sequence[Scene], storage_options: Any) -> lis
     return found
 
 
-@dataclass
-class _Turns:
-    lock: Any = field(default_factory=threading.Lock)
-    users: int = 0
-    readiness: ExitStack = field(default_factory=ExitStack)
-
-
-class _Shared(Model):
-    """For several threads: one calls it at a time, and it stays ready until the last is done."""
-
-    def __init__(self, model: Model) -> None:
-        super().__init__(model.runner, model.prepare)
-        self._turns = PerProcess(_Turns)
-
-    @contextmanager
-    def ready(self) -> Iterator[None]:
-        turns = self._turns.get()
-        with turns.lock:
-            if not turns.users:
-                turns.readiness.enter_context(self.runner.ready())
-            turns.users += 1
-        try:
-            yield
-        finally:
-            with turns.lock:
-                turns.users -= 1
-                if not turns.users:
-                    turns.readiness.close()
-
-    def start(self, batch: Batch) -> Callable[[], Outputs]:
-        with self._turns.get().lock:
-            wait = super().start(batch)
-            if self.runner.ahead:  # Its outputs are arrays of their own already.
-                return wait
-            outputs = {key: values.copy() for key, values in wait().items()}
-        return lambda: outputs
-
-
 @dataclass(frozen=True)
 class _Predicting:
     """Runs one scene. Its value is a result in memory, or whatever tells that it is stored."""
 
     one: OneScene
     windows: Windows
-    model: Model
     keywords: Mapping[str, Any]
     outs: Sequence[Location | None]
     signature: Any
 
     def job(self, number: int, report: Any = None) -> tuple[Job, Any]:
-        scene, options = (
-            self.windows._scenes.scenes[number],
-            Options.of({**self.keywords, "out": self.outs[number]}, OF_ARRAYS),
-        )
-        held = options.budget // 8 if options.executor.shares_memory else None
-        options = replace(options, report=report, in_memory_below=held, reopens=False)
-        return self.one(
-            number, self.windows._having(Scenes([scene]), _many=False), self.model, options, self.signature
-        )
+        options = Options.of({**self.keywords, "out": self.outs[number]}, OF_ARRAYS)
+        held = options.budget.held_file if options.executor.shares_memory else 0
+        options = replace(options, report=report, in_memory_below=held, one_of_many=True)
+        return self.one(self.windows._of_scene(number), options, self.signature)
 
     def __call__(self, number: int) -> Any:
-        scene, advance = self.windows._scenes.scenes[number], reporter()
-        left = len(scene.placement)
+        advance, left = reporter(), len(self.windows._set.placements[number])
 
         def report(stage: str, units: int) -> None:
             """Windows that are computed twice count once."""
@@ -137,16 +84,15 @@ class _Predicting:
             left -= units
             advance(units)
 
-        with naming(scene.title):
+        with naming(self.windows._scenes[number].title):
             result = self.job(number, report)[0].run()
         advance(left)
         return result
 
 
-def archive_job(
-    one: OneScene, windows: Windows, model: Model, shared: Mapping[str, Any], options: Options
-) -> Job:
-    scenes, executor = windows._scenes.scenes, options.executor
+def archive_job(one: OneScene, windows: Windows, shared: Mapping[str, Any], options: Options) -> Job:
+    scenes, executor = windows._scenes, options.executor
+    counts = list(map(len, windows._set.placements))
     outs: Sequence[Location | None] = [None] * len(scenes)
     if options.out is not None:
         outs = outs_of(shared["out"], scenes, options.storage_options)
@@ -157,24 +103,24 @@ def archive_job(
     most = 1 if spread else executor.per_machine
     if executor.shares_memory:
         most = min(most, _MOST_ON_THREADS)
-    largest, model = max(range(len(scenes)), key=lambda number: len(scenes[number].placement)), _Shared(model)
+    largest = counts.index(max(counts))
     for together in range(min(most, len(scenes)), 0, -1):
-        keywords = {
-            **shared,
-            "progress": False,
-            "memory": options.budget // together if together > 1 else options.memory,
-        }
+        share = options.budget.each(together)
+        keywords = {**shared, "progress": False, "memory": share if together > 1 else options.memory}
         if not spread:
             keywords |= {
                 "executor": "threads",
                 "workers": max(executor.workers // together, 1) if executor.shares_memory else 1,
             }
-        run = _Predicting(one, windows, model, keywords, outs, signature)
+        run = _Predicting(one, windows, keywords, outs, signature)
         try:
             with naming(scenes[largest].title):
                 example, signature = run.job(largest)
-            # A scene that fills its share would be cut into narrow tasks, whose borders cost the model's time.
-            if together == 1 or not executor.shares_memory or _has_room(example, options.budget // together):
+            if (
+                together == 1
+                or not executor.shares_memory
+                or (example.plan().memory or 0) <= share.roomy_scene
+            ):
                 break
         except BudgetTooSmall:
             if together == 1:
@@ -185,23 +131,22 @@ def archive_job(
         range(len(scenes)),
         replace(run, signature=signature),
         len(scenes),
-        len(windows),
+        sum(counts),
         "windows",
-        options.budget // together,
+        share,
     )
     stage = replace(stage, ordered=options.out is None, collect=results.extend)
 
     def run_all() -> list[Any]:
         outer = Options.of({"workers": 1, "progress": options.progress}) if spread else options
-        with model.ready() if executor.shares_memory else nullcontext():
-            run_stages([stage], outer, MemoryOutput({}))
+        run_stages([stage], outer, MemoryOutput({}))
         return results if options.out is None else _opened(outs, results[0])
 
     def plan() -> Plan:
         each, done = example.plan(), sum(bool(found) for found in earlier)
         rows: dict[str, object] = {
             "scenes": f"{len(scenes):,}, {together} at a time",
-            "windows": f"{len(windows):,}",
+            "windows": f"{sum(counts):,}",
         }
         rows |= {"begun or finished": f"{done:,}"} if done else {}
         rows |= {
@@ -213,14 +158,8 @@ def archive_job(
     return Job(plan, run_all)
 
 
-def _has_room(scene: Job, share: int) -> bool:
-    return (scene.plan().memory or 0) <= 0.8 * share
-
-
 def _opened(outs: Sequence[Any], variable: str | list[str]) -> list[xr.DataArray | xr.Dataset]:
-    if isinstance(variable, str) and file_format(outs[0]) is geotiff:
-        return [
-            dressed(part.variable, part.frame, part.name)
-            for part in open_parts([Path(out.url) for out in outs])
-        ]
+    """Files that hold one array without its name are opened together, which is quicker."""
+    if isinstance(variable, str) and (form := file_format(outs[0])) and form.TRAITS.unnamed:
+        return [dressed(part.variable, part.frame, part.name) for part in open_parts(outs)]
     return [opening.open(out, variable) for out in outs]

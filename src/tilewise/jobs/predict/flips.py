@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from tilewise.jobs.batches.batch import Batch
+from tilewise.jobs.driver.model import Model, blaming, signature_of
 from tilewise.jobs.predict.settings import Settings
-from tilewise.jobs.predict.stitching.assembly import signature_of
 from tilewise.jobs.predict.stitching.geometry import OutputGeometry
-from tilewise.jobs.windows.reading.feeding import Model, blaming
 from tilewise.models.runner import Outputs
 from tilewise.runtime.checks import by_name, is_sequence
 
@@ -21,7 +20,7 @@ class Mirroring(Model):
     spare = 2
 
     def __init__(self, model: Model, flips: Any, settings: Settings) -> None:
-        super().__init__(model.runner, model.prepare)
+        super().__init__(model.runner, model.prepare, model.shared, model._use)
         placement = settings.placement
         given = list(flips) if is_sequence(flips) else [flips]
         dims = list(by_name("flips", dict.fromkeys(given), placement.frame.dims))
@@ -31,9 +30,6 @@ class Mirroring(Model):
             )
         self._model, self._settings, self._dims = model, settings, dims
         self._names: dict[Any, list[Hashable]] = {}
-
-    def ready(self) -> Any:
-        return self._model.ready()
 
     def settings(self) -> dict[str, Any]:
         return {"flips": self._dims}
@@ -50,7 +46,7 @@ class Mirroring(Model):
 
         def add_oldest() -> None:
             dims, wait = running.pop(0)
-            with blaming("the model", batch._placement, batch.index):
+            with blaming("the model", batch):
                 for key, values in self._mirrored_back(wait(), dims, len(batch)).items():
                     if key in totals:
                         totals[key] += values
@@ -76,7 +72,7 @@ class Mirroring(Model):
         return Batch(
             mirrored if isinstance(batch.data, dict) else mirrored.popitem()[1],
             batch._index,
-            batch._placement,
+            batch._window_set,
         )
 
     def _mirrored_back(self, outputs: Outputs, dims: tuple[Hashable, ...], n: int) -> Outputs:

@@ -1,10 +1,10 @@
 """The keywords from `dims` to `name`, checked before the model is called."""
 
 import numbers
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -19,6 +19,15 @@ from tilewise.jobs.windows.layout.named_masks import VALID, by_name
 from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.models.arrays import leaves
 from tilewise.runtime.checks import fitting_value, one_of
+from tilewise.storage.formats.journal import MASK_NAME
+
+T = TypeVar("T")
+#: One value for all of a model's outputs, or one for each.
+ByOutput: TypeAlias = T | Sequence[T] | Mapping[Any, T]
+Dims: TypeAlias = str | Sequence[str] | None
+Blending: TypeAlias = Literal["mean", "hann", "gaussian", "max", "nearest", "instances"] | None
+Finish: TypeAlias = Literal["argmax"] | Callable[[np.ndarray], Any] | None
+Anchor: TypeAlias = Mapping[Any, Literal["first", "last", "next"]] | None
 
 _BY_OUTPUT = ("dims", "scale", "blend", "finish")
 BLENDS = ("mean", "hann", "gaussian", "max", "nearest", "instances")
@@ -53,6 +62,18 @@ class Settings:
     coords: Any = None
     #: Whether the mask was asked for as "valid".
     masks_invalid: bool = False
+    #: The name that the mask was asked for by, if any.
+    mask_name: str | None = None
+    storage_options: Any = None
+
+    @classmethod
+    def of(cls, windows: Windows, mask: Any, **keywords: Any) -> "Settings":
+        """For the windows of one scene. `mask` may be the name of a member, or "valid"."""
+        placement, data = windows._placement, windows._input
+        cells = by_name(mask, data, [*placement.dims, *placement.frame.spatial], placement.nested)
+        name = None if cells is mask else mask
+        valid = name == VALID and not (data.several and VALID in data.variables)
+        return cls(placement, mask=cells, masks_invalid=valid, mask_name=name, **keywords)
 
     def __post_init__(self) -> None:
         placement, anchor, dtype, fill, name = self.placement, self.anchor, self.dtype, self.fill, self.name
@@ -99,7 +120,7 @@ class Settings:
         for dim, axis in zip(self.placement.dims, self.placement.grid.axes, strict=True):
             scaled = {ceil_div(axis.length * f.numerator, f.denominator) for f in factors}
             windowed[dim] = {axis.length, axis.count, *scaled}
-        return take_mask("mask", mask, self.placement.frame, windowed, lengths)
+        return take_mask("mask", mask, self.placement.frame, windowed, lengths, self.storage_options)
 
     def attrs_of(self, key: Any, keys: Sequence[Any]) -> dict[Any, Any]:
         """A dict of dicts whose keys are the model's outputs is by output."""
@@ -145,7 +166,7 @@ class Settings:
         for column, (dim, axis) in enumerate(zip(placement.dims, placement.grid.axes, strict=True)):
             factor = factors.setdefault(dim, Fraction(1))
             # The origins of scattered windows matter only to outputs that are stitched, which check them.
-            on_grid = placement.scattered is None and axis.count
+            on_grid = placement.origins.on_grid and axis.count
             origins = [min(axis.stride, axis.last), axis.last] if on_grid else []
             parts = {"size": [axis.size], "halo": [placement.halo[column]], "origin": origins}
             for part, values in parts.items():
@@ -155,21 +176,7 @@ class Settings:
     def comparable(self) -> dict[str, Any]:
         """What resuming compares, besides each output's own settings."""
         mask = self.mask and self.mask.fingerprint()
-        return {"anchor": self.anchor, "expand": bool(self.expand), "mask": mask}
-
-
-def mask_by_name(mask: Any, windows: Windows) -> Any:
-    """For the name of a member, or "valid", a lazy boolean array."""
-    placement = windows._placement
-    return by_name(mask, windows._input, [*placement.dims, *placement.frame.spatial], placement.nested)
-
-
-def asks_for_valid(mask: Any, windows: Windows) -> bool:
-    return (
-        isinstance(mask, str)
-        and mask == VALID
-        and not (windows._input.several and VALID in windows._input.variables)
-    )
+        return {"anchor": self.anchor, "expand": bool(self.expand), "mask": mask, MASK_NAME: self.mask_name}
 
 
 def require_whole(dim: Hashable, part: str, values: np.ndarray, factor: Fraction) -> None:

@@ -1,18 +1,22 @@
 """`tw.Stitcher`: stitching for people with their own loop."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tilewise.engine.options import Options
 from tilewise.engine.results import Result
 from tilewise.geometry.boxes import whole
 from tilewise.jobs.batches.batch import Batch
-from tilewise.jobs.predict.settings import Settings, asks_for_valid, mask_by_name
-from tilewise.jobs.predict.stitching.assembly import require_signature, signature_of, stitched_outputs
+from tilewise.jobs.driver.model import require_signature, signature_of
+from tilewise.jobs.predict.settings import Anchor, Blending, ByOutput, Dims, Finish, Settings
+from tilewise.jobs.predict.stitching.assembly import stitched_outputs
 from tilewise.jobs.windows.api import Windows, require_windows
 from tilewise.models.runner import Outputs, as_outputs
-from tilewise.runtime.budget import require_fits
+from tilewise.runtime.checks import require_fits
+from tilewise.runtime.types import Arrays, Masks, PerDimension
 from tilewise.storage.formats.zarr.groups import ResultGroup
 
 
@@ -27,49 +31,49 @@ class Stitcher:
         self,
         windows: Windows,
         *,
-        dims: Any = None,
-        scale: Any = 1,
-        anchor: Any = None,
+        dims: ByOutput[Dims] = None,
+        scale: ByOutput[PerDimension[float]] = 1,
+        anchor: Anchor = None,
         expand: bool = False,
-        blend: Any = None,
-        finish: Any = None,
-        mask: Any = None,
-        fill: Any = None,
-        dtype: Any = None,
+        blend: ByOutput[Blending] = None,
+        finish: ByOutput[Finish] = None,
+        mask: Masks = None,
+        fill: complex | None = None,
+        dtype: DTypeLike | None = None,
         name: str = "prediction",
-        attrs: Any = None,
-        coords: Any = None,
+        attrs: Mapping[Any, Any] | None = None,
+        coords: Mapping[Any, Any] | None = None,
     ) -> None:
-        self._placement, self._labelled = require_windows(windows)._placement, windows._input.labelled
-        if len(windows._scenes.scenes) > 1:
+        windows = require_windows(windows)
+        self._windows, self._placement, self._labelled = (
+            windows._set,
+            windows._placement,
+            windows._input.labelled,
+        )
+        if len(windows._scenes) > 1:
             raise ValueError("A Stitcher is for one scene. Make one for each, or use tw.predict.")
         if isinstance(blend, str) and blend == "instances":
             raise ValueError('blend="instances" takes two passes. Use tw.predict for it.')
-        valid, mask = asks_for_valid(mask, windows), mask_by_name(mask, windows)
-        self._settings = Settings(
-            self._placement,
-            dims,
-            scale,
-            anchor,
-            expand,
-            blend,
-            finish,
-            mask,
-            fill,
-            dtype,
-            name,
-            attrs,
-            coords,
-            valid,
+        laid = {
+            "dims": dims,
+            "scale": scale,
+            "anchor": anchor,
+            "expand": expand,
+            "blend": blend,
+            "finish": finish,
+        }
+        self._settings = Settings.of(
+            windows, mask, **laid, fill=fill, dtype=dtype, name=name, attrs=attrs, coords=coords
         )
         self._added = np.zeros(len(windows), bool)
+        #: By the windows' numbers in their scene. One that was chosen twice is painted once, as `predict` paints it.
+        self._painted = np.zeros(len(self._placement), bool)
         self._canvases: dict[Any, Any] = {}
         self._finished: Any = None
 
     def add(self, batch: Batch, output: Any) -> None:
         """Take the model's `output` for `batch`, which must come from these windows' `.batches`."""
-        placement = getattr(batch, "_placement", None)
-        if placement is not self._placement and not self._placement.is_like(placement):
+        if not self._windows.is_like(getattr(batch, "_window_set", None)):
             raise ValueError(
                 "add takes a Batch from the Stitcher's own windows, then the model's output for it."
             )
@@ -81,16 +85,20 @@ class Stitcher:
         if not self._canvases:
             self._begin(outputs, len(index))
         require_signature(outputs, len(index), self._signature)
-        origins = self._placement.origins(index)
+        own = self._windows.locate(index)[1]
+        firsts = np.sort(np.unique(own, return_index=True)[1])
+        fresh = firsts[~self._painted[own[firsts]]]
         for key, canvas in self._canvases.items():
-            canvas.add(index, origins, outputs[key])
+            values = outputs[key] if len(fresh) == len(own) else outputs[key][fresh]
+            canvas.add(own[fresh], self._placement.origins(own[fresh]), values)
+        self._painted[own] = True
         self._added[index] = True
 
     def _begin(self, outputs: Outputs, n: int) -> None:
         self._signature = signature_of(outputs, n)
         stitched = stitched_outputs(self._settings, self._signature, outputs)
         for output in stitched:
-            output.geometry.check_spacing(False)
+            output.geometry.check_spacing(None)
         size = sum(np.prod(p.geometry.shape, dtype=object) * p.blend.canvas_dtype.itemsize for p in stitched)
         require_fits(size, "The result", 'Use tw.predict with out="result.zarr" to stream it to storage.')
         group, options = ResultGroup({output.name: output.array() for output in stitched}, {}), Options.of({})
@@ -100,7 +108,7 @@ class Stitcher:
             sink = self._result.sinks[output.name]
             self._canvases[output.geometry.key] = output.canvas(sink, whole(output.geometry.shape), False)
 
-    def result(self) -> Any:
+    def result(self) -> Arrays:
         """What `tw.predict` would return. Every window must have been added."""
         if not self._canvases or not self._added.all():
             missing = np.flatnonzero(~self._added)

@@ -1,15 +1,17 @@
 """`tw.pyramid`."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
+import xarray as xr
 
 from tilewise.coords.values import meaning
 from tilewise.engine.inputs import take_input
-from tilewise.engine.options import Options, SharedButOut
-from tilewise.engine.plans import job
+from tilewise.engine.options import Options, StoringKeywords
+from tilewise.engine.plans import Job, job
 from tilewise.jobs.downsample.cascade import Cascade
 from tilewise.jobs.downsample.reduction import Reduction
 from tilewise.jobs.pyramid import carrying, placing
@@ -19,6 +21,7 @@ from tilewise.jobs.pyramid.layout import LevelLayouts
 from tilewise.jobs.pyramid.placing import NewPyramid
 from tilewise.jobs.pyramid.writing import Writing
 from tilewise.runtime.checks import held_by, one_of
+from tilewise.runtime.types import Data, Path, PerDimension, Reducing
 from tilewise.storage.formats.known import REFUSED_FOR_STORES
 from tilewise.storage.formats.pyramids import display, multiscale, ome, webknossos
 from tilewise.storage.formats.pyramids.levels import Multiscale
@@ -29,21 +32,21 @@ from tilewise.storage.variables import Variable
 
 @job
 def pyramid(
-    data: Any,
-    out: Any = None,
+    data: Data,
+    out: Path | None = None,
     *,
-    method: str | None = None,
-    ignore: Any = "nodata",
+    method: Reducing | None = None,
+    ignore: float | Literal["nodata"] | None = "nodata",
     levels: int | None = None,
-    factors: Any = None,
-    axes: Any = None,
-    voxel_size: Any = None,
-    units: Any = None,
-    layout: str = "ome-zarr",
+    factors: Sequence[PerDimension[int]] | None = None,
+    axes: str | Sequence[str] | None = None,
+    voxel_size: PerDimension[float] | None = None,
+    units: PerDimension[str] | None = None,
+    layout: Literal["ome-zarr", "webknossos"] = "ome-zarr",
     label: str | None = None,
-    colormap: Any = None,
-    **shared: Unpack[SharedButOut],
-) -> Any:
+    colormap: Mapping[int, Any] | None = None,
+    **shared: Unpack[StoringKeywords],
+) -> Job[list[xr.DataArray]]:
     """Write an array and its coarser levels, each from the one before, in one pass over it.
 
     Args:

@@ -12,8 +12,7 @@ from tilewise.coords.frame import Frame
 from tilewise.geometry.boxes import Box, Shape, box_shape, shrink
 from tilewise.geometry.levels import usual_steps
 from tilewise.jobs.downsample.reduction import check_block
-from tilewise.runtime.budget import whole_number
-from tilewise.runtime.checks import is_sequence
+from tilewise.runtime.checks import is_sequence, whole_number
 from tilewise.storage.formats.pyramids.levels import Multiscale, PyramidAxis
 
 MAX_LEVELS = 32

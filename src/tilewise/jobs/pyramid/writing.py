@@ -21,7 +21,7 @@ from tilewise.storage.formats.pyramids import extras, multiscale, ome, webknosso
 from tilewise.storage.formats.pyramids.levels import COORDINATES, MASKS, Multiscale
 from tilewise.storage.formats.zarr import documents
 from tilewise.storage.outputs.zarr import ZarrOutput
-from tilewise.storage.sources.base import Source, locations_of
+from tilewise.storage.sources.base import Source
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Writing:
                 "origin": [stored.levels[0].translation, [span.start for span in cascade.cells]],
             }
         )
-        sources = locations_of(filter(None, [cascade.source, self.mask]))
+        sources = filter(None, [cascade.source, self.mask])
         output = ZarrOutput(
             target.root, options.request("pyramid", settings, frame, sources), consolidate=False
         )

@@ -3,27 +3,28 @@
 import math
 import numbers
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from tilewise.geometry.permutation import derive_key
 from tilewise.jobs.split.ids import as_entries, id_numbers, refuse_missing
 from tilewise.kernels import splitting
-from tilewise.runtime.budget import whole_number
+from tilewise.runtime.checks import whole_number
 
 _NO_CAP = 2**62
 _NAMED_CLASSES = 20
 
 
 def split(
-    groups: Any,
+    groups: ArrayLike | Sequence[Any],
     fractions: Mapping[str, float],
     *,
-    sizes: Any = None,
-    labels: Any = None,
+    sizes: ArrayLike | None = None,
+    labels: ArrayLike | Sequence[Any] | None = None,
     max_rows: Mapping[str, int] | None = None,
     seed: int = 0,
 ) -> dict[str, np.ndarray]:

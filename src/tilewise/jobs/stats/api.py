@@ -13,7 +13,7 @@ import xarray as xr
 from tilewise.coords.regrid import bare
 from tilewise.engine.copying import is_heavy, with_cache
 from tilewise.engine.inputs import Input
-from tilewise.engine.options import Options, Shared
+from tilewise.engine.options import JobKeywords, Options
 from tilewise.engine.plans import Job, Plan, job
 from tilewise.engine.stages import Stage, peak_memory, run_stages
 from tilewise.geometry.boxes import Shape, Tiling, box_size, grow
@@ -21,26 +21,27 @@ from tilewise.jobs.stats.summary import Histogram, Summary, is_narrow
 from tilewise.jobs.windows.api import Windows
 from tilewise.jobs.windows.layout.ground import Patch, patches
 from tilewise.jobs.windows.layout.scenes import naming, require_alike, take_scenes, title_of
-from tilewise.runtime.budget import settle_budget
+from tilewise.runtime.budget import Budget, settle_budget
 from tilewise.runtime.receipts import advance
+from tilewise.runtime.types import Scenes
 from tilewise.storage.outputs.memory import MemoryOutput
 from tilewise.storage.sources.cache import block_shape
 from tilewise.storage.variables import Variable
 
-_READ_BYTES, _TASK_BYTES = 2**22, 2**25
+_TASK_BYTES = 2**25
 #: Histograms of 16 bits take a megabyte each, so a task has only so many positions along `by`, or one chunk's.
 _MOST_GROUPS = 16
 
 
 @job
 def stats(
-    data: Any,
+    data: Scenes | Windows,
     *,
     by: Hashable = None,
     percentiles: Sequence[float] = (),
     counts: bool = False,
-    **shared: Unpack[Shared],
-) -> Any:
+    **shared: Unpack[JobKeywords],
+) -> Job[xr.Dataset | dict[Hashable, xr.Dataset]]:
     """The count, mean, standard deviation, least and greatest of the cells that are not nodata, in one pass.
 
     Args:
@@ -58,9 +59,10 @@ def stats(
     options, percents = Options.of(shared), np.ravel(np.asarray(percentiles, float))
     if options.out is not None:
         raise ValueError("stats has no out. Save the small Dataset that it returns, with its .to_netcdf.")
+    options.warn_of_layout("stats")
     if not ((percents >= 0) & (percents <= 100)).all():
         raise ValueError(f"percentiles={percents.tolist()} must be from 0 to 100.")
-    titles, inputs, placements = _scenes(data, by)
+    titles, inputs, placements = _scenes(data, by, options)
     first = inputs[0]
     members = list(first.variables)
     _check(first, by, counts)
@@ -106,15 +108,13 @@ def _total(totals: dict[tuple[int, int], Summary], member: int, group: int) -> S
     return totals[member, group].finished()
 
 
-def _scenes(data: Any, by: Hashable) -> tuple[list[str | None], list[Input], list[Any]]:
+def _scenes(data: Any, by: Hashable, options: Options) -> tuple[list[str | None], list[Input], list[Any]]:
     """Each scene's title, its input, and the placement of its windows or None."""
     if isinstance(data, Windows):
-        scenes = data._scenes.scenes
-        titles, inputs, placements = (
-            [getattr(s, name) for s in scenes] for name in ("title", "data", "placement")
-        )
+        titles: list[Any] = [scene.title for scene in data._scenes]
+        inputs, placements = [scene.data for scene in data._scenes], list[Any](data._set.ground)
     else:
-        taken = take_scenes(data)[1]
+        taken = take_scenes(data, options.storage_options)[1]
         titles, placements = [title_of(n, path) for n, (_, path) in enumerate(taken)], [None] * len(taken)
         inputs = [given if isinstance(given, Input) else _side_by_side(given, by) for given, _ in taken]
     require_alike(titles, inputs, [dim for v in inputs[0].variables.values() for dim in v.dims if dim != by])
@@ -149,18 +149,13 @@ class _Summing:
     by: Hashable
     percentiles: bool
     counts: bool
-    budget: int
+    budget: Budget
 
     def tile(self, variable: Variable, nbytes: int) -> Shape:
         """Whole reads, which are whole chunks."""
         source = variable.source
         axes = [axis for axis, dim in enumerate(variable.dims) if dim != self.by]
-        read = grow(
-            block_shape(source),
-            source.shape,
-            min(_READ_BYTES, self.budget // 64) // source.dtype.itemsize,
-            axes,
-        )
+        read = grow(block_shape(source), source.shape, self.budget.stats_read // source.dtype.itemsize, axes)
         return grow(read, source.shape, nbytes // source.dtype.itemsize, axes)
 
     def memory(self, variable: Variable) -> int:
@@ -174,7 +169,7 @@ class _Summing:
         return (
             cells * (source.dtype.itemsize * (source.overhead + 1) + 2)
             + counting
-            + with_cache(source, self.budget // 16)[1]
+            + with_cache(source, self.budget.view_cache)[1]
         )
 
     def __call__(self, task: tuple[int, int, Patch]) -> dict[tuple[int, int], Summary]:
@@ -185,7 +180,7 @@ class _Summing:
         # A histogram counts nodata like any value, which is quicker than leaving its cells out.
         nodata = None if is_narrow(dtype) else variable.nodata
         cached = Variable(
-            with_cache(variable.source, self.budget // 16)[0], variable.dims, {}, nodata, variable.mask
+            with_cache(variable.source, self.budget.view_cache)[0], variable.dims, {}, nodata, variable.mask
         )
 
         def close_histograms() -> None:

@@ -16,7 +16,7 @@ from tilewise.jobs.batches.passes import Batched, Reading, item_number
 from tilewise.jobs.table.layout import ATTRIBUTE, ERROR_SPECS, VERSION
 from tilewise.jobs.table.reader import ColumnArray, Picker, TableReader, array_names
 from tilewise.jobs.table.schema import Field, TypedSamples, from_json, nest, ragged_axes, stored_dtype
-from tilewise.runtime.budget import require_fits
+from tilewise.runtime.checks import require_fits
 from tilewise.storage.formats import journal
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.zarr import ZarrArray
@@ -66,7 +66,7 @@ class Table(TypedSamples, Batched, Summarised):
                 f"{location} is damaged: its description does not fit its arrays ({error!r})."
             ) from None
         self._is_local = location.local is not None
-        self._picker = Picker(self._fields, self._arrays, self._reading().most)
+        self._picker = Picker(self._fields, self._arrays, self._bytes_to_read().most)
 
     def __len__(self) -> int:
         return self._length
@@ -133,17 +133,17 @@ class Table(TypedSamples, Batched, Summarised):
     def _sources(self) -> list[Source]:
         return [array.source for array in self._arrays.values()]
 
-    def _reading(self) -> Reading:
+    def _bytes_to_read(self) -> Reading:
         total = sum(array.nbytes for array in self._arrays.values())
         chunks = sum(array.chunk_bytes for array in self._arrays.values())
         return Reading(ceil_div(total, max(self._length, 1)), 3 * chunks, _KEPT_BYTES + 2 * chunks)
 
-    def _keeping(self, memory: int, copies: Copies | None = None) -> Self:
+    def _with_cache(self, memory: int, copies: Copies | None = None) -> Self:
         other = copy.copy(self)
         other._picker = Picker(self._fields, self._arrays, memory)
         return other
 
-    def _reader(self, n: int, memory: int | None) -> TableReader:
+    def _reader(self, n: int, memory: int | None, *_: Any, **__: Any) -> TableReader:
         arrays = {name: replace(array, block=self._blocks.get(name)) for name, array in self._arrays.items()}
         return TableReader(self._fields, arrays, self._length, n, memory)
 

@@ -14,8 +14,9 @@ from tilewise.geometry.shuffle import BlockShuffle
 from tilewise.jobs.batches.batch import Batch, index_array
 from tilewise.jobs.batches.passes import Order
 from tilewise.jobs.table.schema import Field, Fields, nest, ragged_axes
-from tilewise.runtime.budget import require_fits, settle_budget
-from tilewise.runtime.prefetch import Pending, read_ahead
+from tilewise.runtime.budget import Budget, settle_budget
+from tilewise.runtime.checks import require_fits
+from tilewise.runtime.prefetch import Pending
 from tilewise.storage.columns.read import ColumnReader
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import BlockCache
@@ -72,8 +73,7 @@ class Picker:
 
     def __init__(self, fields: Fields, arrays: dict[str, ColumnArray], memory: int) -> None:
         self._fields, cache = fields, BlockCache(memory)
-        # A narrow column that fits whole stays, so that a row costs only a chunk of the wide ones.
-        share = memory // max(2 * len(arrays), 1)
+        share = Budget(memory).narrow_columns // max(len(arrays), 1)
         self._readers = {
             n: ColumnReader(a.source, a.chunk, a.chunk_bytes, cache, a.nbytes <= share)
             for n, a in arrays.items()
@@ -124,17 +124,18 @@ class TableReader:
         row = ceil_div(total, max(rows, 1))
         require_fits(n * row, f"A batch of {n} rows", "Ask for fewer rows in a batch.")
         self._run = self._shortest_run(row)
-        # A third of the room is left for reading ahead, and for chunks that a batch still needs after their turn.
+        # The least is that at which one run can mix.
         budget = settle_budget(memory, n * row + min(total, self._held(1) * 3 // 2 + 1))
         self._mixed: int | None = None
-        self.ahead, decoding = read_ahead(budget - n * row)
+        spare = Budget(budget - n * row)
+        self.ahead = spare.ahead
         cache = total + sum(array.chunk_bytes for array in arrays.values())
         if total > budget:
-            room = (budget - n * row) * 2 // 3
+            room = spare.mixing
             while 2 * self._run * row <= min(_CELL_BYTES, room // _LEAST_CELLS):
                 self._run *= 2
             self._mixed = max(1, bisect_right(range(1, ceil_div(rows, self._run) + 1), room, key=self._held))
-            cache = max(budget - n * row - decoding, self._held(self._mixed))
+            cache = max(spare - spare.decoding, self._held(self._mixed))
         self._scattered = Picker(fields, arrays, cache)
         # In order, a chunk is needed only until the next batch.
         in_order = n * row + 2 * sum(array.chunk_bytes for array in arrays.values())

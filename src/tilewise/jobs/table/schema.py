@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.models.arrays import MAX_DEPTH
-from tilewise.runtime.budget import whole_number
+from tilewise.runtime.checks import whole_number
 
 #: The group that lists skipped samples.
 ERRORS = "_errors"

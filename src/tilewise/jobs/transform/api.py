@@ -6,10 +6,10 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from tilewise.engine.copying import Copies
-from tilewise.engine.options import Options, SharedButOut
+from tilewise.engine.options import Options, StoringKeywords
 from tilewise.engine.plans import Job, Plan, job
 from tilewise.engine.stages import Stage, peak_memory, run_stages
 from tilewise.geometry.boxes import ceil_div
@@ -26,17 +26,18 @@ from tilewise.jobs.transform.samples import (
     fetch_length,
     field_hints,
     frame_of,
-    sample_locations,
 )
 from tilewise.jobs.transform.sizing import Demand, Sizing
 from tilewise.jobs.transform.tasks import Mapper, Outcome, SampleRun
 from tilewise.jobs.transform.writer import Encoding, TableWriter
 from tilewise.jobs.windows.api import Windows
-from tilewise.runtime.budget import format_size, whole_number
-from tilewise.runtime.checks import one_of
+from tilewise.runtime.budget import format_size
+from tilewise.runtime.checks import one_of, whole_number
+from tilewise.runtime.types import Path
 from tilewise.storage.columns.write import CHECKPOINT, Checkpoint
 from tilewise.storage.formats.known import REFUSED_FOR_STORES
 from tilewise.storage.outputs.zarr import ZarrOutput
+from tilewise.storage.sources.origins import locations_behind
 from tilewise.storage.stores.location import Location
 
 
@@ -44,15 +45,15 @@ from tilewise.storage.stores.location import Location
 def transform(
     fn: Callable[[Any], Any] | None,
     samples: Iterable[Any],
-    out: Any,
+    out: Path,
     *,
     schema: Mapping[str, Any] | None = None,
     batched: bool = False,
     batch_size: int | None = None,
-    on_error: str = "raise",
+    on_error: Literal["raise", "skip"] = "raise",
     one_to_one: bool = False,
-    **shared: Unpack[SharedButOut],
-) -> Any:
+    **shared: Unpack[StoringKeywords],
+) -> Job[Table]:
     """Map `fn` over `samples`, and store the rows that it gives as a table, in the samples' order.
 
     Args:
@@ -127,7 +128,9 @@ class _Run:
             "batch_size": mapper.batch_size,
         }
         assert options.out is not None
-        request = options.request("transform", settings, frame_of(samples), sample_locations(samples))
+        sources = samples._sources() if isinstance(samples, Batched) else []
+        request = options.request("transform", settings, frame_of(samples), sources)
+        request = replace(request, protected=locations_behind(samples))
         if isinstance(samples, Windows):  # Other windows over the same scene can be as many.
             laid = samples._identity()
             request = replace(request, place={**request.place, **laid})
@@ -135,7 +138,7 @@ class _Run:
         unfinished = self._output.resuming and not self._output.finished
         self._earlier = Checkpoint.load(self._output.building) if unfinished else None
         if isinstance(samples, Batched):  # Their own cache knows nothing of this job's budget.
-            samples = samples._keeping(0)
+            samples = samples._with_cache(0)
         self._mapper = replace(mapper, samples=samples if self.feed.indexable else None)
         if self._earlier is not None:
             self._mapper = replace(self._mapper, fields=from_json(self._earlier.state["fields"]))
@@ -189,7 +192,7 @@ class _Run:
         """Once the fields are known."""
         mapper = self._mapper
         rows = self.feed.count if mapper.one_to_one and self.feed.indexable else None
-        reading = mapper.samples._reading() if isinstance(mapper.samples, Batched) else Reading()
+        reading = mapper.samples._bytes_to_read() if isinstance(mapper.samples, Batched) else Reading()
         demand = Demand(mapper.fields or {}, rows, mapper.batch_size or 1, reading, self._earlier)
         # With no row there is no column for `chunks` and `shards` to name.
         return demand.fit(
@@ -200,9 +203,9 @@ class _Run:
     def _routed(self) -> tuple[Any, Copies]:
         """The samples as tasks read them, and the copies that those need first."""
         samples, copies = self._mapper.samples, Copies(self._options)
-        return samples._keeping(self._sizing.cache, copies) if isinstance(
-            samples, Batched
-        ) else samples, copies
+        if isinstance(samples, Batched):
+            samples = samples._with_cache(self._sizing.cache, copies)
+        return samples, copies
 
     def __call__(self) -> Table:
         if not self._output.finished:

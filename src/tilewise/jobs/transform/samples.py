@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,6 @@ from tilewise.jobs.table.schema import Field, Fields
 from tilewise.jobs.windows.api import Windows
 from tilewise.models.arrays import map_leaves
 from tilewise.runtime.extras import is_instance
-from tilewise.storage.sources.base import locations_of
-from tilewise.storage.sources.origins import locations_behind
-from tilewise.storage.stores.location import Location
 
 _MOST_FETCHED_BLIND = 16
 _NUMBERS = ("int", "uint", "float", "bool")
@@ -79,14 +76,6 @@ def frame_of(samples: Any) -> Frame:
     if isinstance(samples, Windows):
         return samples._input.frame
     return Frame.of(samples) if isinstance(samples, xr.DataArray) else Frame({})
-
-
-def sample_locations(samples: Any) -> Iterator[Location]:
-    """Where the samples are read from, as far as that can be told without taking any."""
-    if isinstance(samples, Batched):
-        yield from locations_of(samples._sources())
-    else:
-        yield from locations_behind(samples)
 
 
 def field_hints(samples: Any) -> Fields:

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tilewise.engine.options import LEAST_SHARD, Options
+from tilewise.engine.options import Options
 from tilewise.jobs.batches.passes import Reading
 from tilewise.jobs.table.layout import TableLayout, row_bytes, written_by_workers
 from tilewise.jobs.table.schema import Fields
-from tilewise.runtime.budget import DEFAULT_MEMORY, BudgetTooSmall, require_fits, settle_budget
+from tilewise.runtime.budget import LEAST_SHARD, Budget, BudgetTooSmall, settle_budget
+from tilewise.runtime.checks import require_fits
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.columns.write import WRITES_IN_FLIGHT, ArraySpec, Checkpoint
 from tilewise.storage.stores.bulk import write_overhead
@@ -63,10 +64,8 @@ class Demand:
 
     def fit(self, options: Options) -> Sizing:
         """With the largest shards that let one task fit. What the tasks leave goes to the cache."""
-        budget, shard_bytes = options.memory or DEFAULT_MEMORY, _SHARD_BYTES
-        while self.reading.most and shard_bytes > max(
-            budget // 128, LEAST_SHARD
-        ):  # Leave room for the cache.
+        budget, shard_bytes = options.budget, _SHARD_BYTES
+        while self.reading.most and shard_bytes > budget.shard_beside_cache:
             shard_bytes //= 2
         try:
             sizing = replace(options, shard_bytes=shard_bytes).fitting(self._sizing)
@@ -77,7 +76,7 @@ class Demand:
             # The first release left reading out of the budget, so such calls must go on working.
             warn_user(f"{refusal} The job goes on, and passes its budget to read its samples.")
         # More tasks are of no use if they leave no cache, and decode the same chunks again and again.
-        set_aside = min(self.reading.most, max(budget - sizing.driver - sizing.each, 0) // 2)
+        set_aside = min(self.reading.most, Budget(max(budget - sizing.driver - sizing.each, 0)).samples_cache)
         tasks, _ = options.slots(sizing.each, sizing.driver + set_aside)
         spare = max(budget - sizing.driver - tasks * sizing.each, 0)
         if options.executor.shares_memory:

@@ -1,37 +1,35 @@
 """`tw.windows`: equal windows over one scene or many."""
 
-import copy
 import numbers
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from tilewise.coords.fingerprint import digest, fingerprint
 from tilewise.engine.copying import Copies
 from tilewise.engine.display import Summarised
 from tilewise.engine.inputs import Input
-from tilewise.engine.options import Options
-from tilewise.jobs.batches.passes import Batched, Reader, Reading, item_number
+from tilewise.jobs.batches.passes import Batched, Pattern, Reader, Reading, item_number
 from tilewise.jobs.windows.layout.laying import Laying
 from tilewise.jobs.windows.layout.placement import Placement
-from tilewise.jobs.windows.layout.scenes import Scene, Scenes, naming, require_alike, take_scenes, title_of
-from tilewise.jobs.windows.reading.footprint import Footprint
-from tilewise.jobs.windows.reading.reader import WindowReader
-from tilewise.jobs.windows.reading.routes import Route, direct_reader, in_own_order, rerouted
-from tilewise.jobs.windows.reading.scene_reader import SceneReader, Sizes
-from tilewise.jobs.windows.sampling.crops import Crops
+from tilewise.jobs.windows.layout.scenes import Scene, naming, require_alike, take_scenes, title_of
+from tilewise.jobs.windows.layout.window_set import WindowSet
+from tilewise.jobs.windows.reading.plan import Access
+from tilewise.jobs.windows.reading.reader import Readers
+from tilewise.jobs.windows.sampling.crops import Sampler
 from tilewise.jobs.windows.sampling.parts import split_windows
-from tilewise.runtime.budget import whole_number
-from tilewise.runtime.checks import one_of
+from tilewise.runtime.checks import one_of, whole_number
+from tilewise.runtime.types import Masks, PerDimension, Scenes
 from tilewise.storage import listing
 from tilewise.storage.sources.base import Source
-from tilewise.storage.sources.cache import BlockCache
 
 
+@dataclass(eq=False, repr=False)
 class Windows(Batched, Summarised):
     """Equal windows, numbered scene by scene and within one in C order. `tw.windows` makes them.
 
@@ -39,51 +37,50 @@ class Windows(Batched, Summarised):
     numbers or a boolean mask in the brackets gives those windows as `Windows`.
     """
 
+    _scenes: Sequence[Scene]
+    _set: WindowSet
     #: Whether the scenes came as a list or a glob, even of one.
-    _many = False
-    #: What draws them, for random crops.
-    _crops: Crops | None = None
+    _many: bool = False
+    _as_dataset: bool = False
     #: Its name and its number, for a part of a split.
     _part: tuple[Hashable, int] | None = None
     #: For the repr: how the arguments were understood, where that may surprise.
     _remark: str | None = None
 
-    def __init__(self, data: Input, placement: Placement, as_dataset: bool = False) -> None:
-        self._scenes, self._as_dataset = Scenes([Scene(data, placement)]), as_dataset
-        self._routes: dict[Any, Route] = {}
-        #: The sizes of the scenes, and the cache of the last epoch, which the next one goes on with.
-        self._lasting: dict[str, Any] = {}
-
-    def _having(self, scenes: Scenes, **changes: Any) -> Self:
-        other = copy.copy(self)
-        vars(other).pop("_single", None)
-        vars(other).update({"_scenes": scenes, "_routes": {}, "_lasting": {}, "_crops": None} | changes)
-        return other
-
     @property
     def _input(self) -> Input:
         """Of the first scene."""
-        return self._scenes.scenes[0].data
+        return self._scenes[0].data
 
     @property
     def _placement(self) -> Placement:
-        return self._scenes.scenes[0].placement
+        return self._set.placements[0]
+
+    def _of_scene(self, number: int) -> Self:
+        """One scene's windows, in their own order and each once."""
+        own = WindowSet([self._set.placements[number]], first_scene=self._scenes[number].number)
+        return replace(self, _scenes=[self._scenes[number]], _set=own, _many=False)
 
     def __len__(self) -> int:
-        return len(self._scenes)
+        return len(self._set)
 
     @property
     def origins(self) -> np.ndarray:
         """`(n, k)`: where each window's core starts along the windowed dimensions. For crops, in epoch 0."""
-        return self._scenes.origins(np.arange(len(self)))
+        return self._set.origins(np.arange(len(self)))
 
     @property
     def scene(self) -> np.ndarray:
         """The number of each window's scene."""
-        return self._scenes.scene_numbers(np.arange(len(self)))
+        return self._set.scene_numbers(np.arange(len(self)))
 
     def split(
-        self, fractions: Mapping[Hashable, float], *, block: Any, gap: Any = 0, seed: int = 0
+        self,
+        fractions: Mapping[Hashable, float],
+        *,
+        block: PerDimension[int] | Literal["scene"],
+        gap: PerDimension[int] = 0,
+        seed: int = 0,
     ) -> dict[Any, Self]:
         """Parts, such as for training and validation, that share no ground.
 
@@ -96,10 +93,10 @@ class Windows(Batched, Summarised):
             gap: The least number of cells between the ground of two parts.
             seed: Gives another choice of blocks.
         """
-        self._require_fixed("split. Split first, and draw crops from a part")
-        found = split_windows(self._scenes, fractions, block, gap, whole_number("seed", seed, None))
+        laid = self._set.fixed("split. Split first, and draw crops from a part")
+        found = split_windows(self._scenes, laid, fractions, block, gap, whole_number("seed", seed, None))
         return {
-            name: self._having(self._scenes.chosen(index), _part=(name, number))
+            name: replace(self, _set=laid.chosen(index), _part=(name, number))
             for number, (name, index) in enumerate(found.items())
         }
 
@@ -115,83 +112,55 @@ class Windows(Batched, Summarised):
                 cells as nearly as the ground allows. That member is read once, now.
             shares: Weights by class instead, such as `{0: 1, 1: 2}`. Classes that it leaves out get no crops.
         """
-        crops = Crops(
-            self._scenes.scenes, whole_number("n", n), whole_number("seed", seed, None), balance, shares
+        count, seed = whole_number("n", n), whole_number("seed", seed, None)
+        return replace(
+            self, _set=Sampler(self._scenes, self._set.ground, count, seed, balance, shares).draw(0)
         )
-        return self._having(crops.drawn(0), _crops=crops)
-
-    def _require_fixed(self, what: str) -> None:
-        if self._crops is not None:
-            raise ValueError(f"Random crops change with each epoch, and cannot be {what}.")
-
-    def _at_epoch(self, epoch: int) -> Self:
-        if self._crops is None or not epoch:
-            return self
-        return self._having(self._crops.drawn(epoch), _crops=self._crops, _lasting=self._lasting)
 
     def _sources(self) -> list[Source]:
-        return [source for scene in self._scenes.scenes for source in scene.data.sources]
+        return [source for scene in self._scenes for source in scene.data.sources]
 
     def _identity(self) -> dict[str, Any]:
         """What resuming compares, besides the first scene's coordinates."""
-        found = self._input.geometry() | self._placement.settings()
-        if not self._scenes.is_plain:
-            every = [(s.path, s.data.geometry(), fingerprint(s.data.frame)) for s in self._scenes.scenes]
-            found |= {
-                "scenes": digest(np.array(repr(every))),
-                "windows": digest(np.column_stack([self.scene, self.origins])),
-            }
+        found = self._input.geometry() | self._set.ground[0].settings()
+        if not self._set.is_plain:
+            every = [(s.path, s.data.geometry(), fingerprint(s.data.frame)) for s in self._scenes]
+            found["scenes"] = digest(np.array(repr(every)))
+            found["windows"] = digest(np.column_stack([self.scene, self.origins]))
         return found
 
-    def _sizes(self) -> Sizes:
-        if "sizes" not in self._lasting:
-            self._lasting["sizes"] = Sizes(list(self._scenes.scenes))
-        return self._lasting["sizes"]
+    @cached_property
+    def _readers(self) -> Readers:
+        return Readers(self._scenes, self._set)
 
-    def _reader(self, n: int, memory: int | None) -> Reader:
-        if self._scenes.is_plain:
-            return direct_reader(Footprint(self._input, self._placement), n, memory)
-        reader = SceneReader(self._scenes, self._sizes(), n, memory, self._lasting.get("cache"))
-        self._lasting["cache"] = reader.cache
-        return reader
+    def _reader(
+        self, n: int, memory: int | None, epoch: int = 0, order: Pattern = "any", scratch: Any = False
+    ) -> Reader:
+        return self._readers.open(Access(self._set.at_epoch(epoch), n, order), memory, scratch)
 
-    def _epoch_reader(self, n: int, shuffle: bool, memory: int | None, scratch: Any) -> Reader:
-        in_memory = scratch is None and all(source.array is not None for source in self._input.sources)
-        if in_memory or not self._scenes.is_plain:
-            return self._reader(n, memory)
-        # The route is kept, so that later epochs and a DataLoader's workers find its scratch.
-        key = n, shuffle, memory, str(scratch)
-        if key not in self._routes:
-            options = Options.of({"memory": memory, "scratch": scratch})
-            self._routes[key] = Route(Footprint(self._input, self._placement), n, shuffle, options)
-        return self._routes[key].reader()
+    def _bytes_to_read(self) -> Reading:
+        sources = self._readers.sources
+        return Reading(sources.window, sources.least, sources.everything)
 
-    def _reading(self) -> Reading:
-        sizes = self._sizes()
-        return Reading(sizes.window, sizes.least, sizes.everything)
-
-    def _keeping(self, memory: int, copies: Copies | None = None) -> Self:
-        other, footprint = self._having(self._scenes), Footprint(self._input, self._placement)
-        if not self._scenes.is_plain:
-            other._single = other._reader(1, max(memory, self._sizes().least) + 2 * footprint.window)
-            return other
-        if copies is not None:
-            footprint = (
-                rerouted(footprint, in_own_order(footprint, memory, 1), [], copies, memory) or footprint
-            )
-        other._single = WindowReader(footprint, BlockCache(memory), 0, self._placement)
+    def _with_cache(self, memory: int, copies: Copies | None = None) -> Self:
+        other = replace(self)
+        other._by_number = self._readers.for_task(self._set, memory, copies)
         return other
 
     @cached_property
-    def _single(self) -> Reader:
-        """It reads the windows that are asked for by number."""
+    def _by_number(self) -> Reader:
+        """It reads the windows that are asked for in brackets."""
         return self._reader(1, None)
 
+    @overload
+    def __getitem__(self, index: int | np.integer) -> Any: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | np.ndarray) -> Self: ...
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice | list | range) or np.ndim(index):
-            return self._having(self._scenes.chosen(self._numbers(index)))
+            return replace(self, _set=self._set.chosen(self._numbers(index)))
         number = item_number(index, len(self), "window")
-        return self._window(self._single.start(range(number, number + 1)).finish().data, number)
+        return self._window(self._by_number.start(range(number, number + 1)).finish().data, number)
 
     def _numbers(self, index: Any) -> np.ndarray:
         if isinstance(index, slice):
@@ -214,10 +183,10 @@ class Windows(Batched, Summarised):
     def _window(self, batch: Any, number: int) -> Any:
         data = {name: array[0] for name, array in batch.items()} if self._input.several else batch[0]
         index = np.array([number])
-        scene = self._scenes.scenes[0 if self._scenes.is_plain else self._scenes.scene_numbers(index)[0]]
+        which = self._set.locate(index)[0][0] if len(self._scenes) > 1 else 0
+        scene = self._scenes[which]
         if scene.data.labelled:
-            origins = (scene.placement if self._scenes.is_plain else self._scenes).origins(index)
-            data = scene.placement.label_window(data, origins)
+            data = self._set.placements[which].label_window(data, self._set.origins(index))
         return xr.Dataset(data, attrs=scene.data.attrs) if self._as_dataset else data
 
     def plot(
@@ -236,32 +205,22 @@ class Windows(Batched, Summarised):
         """
         from tilewise.jobs.windows.plot.outlines import Layer, plot_windows
 
-        number, layers = item_number(scene, len(self._scenes.scenes), "scene"), []
+        number, layers = item_number(scene, len(self._scenes), "scene"), []
         for colour, (name, each) in enumerate((parts or {None: self}).items()):
             name, colour = (name, colour) if parts else each._part or (None, 0)
-            placement = each._scenes.scenes[number].placement
-            if each._crops is not None:
-                placement = replace(placement, kept=None, scattered=each.origins[each.scene == number])
-            layers.append(Layer(placement, name, colour, each._crops is not None))
-        return plot_windows(self._scenes.scenes[number].data, layers, ax)
+            drawn = "crops" in each._set.described()
+            layers.append(Layer(each._set.placements[number], name, colour, drawn))
+        return plot_windows(self._scenes[number].data, layers, ax)
 
     def _summary(self) -> tuple[str, dict[str, object]]:
         placement, settings = self._placement, self._placement.settings()
-        placements = [scene.placement for scene in self._scenes.scenes]
         rows: dict[str, object] = (
-            {"scenes": f"{len(placements):,}"} if self._many else {"source": self._input.frame.sizes}
+            {"scenes": f"{len(self._scenes):,}"} if self._many else {"source": self._input.frame.sizes}
         )
         rows["size"] = settings["size"]
         if self._input.several:
             rows["variables"] = list(self._input.variables)
-        if self._crops is not None:
-            balanced = "" if self._crops.balance is None else f", balanced by {self._crops.balance!r}"
-            rows["crops"] = f"random in each epoch{balanced}"
-        elif placement.scattered is None:
-            grid = "" if self._many else " × ".join(map(str, placement.grid.counts)) + ", "
-            rows |= {"stride": settings["stride"], "grid": f"{grid}edge={settings['edge']!r}"}
-            if not all(each.full for each in placements):
-                rows["skipped"] = f"{sum(len(each.grid) - len(each) for each in placements):,}"
+        rows |= self._set.described()
         if any(placement.halo):
             rows["halo"] = settings["halo"]
         others = {"part": self._part and self._part[0], "note": self._remark}
@@ -274,24 +233,25 @@ def require_windows(given: Any) -> Windows:
     """For stitching."""
     if not isinstance(given, Windows):
         raise TypeError(f"Expected windows, as from tw.windows(data, size), not a {type(given).__name__}.")
-    given._require_fixed("stitched. Use the windows that they were drawn from")
-    return given
+    fixed = given._set.fixed("stitched. Use the windows that they were drawn from")
+    return given if fixed is given._set else replace(given, _set=fixed)
 
 
 def windows(
-    data: Any,
-    size: Any,
+    data: Scenes,
+    size: PerDimension[int],
     *,
-    overlap: Any = None,
-    stride: Any = None,
-    edge: str = "shift",
-    halo: Any = 0,
-    pad: Any = "reflect",
-    where: Any = None,
+    overlap: PerDimension[float] | None = None,
+    stride: PerDimension[int] | None = None,
+    edge: Literal["shift", "drop", "pad"] = "shift",
+    halo: PerDimension[int] = 0,
+    pad: PerDimension[str | float] = "reflect",
+    where: Masks = None,
     min_fraction: float | None = None,
-    at: Any = None,
+    at: ArrayLike | None = None,
     reference: Hashable = None,
-    gaps: str = "warn",
+    gaps: Literal["warn", "skip", "allow"] = "warn",
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Windows:
     """Lay equal windows over one scene or many. No cell of `data` is read, unless `where` names a member.
 
@@ -317,27 +277,29 @@ def windows(
         reference: The member whose cells the sizes count. The others may be on finer or coarser nested grids, and give
             the same ground at their own resolution.
         gaps: For windows over a hole in a regular time axis: "warn", "skip" or "allow".
+        storage_options: For the URLs in `data` and `where`, as in `tw.open`.
     """
     one_of("gaps", gaps, ("warn", "skip", "allow"))
-    laying = Laying(size, overlap, stride, edge, halo, pad, min_fraction, reference, gaps)
-    many, (items, taken) = listing.is_many(data), take_scenes(data)
+    laying = Laying(size, overlap, stride, edge, halo, pad, min_fraction, reference, gaps, storage_options)
+    many, (items, taken) = listing.is_many(data), take_scenes(data, storage_options)
     wheres, ats = for_each_scene("where", where, len(items), many), for_each_scene("at", at, len(items), many)
-    scenes = []
+    scenes, placements = [], []
     for number, (members, path) in enumerate(taken):
         with naming(title_of(number, path) if many else None):
             source, placement = laying.over(members, wheres[number], ats[number])
-        scenes.append(Scene(source, replace(placement, scene=number), path))
-    first = scenes[0].placement
+        scenes.append(Scene(source, number, path))
+        placements.append(placement)
+    first = placements[0]
     require_alike([scene.title for scene in scenes], [scene.data for scene in scenes], first.dims)
-    for scene in scenes:
-        own, usual = ((p.dims, {name: p.rates(name) for name in p.nested}) for p in (scene.placement, first))
+    for scene, placement in zip(scenes, placements, strict=True):
+        own, usual = ((p.dims, {name: p.rates(name) for name in p.nested}) for p in (placement, first))
         if own != usual:
             raise ValueError(
                 f"{scene.title} has the windowed dimensions and ratios {own}, but the first has {usual}."
             )
     as_dataset = all(isinstance(item, xr.Dataset) for item in items)
     remark = _remark("stride", stride, first) or _remark("overlap", overlap, first)
-    return Windows(scenes[0].data, first, as_dataset)._having(Scenes(scenes), _many=many, _remark=remark)
+    return Windows(scenes, WindowSet(placements), many, as_dataset, _remark=remark)
 
 
 def for_each_scene(name: str, value: Any, count: int, many: bool) -> list[Any]:

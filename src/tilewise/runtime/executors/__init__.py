@@ -3,7 +3,7 @@
 import concurrent.futures
 from typing import Any
 
-from tilewise.runtime.budget import whole_number
+from tilewise.runtime.checks import whole_number
 from tilewise.runtime.executors.base import Executor
 from tilewise.runtime.extras import is_instance
 

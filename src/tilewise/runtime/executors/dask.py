@@ -10,9 +10,9 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from tilewise.runtime.budget import share_cores
 from tilewise.runtime.executors.base import GRACE, Packed, Remote, settle
 from tilewise.runtime.extras import require
+from tilewise.runtime.machine import share_cores
 from tilewise.runtime.shipping import forget, work
 from tilewise.runtime.warning import ignoring
 

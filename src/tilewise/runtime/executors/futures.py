@@ -15,8 +15,8 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from tilewise.runtime.budget import cpu_count, share_cores
 from tilewise.runtime.executors.base import GRACE, Packed, Remote, settle
+from tilewise.runtime.machine import cpu_count, share_cores
 from tilewise.runtime.shipping import work
 
 

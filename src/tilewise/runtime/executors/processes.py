@@ -17,8 +17,8 @@ from typing import Any
 
 import loky
 
-from tilewise.runtime.budget import cpu_count, share_cores
 from tilewise.runtime.executors.base import Packed, Remote
+from tilewise.runtime.machine import cpu_count, share_cores
 from tilewise.runtime.shipping import work
 
 _THREAD_LIMITS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "NUMBA", "BLIS")

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from tilewise.runtime.budget import share_cores
 from tilewise.runtime.executors.base import GRACE, Packed, Remote
 from tilewise.runtime.extras import require
+from tilewise.runtime.machine import share_cores
 from tilewise.runtime.shipping import work
 
 ray = require("ray", "ray")

@@ -7,8 +7,8 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakSet
 
-from tilewise.runtime.budget import cpu_count
 from tilewise.runtime.executors.base import Executor, Report, Submit
+from tilewise.runtime.machine import cpu_count
 from tilewise.runtime.receipts import Receipt, run_task
 
 

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,23 @@ class FileRequest:
     @property
     def mask(self) -> list[str]:
         return [f"the mask {MASK!r}"] if self.group.masked else []
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What jobs need to know of a format that they write.
+
+    Attributes:
+        memory: Bytes that its library holds while writing.
+        even_cells: Whether rows and columns must be evenly spaced.
+        unnamed: Whether it holds one array, without its name.
+        overview_steps: If it can hold overviews: by dimension, the factors from each level to the next.
+    """
+
+    memory: int
+    even_cells: bool = False
+    unnamed: bool = False
+    overview_steps: Callable[[FileRequest], list[dict[Hashable, int]]] | None = None
 
 
 def first_bytes(location: Location, count: int) -> bytes:

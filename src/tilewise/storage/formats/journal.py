@@ -16,6 +16,15 @@ from tilewise.storage.stores.location import Location
 FORMAT = 1
 #: The attribute of a finished output that holds its record, as JSON text.
 ATTRIBUTE = "tilewise"
+#: Settings that came with a record's `files`. One without those is not compared in these.
+SINCE_FILES = MASK_NAME, METHOD, VARIABLES, CELLS = (
+    "the mask's name",
+    "how the source is made",
+    "the source's variables",
+    "a sample of the scene's cells",
+)
+#: Settings that depend on where the source is stored. They are not compared if its files have only been moved.
+BY_PATH = ("what the source is made of", "scenes")
 ROOTS = {3: "zarr.json", 2: ".zgroup"}
 
 _NOTICE = b'This tilewise output is unfinished. Run the same job with if_exists="resume" to finish it.\n'

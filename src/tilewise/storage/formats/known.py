@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import xarray as xr
 
 from tilewise.storage.formats import mrc, nifti, npy, pictures
-from tilewise.storage.formats.files import FileRequest, Levels
+from tilewise.storage.formats.files import FileRequest, Levels, Traits
 from tilewise.storage.formats.netcdf import reading as netcdf_reading
 from tilewise.storage.formats.netcdf import writing as netcdf
 from tilewise.storage.formats.rasters import geotiff
@@ -30,8 +30,7 @@ class FileFormat(Protocol):
     """A format of one local file that jobs can write. It is filled from Zarr arrays once their tasks are done."""
 
     NAME: str
-    #: Bytes that its library holds while writing.
-    MEMORY: int
+    TRAITS: Traits
 
     def recognises(self, location: Location) -> bool: ...
 

@@ -17,7 +17,7 @@ from tilewise.coords.axes.units import METERS, SECONDS, unit_name
 from tilewise.runtime.extras import require
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats import journal
-from tilewise.storage.formats.files import FileRequest, Levels, first_bytes, stored_dtype, write_cells
+from tilewise.storage.formats.files import FileRequest, Levels, Traits, first_bytes, stored_dtype, write_cells
 from tilewise.storage.formats.lettered import Lettered
 from tilewise.storage.formats.pyramids import extras
 from tilewise.storage.formats.pyramids.levels import LABELS_MARK, require_level
@@ -28,7 +28,7 @@ from tilewise.storage.sources.derived import Converted
 from tilewise.storage.stores.location import Location
 
 NAME = "NIfTI"
-MEMORY = 2**22
+TRAITS = Traits(2**22)
 
 _AXES = ("x", "y", "z", "t", "c", "v", "w")
 _UNITS = {"meter": "meter", "millimeter": "mm", "micrometer": "micron"}

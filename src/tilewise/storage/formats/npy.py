@@ -6,14 +6,14 @@ import numpy as np
 import xarray as xr
 
 from tilewise.storage.formats import sidecar_record
-from tilewise.storage.formats.files import FileRequest, Levels, write_cells
+from tilewise.storage.formats.files import FileRequest, Levels, Traits, write_cells
 from tilewise.storage.formats.pyramids.levels import require_level
 from tilewise.storage.sources.arrays import MappedSource
 from tilewise.storage.sources.lazy import lazy_array
 from tilewise.storage.stores.location import Location
 
 NAME = ".npy"
-MEMORY = 0
+TRAITS = Traits(0)
 #: Attributes that only point to coordinates.
 _LINKS = ("coordinates", "grid_mapping")
 

@@ -16,6 +16,7 @@ from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.journal import Found
 from tilewise.storage.formats.zarr.layout import choose_layout, require_writable, trimmed
+from tilewise.storage.outputs import source_files
 from tilewise.storage.outputs.values import KeptValues
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.locks import locked
@@ -33,14 +34,16 @@ class Request:
     Attributes:
         settings: What resuming compares.
         place: The source's `fingerprint`, which it compares too.
-        sources: Where the job reads from, which is never replaced.
+        sources: Where the job reads from. They are never replaced, and resuming checks that they are the same.
+        protected: Other places that are never replaced.
     """
 
     if_exists: str
     settings: Mapping[str, Any]
     place: Mapping[str, Any]
     shard_bytes: int
-    sources: Iterable[Location] = ()
+    sources: Sequence[Location] = ()
+    protected: Iterable[Location] = ()
 
 
 class Output(ABC):
@@ -55,17 +58,18 @@ class Output(ABC):
         if is_web(location.url):
             raise ValueError(f"{location} can only be read. Write to a local path or to s3://.")
         if request.if_exists == "replace" and location.local:
-            refuse_overlaps([location], request.sources)
+            refuse_overlaps([location], [*request.sources, *request.protected])
         self.location, self._if_exists = location, request.if_exists
         self._zarr_format = request.settings["zarr_format"]
         self._record = journal.new_record(request.settings, request.place, request.shard_bytes)
+        self._record["files"] = source_files.identify(request.sources) if request.sources else {}
         self._found = self._look()
         earlier = {where: found for where, found in self._found.items() if found.state != "absent"}
         for where, (state, record) in earlier.items():
             if self._if_exists == "error":
                 refuse_existing(location, state)
             if self._if_exists == "resume":
-                self._record = _resumed(record, self._record, where)
+                self._record = _resumed(record, self._record, where, request.sources)
         self.resuming = self._if_exists == "resume" and bool(earlier)
         self.finished = self.resuming and all(found.state == "finished" for found in earlier.values())
 
@@ -148,13 +152,28 @@ def _remove_half_written(folder: Path) -> None:
             leftover.unlink()
 
 
-def _resumed(earlier: Mapping[str, Any] | None, wanted: dict[str, Any], where: object) -> dict[str, Any]:
+def _resumed(
+    earlier: Mapping[str, Any] | None, wanted: dict[str, Any], where: object, sources: Sequence[Location]
+) -> dict[str, Any]:
     """The record to go on with. It refuses an output that was made differently."""
     if earlier is None:
         raise FileExistsError(f"Cannot resume {where}: tilewise did not write it. Choose another out.")
-    changed = differences(earlier["settings"], wanted["settings"])
+    was, now = earlier.get("files"), wanted["files"]
+    # An array in memory may well have been loaded from the files that the other run read.
+    verdict = source_files.compare(was, now) if was and now else "same"
+    ignored: tuple[str, ...] = () if was is not None else journal.SINCE_FILES
+    if was is not None and verdict != "others" and was.get("paths") != now.get("paths"):
+        ignored = journal.BY_PATH
+    changed = differences(earlier["settings"], wanted["settings"], ignored)
     if not changed and "place" in earlier:
-        changed = differences(earlier["place"], wanted["place"])
+        changed = differences(earlier["place"], wanted["place"], ignored)
+    if not changed and was and verdict == "others":
+        changed = [f"it was made from other files than {source_files.named(sources, was)}"]
+    elif not changed and was and verdict == "doubtful":
+        warn_user(
+            f"{source_files.named(sources, was)} may have changed since {where} was begun. What is done is kept: "
+            'pass if_exists="replace" to start again.'
+        )
     if changed:
         fix = 'Use the same source and arguments, another out, or if_exists="replace".'
         raise ValueError(f"Cannot resume {where}: {'; '.join(changed)}. {fix}")

@@ -163,8 +163,8 @@ class IndexedSource(Source):
         if behind := sources_behind(handle):
             self.shares, self.overhead = max(s.shares for s in behind), max(3, *(s.overhead for s in behind))
 
-    def recipe(self) -> str:
-        return "; ".join(filter(None, (source.recipe() for source in sources_behind(self._handle))))
+    def recipe(self, files: bool = True) -> str:
+        return "; ".join(filter(None, (source.recipe(files) for source in sources_behind(self._handle))))
 
     def without_handle(self) -> Source:
         """The same cells from a file that is open only during a read, where it can be opened again."""

@@ -47,8 +47,8 @@ class Source:
         files = [where.local for where in self.locations() if where.local and where.local.is_file()]
         return repr([(path, path.stat().st_mtime_ns) for path in files] or sorted(map(str, self.locations())))
 
-    def recipe(self) -> str:
-        """For a view, its files and how it joins them, which resuming compares. Else it is empty."""
+    def recipe(self, files: bool = True) -> str:
+        """For a view, how it joins its sources, and unless told otherwise their paths. Resuming compares it."""
         return ""
 
     def locations(self) -> Iterable[Location]:

@@ -3,8 +3,9 @@
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
@@ -21,6 +22,7 @@ from tilewise.geometry.boxes import (
     tile_parts,
     whole,
 )
+from tilewise.runtime.budget import Budget
 from tilewise.runtime.forks import PerProcess
 from tilewise.runtime.prefetch import DECODERS, READERS, Gate
 from tilewise.storage.sources.base import Source
@@ -108,6 +110,8 @@ class _Contents:
         self.blocks: OrderedDict[tuple[Source, Shape | None, int], Block] = OrderedDict()
         self.favoured: OrderedDict[tuple[Source, Shape | None, int], Block] = OrderedDict()
         self.nbytes, self.lock, self.gate = 0, threading.Lock(), Gate()
+        #: The tasks that are running on it.
+        self.tasks = 0
 
 
 class BlockCache:
@@ -122,6 +126,24 @@ class BlockCache:
     def resize(self, memory: int) -> None:
         self.memory = memory
 
+    @contextmanager
+    def for_task(self, keep: bool) -> Iterator[None]:
+        """A worker's threads may run several tasks on one cache, each planned with `memory`. It holds that for each.
+
+        Unless told to `keep` its blocks, it drops them when the last task ends.
+        """
+        held = self._contents.get()
+        with held.lock:
+            held.tasks += 1
+        try:
+            yield
+        finally:
+            with held.lock:
+                held.tasks -= 1
+                if not held.tasks and not keep:
+                    held.blocks.clear()
+                    held.nbytes = 0
+
     def request(self, of: Blocks, numbers: Sequence[int], now: bool = False) -> tuple[list[Block], int]:
         """The blocks with these numbers, and the bytes of those whose reads this call started.
 
@@ -130,6 +152,7 @@ class BlockCache:
         held, missing, own = self._contents.get(), [], []
         keys = [(of.source, of.shape, number) for number in numbers]
         blocks = held.favoured if of.favoured else held.blocks
+        room = self.memory * (held.tasks or 1)
         with held.lock:
             for key in keys:
                 if key in blocks and blocks[key].failed:
@@ -138,12 +161,12 @@ class BlockCache:
                     blocks.move_to_end(key)
                 else:
                     missing.append(key)
-            if not missing and held.nbytes <= self.memory:
+            if not missing and held.nbytes <= room:
                 return [blocks[key] for key in keys], 0
             cost = len(missing) * of.nbytes
             # Those asked for all stay, even if they are more than fit.
             staying = 0 if of.favoured else len(keys) - len(missing)
-            while held.nbytes + cost > self.memory and len(held.blocks) > staying:
+            while held.nbytes + cost > room and len(held.blocks) > staying:
                 held.nbytes -= held.blocks.popitem(last=False)[1].nbytes
             for some in _in_reads(of, missing):
                 wanted = [number for _, _, number in some]
@@ -168,7 +191,9 @@ class BlockCache:
             return READERS.get().submit(self.serving, of.read, numbers)
         # A read holds several times its result, so large blocks are decoded one after another.
         cost = len(numbers) * of.nbytes
-        return DECODERS.get().submit(gate.run, cost, self.memory // 8, self.serving, of.read, numbers)
+        return DECODERS.get().submit(
+            gate.run, cost, Budget(self.memory).being_decoded, self.serving, of.read, numbers
+        )
 
     def serving(self, read: Callable[..., T], *arguments: Any) -> T:
         """`read(*arguments)`, during which views keep the blocks of their own sources here."""
@@ -179,7 +204,7 @@ class BlockCache:
             _SERVING.reset(token)
 
     def read_here(self, of: Blocks, numbers: Sequence[int]) -> list[Block]:
-        """`request`, for a view. It runs in one of the pools, so it must not wait for a turn there."""
+        """`request`, for a view. A view is read on a pool's thread, and would deadlock if it waited for that pool."""
         held, read = self._contents.get(), Future[list[Any]]()
         found, missing = [], list[int]()
         with held.lock:
@@ -193,7 +218,7 @@ class BlockCache:
                     missing.append(number)
                 held.blocks.move_to_end(key)
                 found.append(held.blocks[key])
-            while held.nbytes > self.memory and held.blocks:
+            while held.nbytes > self.memory * (held.tasks or 1) and held.blocks:
                 held.nbytes -= held.blocks.popitem(last=False)[1].nbytes
         try:
             read.set_result(of.read(missing) if missing else [])
@@ -244,7 +269,7 @@ def read_shared(source: Source, box: Box) -> np.ndarray:
     if cache is None or not source.chunks or source.array is not None or source.dtype.hasobject:
         return source.read(box)
     blocks = Blocks(source, _shared_shape(source.shape, source.chunks, source.dtype.itemsize))
-    if blocks.nbytes > cache.memory // 2:
+    if blocks.nbytes > Budget(cache.memory).shared_block:
         return source.read(box)
     return _joined(blocks, box, max(1, _LARGEST_READ // blocks.nbytes), partial(cache.read_here, blocks))
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from tilewise.geometry.boxes import Box, Shape, box_shape, intersect, relative
-from tilewise.runtime.budget import cpu_count
 from tilewise.runtime.forks import PerProcess, delaying_fork, forked
+from tilewise.runtime.machine import cpu_count
 from tilewise.storage.sources.base import Source, native, read_as
 from tilewise.storage.sources.origins import backing, locations_behind, require_still_stored, sources_behind
 from tilewise.storage.stores.location import Location
@@ -52,8 +52,10 @@ class DaskSource(Source):
     def version(self) -> str:
         return f"{self.dask.name} {super().version()}"
 
-    def recipe(self) -> str:
-        return "; ".join(sorted(filter(None, (source.recipe() for source in sources_behind(self._graph)))))
+    def recipe(self, files: bool = True) -> str:
+        return "; ".join(
+            sorted(filter(None, (source.recipe(files) for source in sources_behind(self._graph))))
+        )
 
     def locations(self) -> Iterable[Location]:
         return locations_behind(self._graph)

@@ -18,7 +18,7 @@ import numpy as np
 import tensorstore as ts
 
 from tilewise.geometry.boxes import Box, box_size
-from tilewise.runtime.budget import cpu_count
+from tilewise.runtime.machine import cpu_count
 from tilewise.runtime.sidecar import call_unforked
 from tilewise.storage.stores.remote import QUERY, kvstore_spec
 from tilewise.storage.stores.s3 import Prefix

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -14,11 +15,13 @@ from urllib.request import url2pathname
 
 import numpy as np
 
+from tilewise.runtime.checks import require_at_most
 from tilewise.storage.stores import bulk
 from tilewise.storage.stores.remote import clean_options, split_url
 
 #: One of these is at the top of every store that tilewise reads.
 ROOTS = ("zarr.json", ".zgroup", ".zarray", "datasource-properties.json", "attributes.json")
+_DEEPEST = 200
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,7 @@ class Location:
 
     def get_json(self, key: str) -> Any:
         text = self.get(key)
+        require_shallow(text, self / key)
         try:
             return None if text is None else json.loads(text)
         except ValueError as error:
@@ -208,3 +212,14 @@ class Location:
 
 #: For stores whose server denies missing keys, a folder and a key in it that could be read.
 _DENYING: dict[Location, tuple[Location, str]] = {}
+
+
+def require_shallow(text: bytes | None, where: object) -> None:
+    """Refuse JSON that is nested so deeply that parsing or copying it would exhaust Python's stack."""
+    if text is not None and text.count(b"[") + text.count(b"{") > _DEEPEST:
+        marks = np.frombuffer(re.sub(rb'"(?:[^"\\]++|\\.)*+"', b"", text), np.uint8)
+        steps = np.isin(marks, list(b"[{")).astype(np.int8) - np.isin(marks, list(b"]}"))
+        depth = int(steps[steps != 0].cumsum().max(initial=0))
+        require_at_most(
+            depth, _DEEPEST, f"{where} is nested", "It is damaged, or is not Zarr's metadata.", "levels"
+        )

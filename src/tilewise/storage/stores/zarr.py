@@ -7,7 +7,7 @@ from typing import Any
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
-from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.location import Location, require_shallow
 from tilewise.storage.stores.remote import is_web
 
 
@@ -41,6 +41,8 @@ class LocationStore(Store):
         value = await asyncio.to_thread(self.location.get, key, part)
         if value == b"":  # zarr-python would take an empty shard for one that holds only the fill value.
             raise OSError(f"{self.location / key} is damaged: it is empty or cut short.")
+        if key.endswith(("zarr.json", ".zattrs", ".zarray", ".zgroup", ".zmetadata")):
+            require_shallow(value, self.location / key)
         return None if value is None else prototype.buffer.from_bytes(value)
 
     async def get_partial_values(

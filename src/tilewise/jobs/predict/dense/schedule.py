@@ -5,29 +5,27 @@ from dataclasses import dataclass, replace
 
 from tilewise.engine.copying import BEARABLE_DECODES, MOST_DECODES
 from tilewise.engine.results import Result
+from tilewise.jobs.driver.driver import Driver
 from tilewise.jobs.predict.dense.tasks import OwnedBoxes, TaskGrid
 from tilewise.jobs.predict.stitching.assembly import StitchedOutput
+from tilewise.jobs.predict.stitching.canvas import PIECE
 from tilewise.jobs.windows.reading.decodes import Decodes, worst
-from tilewise.jobs.windows.reading.footprint import Footprint
+from tilewise.jobs.windows.reading.footprint import Footprint, Footprints
 from tilewise.jobs.windows.reading.gathering import INDEX_BYTES
-from tilewise.jobs.windows.reading.routes import copyable
-from tilewise.runtime.budget import DEFAULT_MEMORY, settle_budget
-from tilewise.runtime.prefetch import read_ahead
+from tilewise.jobs.windows.reading.plan import Access, ReadPlan, direct_plan
+from tilewise.runtime.budget import Budget, with_slack
 
-# The allocator keeps freed memory, in an arena for each thread. The buffers that every task needs have one size
-# each, and are mostly used again. Cached blocks and wider strips come and go, and leave more behind.
-_SLACK, _SLACK_OF_THE_REST = 1.25, 1.5
 #: Source bytes in a task for other processes, so that a lost worker loses little.
 _LARGEST_REMOTE_TASK = 2**32
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Each task has `memory` bytes. `cache` of them hold blocks, of which `ahead` are for later batches."""
+    """Each task has `memory` bytes. It asks for windows as `access` says, and reads them as `reads` does."""
 
     groups: list[TaskGrid]
-    cache: int
-    ahead: int
+    access: Access
+    reads: ReadPlan
     mask_cache: int
 
     memory: int
@@ -48,7 +46,7 @@ class Schedule:
 
 
 class Scheduler:
-    """Cuts one prediction into tasks. `batches` is the bytes of the inputs and outputs that a task holds.
+    """Cuts one prediction into tasks. Making one refuses a budget that is too small.
 
     Args:
         mask_bytes: Of a lazy mask, which gets a cache of its own.
@@ -57,16 +55,14 @@ class Scheduler:
 
     def __init__(
         self,
+        driver: Driver,
         stitched: Sequence[StitchedOutput],
         result: Result,
-        batch_size: int,
-        batches: int,
         mask_bytes: int,
-        only: list[list[int]] | None = None,
+        only: list[list[int]] | None,
     ) -> None:
-        self._result, self._batch_size, self._fixed = result, batch_size, batches + result.overhead
-        self._mask_bytes = mask_bytes
-        self._remote = remote = not result.options.executor.shares_memory
+        self._driver, self._mask_bytes = driver, mask_bytes
+        self._remote = remote = driver.remote
         kinds = [[p for p in stitched if p.geometry.per_point == kind] for kind in (False, True)]
         self._whole = [TaskGrid(kind, result.sinks) for kind in kinds if kind]
         self._smallest = [
@@ -75,58 +71,52 @@ class Scheduler:
         if only is not None:
             self._whole = self._smallest = [TaskGrid(stitched, result.sinks, self._smallest[0].counts, only)]
         self._buffers = min(sum(t.buffers(remote) for t in some) for some in (self._smallest, self._whole))
+        fixed = driver.held + min(PIECE, 8 * driver.outputs) + result.overhead
+        self._held = fixed + self._buffers
+        self._budget = driver.settle(result.options, self._held, result.at_end)
+        if result.options.memory is None:
+            self._budget = Budget(max(self._budget, with_slack(fixed) + result.options.budget.beside_batches))
 
-    def least(self, footprint: Footprint) -> int:
-        return int(_SLACK * (self._fixed + footprint.least + self._buffers)) + 1
-
-    def budget(self, footprint: Footprint) -> int:
-        """It refuses one that is too small for reading so."""
-        memory = self._result.options.memory
-        budget = settle_budget(memory, max(self.least(footprint), self._result.at_end))
-        # Where a model's batches take most of the default, narrow tasks would run it twice on most windows.
-        return (
-            budget if memory is not None else max(budget, int(_SLACK * self._fixed) + DEFAULT_MEMORY * 3 // 4)
-        )
-
-    def schedule(self, footprint: Footprint, budget: int) -> Schedule:
+    def schedule(self, footprint: Footprint) -> Schedule:
         """Tasks with a cache that holds their band. Failing that, any that decode a chunk about once."""
-        usual = self._schedule(footprint, budget, by_chunks=False, for_cache=True)
+        usual = self._schedule(footprint, by_chunks=False, for_cache=True)
         # Reading a copy again costs little, and much less than running the model again at more borders.
-        if footprint.blocks and not copyable(footprint):
-            widest = self._schedule(footprint, budget, by_chunks=False, for_cache=False)
+        if footprint.blocks and not footprint.copyable:
+            widest = self._schedule(footprint, by_chunks=False, for_cache=False)
             return widest if worst(widest.decodes) <= BEARABLE_DECODES else usual
         best = usual
         for by_chunks, for_cache in ((True, True), (True, False)):
             if worst(best.decodes) > MOST_DECODES:
-                other = self._schedule(footprint, budget, by_chunks, for_cache)
+                other = self._schedule(footprint, by_chunks, for_cache)
                 best = min(best, other, key=lambda schedule: worst(schedule.decodes))
         return best
 
-    def _schedule(self, footprint: Footprint, budget: int, by_chunks: bool, for_cache: bool) -> Schedule:
+    def _schedule(self, footprint: Footprint, by_chunks: bool, for_cache: bool) -> Schedule:
         """Split the tasks until their buffers fit, and with `for_cache` their band of the source too.
 
         With `by_chunks`, they are split first along the axes where that spares them some of the source's chunks.
         """
-        remote, least, groups = self._remote, self.least(footprint), list(self._whole)
+        driver, remote, groups = self._driver, self._remote, list(self._whole)
+        least = self._held + footprint.least
         # On threads the model takes one batch at a time, so one task gets the whole budget.
-        together, slots = self._result.options.slots(least) if remote else (1, 1)
-        free = max(budget // together - least, 0)
-        gathered = footprint.placement is not groups[0].lead.geometry.placement
+        together, slots = driver.options.slots(with_slack(least)) if remote else (1, 1)
+        free = self._budget.each(together).spare(least)
+        spare = Budget(max(free, 0))
         # The index of gathered windows stays in memory. However large it is, the cache keeps some room.
-        index = min(INDEX_BYTES * len(footprint.placement), free // 2) if gathered else 0
-        spare = int((free - index) / _SLACK_OF_THE_REST)
-        mask_cache = min(self._mask_bytes, spare // 4)
-        spare -= mask_cache
-        ahead, decoding = read_ahead(spare if footprint.blocks else 0)
-        room = self._buffers + spare - decoding
+        index = min(INDEX_BYTES * len(footprint.placement), spare.gathered) if footprint.gathered else 0
+        mask_cache = min(self._mask_bytes, Budget(spare - index).mask_cache)
+        spare = Budget(spare - index - mask_cache)
+        room = self._buffers + spare - (spare.decoding if footprint.blocks else 0)
 
         def cache_for(grid: TaskGrid) -> int:
-            if gathered:
-                return min(footprint.everything, spare // 2)
-            return footprint.all_held(grid.band(self._batch_size))
+            if footprint.gathered:
+                return min(footprint.everything, spare.gathered)
+            return footprint.all_held(grid.band(driver.n))
 
         def needed(grid: TaskGrid) -> int:
-            return grid.buffers(remote) + (cache_for(grid) if for_cache else min(cache_for(grid), spare // 3))
+            return grid.buffers(remote) + (
+                cache_for(grid) if for_cache else min(cache_for(grid), spare.least_cache)
+            )
 
         def preferred(grid: TaskGrid, axes: Sequence[int]) -> Sequence[int]:
             return grid.narrowing(axes, footprint) if by_chunks and not grid.lead.geometry.per_point else axes
@@ -148,17 +138,15 @@ class Scheduler:
                     break
                 grid = grid.split(axis)
             groups[i] = grid
-        buffers = sum(grid.buffers(remote) for grid in groups)
-        cache = max(min(cache_for(groups[0]), room - buffers), 0)
-        rest = buffers - self._buffers + cache + decoding + mask_cache
-        memory = least + index + int(_SLACK_OF_THE_REST * rest)
-        # `least` has room for one block of each variable.
-        cache = max(cache + ahead, sum(map(footprint.block, footprint.blocks)))
-        plan = Schedule(groups, cache, ahead, mask_cache, memory, dict.fromkeys(footprint.blocks, 1.0))
-        if gathered:
+        spent = sum(grid.buffers(remote) for grid in groups) - self._buffers + index + mask_cache
+        access = driver.access(free - spent, band=cache_for(groups[0]))
+        reads = direct_plan(Footprints.of(footprint), access, self._budget)
+        memory = with_slack(least, spent + reads.spent)
+        plan = Schedule(groups, access, reads, mask_cache, memory, dict.fromkeys(footprint.blocks, 1.0))
+        if footprint.gathered:
             return plan
         passes = [
-            grid.decodes(footprint, cache, self._batch_size, remote)
+            grid.decodes(footprint, reads.cache, driver.n, remote)
             for grid in groups[: 1 if plan.merged else 2]
         ]
         return replace(

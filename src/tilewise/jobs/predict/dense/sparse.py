@@ -19,7 +19,7 @@ def leave_out_empty_shards(stitched: Sequence[StitchedOutput], result: Result) -
     """The positions of the one-shard tasks that are still to run, or None if the result is to be written whole."""
     placement = stitched[0].geometry.placement
     if (
-        placement.full
+        placement.origins.complete
         or result.stored is None
         or result.stored.is_held
         or any(output.geometry.per_point for output in stitched)
@@ -29,7 +29,7 @@ def leave_out_empty_shards(stitched: Sequence[StitchedOutput], result: Result) -
     grid = TaskGrid(stitched, result.sinks, ones)
     if math.prod(grid.shape) < _FEWEST_SHARDS:
         return None
-    origins = placement.origins(np.arange(len(placement)))
+    origins = placement.origins.all()
     # Along each axis, a window touches a run of tasks.
     runs = np.array([grid.touching(column, origins[:, column]) for column in range(len(ones))])
     boxes = np.unique(runs.reshape(2 * len(ones), -1).T, axis=0).reshape(-1, len(ones), 2).tolist()

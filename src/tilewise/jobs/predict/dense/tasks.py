@@ -34,13 +34,8 @@ def windows_around(stitched: Sequence[StitchedOutput], task: OwnedBoxes) -> Iter
     start, stop = needs[..., 0].min(axis=0), needs[..., 1].max(axis=0)
     if stitched[0].geometry.per_point:
         yield from (np.arange(at, min(at + _SLAB, stop[0])) for at in range(start[0], stop[0], _SLAB))
-    elif placement.scattered is not None:
-        yield np.flatnonzero(((placement.scattered >= start) & (placement.scattered < stop)).all(axis=1))
     else:
-        spans = zip(placement.grid.axes, start, stop, strict=True)
-        block = tuple(slice(int(axis.before(a)), int(axis.before(b))) for axis, a, b in spans)
-        for first in range(0, box_size(block), _SLAB):
-            yield placement.numbers(block, first, min(first + _SLAB, box_size(block)))
+        yield from placement.origins.starting_in(start, stop)
 
 
 class TaskGrid:
@@ -136,11 +131,11 @@ class TaskGrid:
         if self.lead.geometry.per_point or math.prod(self.shape) == 1:
             return len(placement)
         needs = [self._needs(axis) for axis in range(len(self.stitched_axes))]
-        if placement.full:
+        if placement.origins.complete:
             spans = zip(placement.grid.axes, needs, strict=True)
             return math.prod(int((a.before(stop) - a.before(start)).sum()) for a, (start, stop) in spans)
         times = np.ones(len(placement), np.int64)
-        for origins, (start, stop) in zip(placement.origins(np.arange(len(placement))).T, needs, strict=True):
+        for origins, (start, stop) in zip(placement.origins.all().T, needs, strict=True):
             started, stopped = (np.searchsorted(np.sort(ends), origins, "right") for ends in (start, stop))
             times *= started - stopped
         return int(times.sum())
@@ -150,7 +145,7 @@ class TaskGrid:
         placement = self._placement
         if not footprint.blocks or not len(placement) or (footprint.everything <= cache and not remote):
             return dict.fromkeys(footprint.blocks, 1.0)
-        if not placement.full:
+        if not placement.origins.complete:
             tasks = (list(windows_around([p for p in self.stitched if p.name in t], t)) for t in self)
             return simulated(
                 footprint, cache, n, (np.concatenate(some) for some in tasks if some), not remote
@@ -193,7 +188,7 @@ class TaskGrid:
         if self.lead.geometry.per_point:
             return [axis.length for axis in placement.grid.axes]
         extents = [math.ceil(self.ground(axis)) + 2 * span for axis, span in enumerate(placement.spans)]
-        if placement.scattered is None:
+        if placement.origins.on_grid:
             axes = placement.grid.axes
             counts = [min(a.count, max(int(self.ground(i)) // a.stride, 1)) for i, a in enumerate(axes)]
             across = math.prod(count for i, count in enumerate(counts) if i != self.slide)

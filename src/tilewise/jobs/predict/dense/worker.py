@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewise.geometry.boxes import Box, box_size
+from tilewise.jobs.driver.feeder import Feeder
 from tilewise.jobs.predict.dense.tasks import OwnedBoxes, windows_around
 from tilewise.jobs.predict.stitching.assembly import StitchedOutput
 from tilewise.jobs.windows.layout.masks import Mask
 from tilewise.jobs.windows.layout.placement import Placement
-from tilewise.jobs.windows.reading.feeding import Feeder
 from tilewise.runtime.prefetch import Background
 from tilewise.runtime.receipts import advance
 from tilewise.storage.sources.base import Sink
@@ -68,15 +68,18 @@ class Worker:
 
     @property
     def placement(self) -> Placement:
-        return self.feeder.placement
+        return self.stitched[0].geometry.placement
 
     def __call__(self, task: OwnedBoxes) -> None:
         own = [output for output in self.stitched if output.name in task]
         todo = {p.name: _Unfinished(p, self.sinks[p.name], task[p.name]) for p in own}
         stitched = [p for p in self.stitched if p.name in todo and box_size(todo[p.name].box)]
-        with Background("write") as writer, self.feeder.cutter() as cutter:
+        with (
+            Background("write") as writer,
+            self.feeder.running(self._windows(stitched, task, todo)) as batches,
+        ):
             canvases = [p.canvas(self.sinks[p.name], todo[p.name].box, True, writer) for p in stitched]
-            for index, outputs in self.feeder.outputs(self._windows(stitched, task, todo), cutter):
+            for index, outputs in batches:
                 origins = self.placement.origins(index)
                 for output, canvas in zip(stitched, canvases, strict=True):
                     canvas.add(index, origins, outputs[output.geometry.key])

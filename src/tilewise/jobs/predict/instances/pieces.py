@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.geometry.boxes import Box, Shape, box_shape, box_size
+from tilewise.geometry.boxes import Box, Shape, box_shape
 from tilewise.jobs.objects.joining import NOWHERE, Found
 from tilewise.jobs.objects.runs import Runs, as_rows
 from tilewise.jobs.predict.stitching.geometry import OutputGeometry
-from tilewise.jobs.windows.layout.neighbours import neighbouring
 from tilewise.kernels import instances, runs
 from tilewise.storage.outputs.values import KeptValues
 
@@ -95,16 +94,7 @@ class Instances:
         geometry, placement = self.geometry, self.geometry.placement
         wide = tuple(slice(s.start - m, s.stop + m) for s, m in zip(box, geometry.margins, strict=True))
         start, stop = np.array(geometry.needs(wide)).T
-        if placement.scattered is not None:
-            numbers = np.flatnonzero(
-                ((placement.scattered >= start) & (placement.scattered < stop)).all(axis=1)
-            )
-        else:
-            spans = zip(placement.grid.axes, start, stop, strict=True)
-            block = tuple(slice(int(axis.before(a)), int(axis.before(b))) for axis, a, b in spans)
-            numbers = (
-                placement.numbers(block, 0, box_size(block)) if box_size(block) else np.empty(0, np.int64)
-            )
+        numbers = np.concatenate([np.empty(0, np.int64), *placement.origins.starting_in(start, stop)])
         origins = placement.origins(numbers)
         return numbers, np.array([a.origins(numbers, origins) if a else 0 * numbers for a in self._axes]).T
 
@@ -113,12 +103,12 @@ class Instances:
         placement, tile = self.geometry.placement, np.array(self.geometry.tile)
         whole, near = (np.stack([cores, cores + tile], axis=1) for _ in range(2))
         for axis, along in enumerate(self._axes):
-            if along and placement.scattered is None:
+            if along and placement.origins.on_grid:
                 near[:, 0, axis], near[:, 1, axis] = along.cells.nearest(cores[:, axis])
             elif along:
                 near[:, :, axis] += np.array([1, -1]) * (tile[axis] // 4)
         whole, near = (boxes.clip([s.start for s in box], [s.stop for s in box]) for boxes in (whole, near))
-        if placement.full:
+        if placement.origins.complete:
             windows = np.flatnonzero((near[:, 0] < near[:, 1]).all(axis=1))
             return windows, near[windows]
         # A cell whose nearest window is missing goes to any other that has it.
@@ -145,7 +135,7 @@ class Instances:
         )
         held = pack["rows"], pack["starts"], pack["stops"], nodes, origins, seen
         spans = np.stack([origins, origins + seen], axis=1).clip(0, geometry.shape)
-        pairs = neighbouring(geometry.placement, numbers, corners=False)
+        pairs = geometry.placement.origins.neighbours(numbers, geometry.placement.spans, corners=False)
         shared = np.stack([spans[pairs, 0].max(axis=1), spans[pairs, 1].min(axis=1)], axis=1)
         meeting, sets = (shared[:, 0] < shared[:, 1]).all(axis=1), np.arange(counts.sum(), dtype=np.uint32)
         instances.unite_agreeing(*held, pairs[meeting], shared[meeting], self.min_iou, sets)

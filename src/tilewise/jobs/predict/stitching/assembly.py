@@ -11,43 +11,15 @@ import xarray as xr
 from tilewise.coords.frame import Frame
 from tilewise.coords.values import meaning
 from tilewise.coords.values.bands import as_words
-from tilewise.geometry.boxes import Box, Shape, box_shape, relative, whole, with_axis
+from tilewise.geometry.boxes import Box, box_shape, relative, whole, with_axis
+from tilewise.jobs.driver.model import Signature
 from tilewise.jobs.predict.settings import Settings
 from tilewise.jobs.predict.stitching.canvas import Blend, Canvas
 from tilewise.jobs.predict.stitching.finishing import Finisher
 from tilewise.jobs.predict.stitching.geometry import OutputGeometry
-from tilewise.models.runner import RAGGED, Outputs
 from tilewise.runtime.prefetch import Background
 from tilewise.storage.formats.zarr.groups import ResultArray
 from tilewise.storage.sources.base import Sink
-
-#: Each output's key, shape for one window, and dtype.
-Signature = list[tuple[Any, Shape, np.dtype]]
-
-
-def signature_of(outputs: Outputs, n: int) -> Signature:
-    for key, values in outputs.items():
-        if values.shape[:1] != (n,):
-            raise ValueError(
-                f"The model's output{'' if key is None else f' {key!r}'} has shape {values.shape} for a batch of "
-                f"{n} windows. Its first axis must be the batch; beware of squeeze(). {RAGGED}"
-            )
-    return [(key, values.shape[1:], values.dtype) for key, values in outputs.items()]
-
-
-def _described(signature: Signature) -> str:
-    names = ["" if key is None else f"{key!r}: " for key, _, _ in signature]
-    return ", ".join(
-        f"{name}{shape} {dtype}" for name, (_, shape, dtype) in zip(names, signature, strict=True)
-    )
-
-
-def require_signature(outputs: Outputs, n: int, first: Signature) -> None:
-    if (found := signature_of(outputs, n)) != first and sorted(found, key=str) != sorted(first, key=str):
-        was, now = map(_described, (first, found))
-        raise ValueError(
-            f"The model's output for a window changed from {was} to {now}. It must stay the same. {RAGGED}"
-        )
 
 
 def _coordinate(name: Hashable, given: Any, sizes: Mapping[Hashable, int]) -> xr.Variable:

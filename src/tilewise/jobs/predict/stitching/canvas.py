@@ -35,8 +35,8 @@ class Blend:
         self.name = geometry.choices.blend or ("hann" if smooth else "nearest")
         if self.name == "max" and geometry.dtype.kind == "c":
             raise ValueError('blend="max" is not defined for complex numbers. Use "mean".')
-        self.regular = geometry.placement.full or geometry.per_point
-        scattered = geometry.placement.scattered is not None and not geometry.per_point
+        self.regular = geometry.placement.origins.complete or geometry.per_point
+        scattered = not geometry.placement.origins.on_grid and not geometry.per_point
         if not scattered and not any(along.cells.overlaps for along in geometry.stitched_axes.values()):
             self.operation = blend.COPY
         elif self.name == "nearest":

@@ -88,7 +88,7 @@ class OutputGeometry:
         lacking = [dim for dim in placement.dims if dim not in has]
         long = any(placement.size[placement.dims.index(dim)] > 1 or dim in settings.anchor for dim in lacking)
         self.expanded = settings.expand and bool(lacking)
-        self.per_point = placement.scattered is not None and (not has or long) and not settings.expand
+        self.per_point = not placement.origins.on_grid and (not has or long) and not settings.expand
         self.stitched_axes: dict[Hashable, StitchedAxis] = {}
         self._anchor, self._has = settings.anchor, has
         if self.per_point:
@@ -176,18 +176,18 @@ class OutputGeometry:
     def _stitched_axis(self, dim: Hashable, settings: Settings) -> StitchedAxis:
         placement = self.placement
         column = placement.dims.index(dim)
-        axis, scattered = placement.grid.axes[column], placement.scattered
-        if dim in settings.anchor and scattered is not None:
+        axis, scattered = placement.grid.axes[column], not placement.origins.on_grid
+        if dim in settings.anchor and scattered:
             raise ValueError("With at=, anchor needs one row per point. Leave out expand=True.")
-        if dim in settings.anchor or not (dim in self._has or settings.expand or scattered is not None):
+        if dim in settings.anchor or not (dim in self._has or settings.expand or scattered):
             first = self._centre(dim)
             # Two cells are always evenly spaced.
             step, even = (axis.last if axis.count == 2 else axis.stride), axis.even or axis.count == 2
             move = Move(axis.count, first, step, None if even else first + axis.last)
             return StitchedAxis(column, WindowAxis(axis.count, 1, 1), Fraction(1, axis.stride), True, move)
         rate = self.choices.scale[dim] if dim in self._has else Fraction(1)
-        if scattered is not None:
-            require_whole(dim, "origin", scattered[:, column], rate)
+        if scattered:
+            require_whole(dim, "origin", placement.origins.all()[:, column], rate)
         length = ceil_div(axis.length * rate.numerator, rate.denominator)
         # Rounding the length up must not make room for one more window.
         room = math.floor(axis.length * rate) if axis.edge == "drop" else length
@@ -215,8 +215,8 @@ class OutputGeometry:
         moves = {dim: along.move for dim, along in self.stitched_axes.items()}
         return regrid(source, list(sizes), moves | new)
 
-    def check_spacing(self, geotiff: bool) -> None:
-        """Refuse, or warn of, a raster whose last row or column is out of step."""
+    def check_spacing(self, strict_format: str | None) -> None:
+        """Warn of a raster whose last row or column is out of step, or refuse it for a format that cannot hold it."""
         source = self.placement.frame
         plane = source.plane or self.dims[-2:]
         shifted = [dim for dim, along in self.stitched_axes.items() if along.move.last is not None]
@@ -225,17 +225,16 @@ class OutputGeometry:
                 f"The last window along {uneven} is shifted, so the result's cells are unevenly spaced, and no affine "
                 'transform describes them. Use edge="drop" or edge="pad", or expand=True.'
             )
-            if geotiff:
-                raise ValueError(f"A GeoTIFF needs an affine transform. {message}")
+            if strict_format:
+                raise ValueError(f"A {strict_format} needs an affine transform. {message}")
             if source.has_crs:
                 warn_user(message)
 
     def _point_frame(self, sizes: dict[Hashable, int], new: dict[Hashable, int]) -> Frame:
         placement = self.placement
-        assert placement.scattered is not None
         cells, offsets = {}, {}
         for column, dim in enumerate(placement.dims):
-            origins = placement.scattered[:, column]
+            origins = placement.origins.all()[:, column]
             if dim in self._has:
                 rate = float(self.choices.scale[dim])
                 offsets[dim] = np.arange(sizes[dim])

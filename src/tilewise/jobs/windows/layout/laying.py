@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -15,15 +15,18 @@ from tilewise.coords.frame import Frame
 from tilewise.engine.arguments import extents, per_windowed, whole_numbers
 from tilewise.engine.inputs import Input
 from tilewise.geometry.grid import Grid, WindowAxis
-from tilewise.jobs.windows.layout.masks import points_in, take_mask, windows_in
+from tilewise.geometry.origins import Points, WholeGrid
+from tilewise.jobs.windows.layout.masks import take_mask, windows_on
 from tilewise.jobs.windows.layout.members import join_members
 from tilewise.jobs.windows.layout.named_masks import by_name
 from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.jobs.windows.reading.cutter import PAD_MODES
-from tilewise.runtime.checks import fitting_value, is_sequence, one_of
+from tilewise.runtime.checks import fitting_value, is_sequence, one_of, require_at_most
 from tilewise.runtime.warning import warn_user
 
 _NUMBER = numbers.Number | np.generic
+#: A window may have this many bytes, or this many times its array's.
+_LARGEST_PADDED, _MOST_PADDING = 2**30, 64
 
 
 @dataclass(frozen=True)
@@ -39,16 +42,10 @@ class Laying:
     min_fraction: float | None
     reference: Hashable
     gaps: str
+    storage_options: Mapping[str, Any] | None
 
     def over(self, data: Input | Mapping[Hashable, Input], where: Any, at: Any) -> tuple[Input, Placement]:
-        size, overlap, stride, edge, halo, pad = (
-            self.size,
-            self.overlap,
-            self.stride,
-            self.edge,
-            self.halo,
-            self.pad,
-        )
+        size, edge, pad = self.size, self.edge, self.pad
         if not isinstance(data, Input):
             source, sizes, nested = join_members(data, size, self.reference)
         elif self.reference is not None and self.reference not in data.variables:
@@ -61,10 +58,10 @@ class Laying:
         if not dims:
             raise ValueError(f"size={size!r} names no dimension. Choose from {list(frame.dims)}.")
         one_of("edge", edge, ("shift", "drop", "pad"))
-        if at is not None and (overlap is not None or stride is not None):
+        if at is not None and (self.overlap is not None or self.stride is not None):
             raise ValueError("at places each window itself. Leave out overlap and stride.")
-        strides = _strides(source, sizes, overlap, stride)
-        halos = whole_numbers("halo", per_windowed("halo", halo, frame, sizes), 0)
+        strides = _strides(source, sizes, self.overlap, self.stride)
+        halos = whole_numbers("halo", per_windowed("halo", self.halo, frame, sizes), 0)
         pads = dict.fromkeys(dims, pad)
         if isinstance(pad, Mapping | tuple | list):
             pads = per_windowed("pad", pad, frame, sizes)
@@ -80,20 +77,50 @@ class Laying:
         placement = Placement(
             frame,
             dims,
-            grid,
+            WholeGrid(grid) if at is None else Points(grid, _origins_at(at, dims, grid)),
             tuple(halos.get(dim, 0) for dim in dims),
             tuple(pads.get(dim, "reflect") for dim in dims),
             {name: (variable.dims, variable.attrs) for name, variable in source.variables.items()},
-            scattered=None if at is None else _origins_at(at, dims, grid),
-            nested=nested,
+            nested,
+            padded=any(halos.values()) or at is not None or edge == "pad",
         )
-        for value, each in product(placement.used_pad or (), source.sources):
+        _require_sensible_size(placement, source)
+        for value, each in product(placement.pad if placement.padded else (), source.sources):
             if not isinstance(value, str):
                 fitting_value("pad", value, each.dtype)
         if nested:
             _require_whole_cells(placement)
-        placement = _select(placement, by_name(where, source, dims, nested), self.min_fraction)
+        placement = self._select(placement, by_name(where, source, dims, nested))
         return source, placement if self.gaps == "allow" else _mind_gaps(placement, self.gaps)
+
+    def _select(self, placement: Placement, where: Any) -> Placement:
+        least = self.min_fraction
+        if least is not None and (
+            where is None or not isinstance(least, numbers.Real) or not 0 <= least <= 1
+        ):
+            raise ValueError(f"min_fraction={least!r} must be from 0 to 1, and needs a mask in where=.")
+        if where is None:
+            return placement
+        frame = placement.frame
+        lengths = {dim: [frame.sizes[dim]] for dim in placement.dims}
+        return windows_on(
+            take_mask("where", where, frame, lengths, {}, self.storage_options), placement, least
+        )
+
+
+def _require_sensible_size(placement: Placement, source: Input) -> None:
+    """A window may be larger than its array, but one that is nearly all padding is a slip that would hang."""
+    spans = dict(zip(placement.dims, placement.spans, strict=True))
+    nbytes = sum(
+        math.prod(spans.get(dim, n) for dim, n in zip(v.dims, v.source.shape, strict=True))
+        * v.source.dtype.itemsize
+        for v in source.variables.values()
+    )
+    most = max(_LARGEST_PADDED, _MOST_PADDING * sum(each.nbytes for each in source.sources))
+    if placement.padded and len(placement):
+        what = f"With its halo, a window has the size {spans}, and takes"
+        fix = f"The array has only {placement.lengths} cells. Use a smaller halo or size."
+        require_at_most(nbytes, most, what, fix, "bytes")
 
 
 def _without_flat(sizes: dict[Hashable, int], frame: Frame, edge: str, at: Any) -> dict[Hashable, int]:
@@ -163,27 +190,17 @@ def _origins_at(at: Any, dims: tuple[Hashable, ...], grid: Grid) -> np.ndarray:
     return np.ascontiguousarray(centres, np.int64) - [axis.size // 2 for axis in grid.axes]
 
 
-def _select(placement: Placement, where: Any, min_fraction: float | None) -> Placement:
-    is_share = isinstance(min_fraction, numbers.Real) and 0 <= min_fraction <= 1
-    if min_fraction is not None and (where is None or not is_share):
-        raise ValueError(f"min_fraction={min_fraction!r} must be from 0 to 1, and needs a mask in where=.")
-    if where is None:
-        return placement
-    frame, dims = placement.frame, placement.dims
-    mask = take_mask("where", where, frame, {dim: [frame.sizes[dim]] for dim in dims})
-    if placement.scattered is not None:
-        kept = points_in(mask, dims, placement.size, placement.scattered, min_fraction)
-        return replace(placement, scattered=kept)
-    return replace(placement, kept=windows_in(mask, dims, placement.grid, min_fraction))
-
-
 def _require_whole_cells(placement: Placement) -> None:
     for column, (dim, unit) in enumerate(zip(placement.dims, placement.quantum.tolist(), strict=True)):
-        axis, scattered = placement.grid.axes[column], placement.scattered
-        lengths = {"size": [axis.size], "stride": [axis.stride], "halo": [placement.halo[column]]}
-        for what, values in (
-            lengths | ({} if scattered is None else {"origin": scattered[:, column]})
-        ).items():
+        axis = placement.grid.axes[column]
+        lengths: dict[str, Any] = {
+            "size": [axis.size],
+            "stride": [axis.stride],
+            "halo": [placement.halo[column]],
+        }
+        if not placement.origins.on_grid:
+            lengths["origin"] = placement.origins.all()[:, column]
+        for what, values in lengths.items():
             if odd := [int(value) for value in values if value % unit]:
                 raise ValueError(
                     f"The {what} {odd[0]} along {dim!r} would cut the cells of a coarser member. Make it a multiple "
@@ -211,8 +228,8 @@ def _mind_gaps(placement: Placement, gaps: str) -> Placement:
         if not is_continuous(index.values) or not (holes := _holes(index.values)).size:
             continue
         axis = placement.grid.axes[column]
-        by_axis = placement.full and gaps == "warn"
-        origins = axis.origins() if by_axis else placement.origins(np.arange(len(placement)))[:, column]
+        by_axis = placement.origins.complete and gaps == "warn"
+        origins = axis.origins() if by_axis else placement.origins.all()[:, column]
         first, last = (
             np.searchsorted(holes, origins - placement.halo[column] + reach) for reach in (0, span - 1)
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from tilewise.coords.frame import Frame
 from tilewise.engine.inputs import take_input
 from tilewise.geometry.boxes import Tiling, whole
 from tilewise.geometry.grid import Grid
+from tilewise.geometry.origins import Subset
 from tilewise.jobs.windows.layout.named_masks import on_finer_grid
 from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.jobs.windows.reading.cutter import Cutter
@@ -64,15 +65,17 @@ class Mask:
         return values[tuple(slice(None) if dim in own else None for dim in dims)]
 
 
-def take_mask(name: str, mask: Any, frame: Frame, windowed: Lengths, others: Lengths | None = None) -> Mask:
+def take_mask(
+    name: str, mask: Any, frame: Frame, windowed: Lengths, others: Lengths, storage_options: Any
+) -> Mask:
     """Check a mask against the lengths allowed for each dimension. Unnamed axes are the last windowed ones."""
-    given = take_input(mask)
+    given = take_input(mask, storage_options)
     if given.several or given.sources[0].dtype != bool:
         kind = "a Dataset" if given.several else given.sources[0].dtype
         raise TypeError(
             f"{name} must be a boolean array, not {kind}. Compare it first, as in {name}=labels != 0."
         )
-    own, dims, lengths = given.frame, list(windowed), {**(others or {}), **windowed}
+    own, dims, lengths = given.frame, list(windowed), {**others, **windowed}
     candidates: list[Sequence[Hashable | None]] = [own.dims]
     if not isinstance(mask, xr.DataArray) or own.dims == Frame.unnamed(own.shape).dims:
         spatial = [dim for dim in dims if dim in frame.spatial]
@@ -99,8 +102,18 @@ def take_mask(name: str, mask: Any, frame: Frame, windowed: Lengths, others: Len
     )
 
 
-def windows_in(mask: Mask, dims: Sequence[Hashable], grid: Grid, min_fraction: float | None) -> np.ndarray:
-    """The numbers of the grid's windows whose core has enough true cells."""
+def windows_on(mask: Mask, placement: Placement, min_fraction: float | None) -> Placement:
+    """Those of a whole grid's windows, or of windows at points, whose core has enough true cells."""
+    if placement.origins.on_grid:
+        grid = placement.grid
+        return replace(placement, origins=Subset(grid, _on_grid(mask, placement.dims, grid, min_fraction)))
+    return placement.at(
+        _at_points(mask, placement.dims, placement.size, placement.origins.all(), min_fraction)
+    )
+
+
+def _on_grid(mask: Mask, dims: Sequence[Hashable], grid: Grid, min_fraction: float | None) -> np.ndarray:
+    """From running sums, so that overlapping windows cost no more than others."""
     if not len(grid):
         return np.empty(0, np.int64)
     shape = mask.source.shape
@@ -122,7 +135,7 @@ def windows_in(mask: Mask, dims: Sequence[Hashable], grid: Grid, min_fraction: f
     return np.flatnonzero(np.broadcast_to(enough, grid.counts))
 
 
-def points_in(
+def _at_points(
     mask: Mask, dims: Sequence[Hashable], size: Sequence[int], origins: np.ndarray, min_fraction: float | None
 ) -> np.ndarray:
     """Those of `origins` whose window has enough true cells."""

@@ -24,8 +24,8 @@ VALID = "valid"
 _READ_BYTES = 2**23
 
 
-class Somewhere(Source):
-    """Over `dims`: where some cell of some variable is valid and, with `nonzero`, not 0."""
+class ValidCells(Source):
+    """A mask over `dims`: true where any of the variables has a cell that is not nodata and, with `nonzero`, not 0."""
 
     dtype, overhead = np.dtype(bool), 4
 
@@ -38,7 +38,7 @@ class Somewhere(Source):
     def locations(self) -> Iterable[Location]:
         return locations_of(sources_of(self._variables))
 
-    def through(self, cache: BlockCache, blocks: Mapping[Source, Shape]) -> "Somewhere":
+    def through(self, cache: BlockCache, blocks: Mapping[Source, Shape]) -> "ValidCells":
         """It reads the same blocks of its sources as windows do, so that it finds them in their cache."""
 
         def cached(variable: Variable) -> Variable:
@@ -46,7 +46,7 @@ class Somewhere(Source):
             source = source if source.array is not None else Cached(source, cache, blocks.get(source))
             return replace(variable, source=source, mask=variable.mask and cached(variable.mask))
 
-        return Somewhere(list(map(cached, self._variables)), self._dims, self._nonzero)
+        return ValidCells(list(map(cached, self._variables)), self._dims, self._nonzero)
 
     def read(self, box: Box) -> np.ndarray:
         found, spans = np.zeros(box_shape(box), bool), dict(zip(self._dims, box, strict=True))
@@ -91,7 +91,7 @@ def by_name(mask: Any, data: Input, dims: Sequence[Hashable], nested: Mapping[Ha
         return mask
     variables = [data.variables[name] for name in names]
     own = [dim for dim in variables[0].dims if dim in dims]
-    source, frame = Somewhere(variables, own, names == [mask]), nested.get(names[0], data.frame).only(own)
+    source, frame = ValidCells(variables, own, names == [mask]), nested.get(names[0], data.frame).only(own)
     return lazy_array(source, own, frame.coords)
 
 

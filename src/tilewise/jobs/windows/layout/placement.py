@@ -1,9 +1,8 @@
-"""Where a set of windows lies, and how it is labelled: everything about it but the cells."""
+"""Where the windows of one scene lie, and how they are labelled. It holds no cells."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,9 @@ import xarray as xr
 from tilewise.coords.fingerprint import digest
 from tilewise.coords.frame import Frame
 from tilewise.coords.windowed import WINDOW, frame_of_window, frame_of_windows
-from tilewise.geometry.boxes import Box
-from tilewise.geometry.cover import Boxes, Owners, fitting
+from tilewise.geometry.cover import Boxes, fitting
 from tilewise.geometry.grid import Grid, WindowAxis
+from tilewise.geometry.origins import Origins, Points, WholeGrid
 
 _ONE = Fraction(1)
 
@@ -26,32 +25,26 @@ def scaled(cells: np.ndarray, rates: Sequence[Fraction]) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """`dims`, `halo` and `pad` have an entry for each axis of `grid`."""
+    """`dims`, `halo` and `pad` have an entry for each windowed dimension."""
 
     frame: Frame
     dims: tuple[Hashable, ...]
-    grid: Grid
+    origins: Origins
     halo: tuple[int, ...]
     pad: tuple[Any, ...]
     #: Each variable's dimensions and attributes.
     variables: dict[Hashable, tuple[tuple[Hashable, ...], dict[Any, Any]]]
-    #: The grid's windows that `where` kept, in order.
-    kept: np.ndarray | None = None
-    #: The origins of windows placed by `at`. The grid then gives only sizes.
-    scattered: np.ndarray | None = None
     #: The members that lie on a finer or coarser grid, each with its own frame.
     nested: dict[Hashable, Frame] = field(default_factory=dict)
-    #: Its number among several scenes.
-    scene: int = 0
+    #: Whether a window can reach past the array, so that `pad` is used.
+    padded: bool = False
 
     def __len__(self) -> int:
-        chosen = self.kept if self.scattered is None else self.scattered
-        return len(self.grid) if chosen is None else len(chosen)
+        return len(self.origins)
 
     @property
-    def full(self) -> bool:
-        """Whether the windows are the whole grid."""
-        return self.kept is None and self.scattered is None
+    def grid(self) -> Grid:
+        return self.origins.grid
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -60,17 +53,6 @@ class Placement:
     @property
     def spans(self) -> tuple[int, ...]:
         return tuple(size + 2 * halo for size, halo in zip(self.size, self.halo, strict=True))
-
-    @property
-    def used_pad(self) -> tuple[Any, ...] | None:
-        """`pad`, or None if no window can reach past the array."""
-        pads = any(self.halo) or self.scattered is not None or self.grid.axes[0].edge == "pad"
-        return self.pad if pads else None
-
-    def origins(self, index: np.ndarray) -> np.ndarray:
-        if self.scattered is not None:
-            return self.scattered.take(index, axis=0)
-        return self.grid.origins(index if self.kept is None else self.kept[index])
 
     @property
     def lengths(self) -> tuple[int, ...]:
@@ -91,14 +73,11 @@ class Placement:
         return np.lcm.reduce([[1] * len(self.dims), *denominators])
 
     def chosen(self, index: np.ndarray) -> "Placement":
-        """Only these windows. On a grid, their numbers must rise."""
-        if self.scattered is not None:
-            return replace(self, scattered=self.scattered[index])
-        return (
-            self
-            if len(index) == len(self)
-            else replace(self, kept=index if self.kept is None else self.kept[index])
-        )
+        return replace(self, origins=self.origins.chosen(index)[0])
+
+    def at(self, origins: np.ndarray) -> "Placement":
+        """Windows of the same size at these origins."""
+        return replace(self, origins=Points(self.grid, origins))
 
     def cores(self, origins: np.ndarray) -> Boxes:
         """Of windows at `origins`, without what lies outside the array."""
@@ -107,21 +86,19 @@ class Placement:
     def ground(self, size: np.ndarray) -> Boxes:
         """Disjoint boxes of the origins at which `size` cells lie inside the windows' cores."""
         axes = self.grid.axes
-        if self.full and len(self) and all(axis.stride <= axis.size or axis.count == 1 for axis in axes):
+        if (
+            self.origins.complete
+            and len(self)
+            and all(axis.stride <= axis.size or axis.count == 1 for axis in axes)
+        ):
             ends = np.array([[min(axis.last + axis.size, axis.length) for axis in axes]])
             return fitting(np.zeros_like(ends), ends, size)
-        lows, highs = fitting(*self.cores(self.origins(np.arange(len(self)))), size)
+        lows, highs = fitting(*self.cores(self.origins.all()), size)
         return lows[(highs > lows).all(axis=1)], highs[(highs > lows).all(axis=1)]
 
-    def scene_numbers(self, index: np.ndarray) -> np.ndarray:
-        return np.full(len(index), self.scene)
-
-    def owned(self, index: np.ndarray) -> np.ndarray:
-        """On a full grid a cell belongs to the nearest window, and otherwise to the first that covers it."""
-        origins = self.origins(index)
-        if not self.full:
-            return self.owned_by(self._owners, index, origins)
-        owned = np.ones((len(index), *self.spans), bool)
+    def nearest_cells(self, origins: np.ndarray) -> np.ndarray:
+        """For windows of a whole grid, true on the cells of their cores to which no other window is nearer."""
+        owned = np.ones((len(origins), *self.spans), bool)
         for column, axis in enumerate(self.grid.axes):
             start, stop = axis.nearest(origins[:, column, None])
             cells = origins[:, column, None] + np.arange(self.spans[column]) - self.halo[column]
@@ -129,48 +106,13 @@ class Placement:
             owned &= np.expand_dims((cells >= start) & (cells < np.minimum(stop, axis.length)), others)
         return owned
 
-    @cached_property
-    def _owners(self) -> Owners:
-        lows, highs = self.cores(self.origins(np.arange(len(self))))
-        return Owners(np.insert(lows, 0, 0, axis=1), np.insert(highs, 0, 1, axis=1))
-
-    def owned_by(self, owners: Owners, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
-        owned = np.empty((len(index), *self.spans), bool)
-        for row, (number, start) in enumerate(zip(index, origins - self.halo, strict=True)):
-            owned[row] = owners.owned(number, tuple(map(slice, start, start + self.spans)))
-        return owned
-
-    def numbers(self, block: Box, start: int, stop: int) -> np.ndarray:
-        """The windows at places `start:stop`, in C order, of a block of grid positions."""
-        inner = np.unravel_index(np.arange(start, stop), [s.stop - s.start for s in block])
-        positions = [i + s.start for i, s in zip(inner, block, strict=True)]
-        numbers = np.ravel_multi_index(positions, self.grid.counts)
-        if self.kept is None or not len(self.kept):
-            return numbers if self.kept is None else self.kept
-        found = np.minimum(np.searchsorted(self.kept, numbers), len(self.kept) - 1)
-        return found[self.kept[found] == numbers]
-
     def settings(self) -> dict[str, Any]:
         """What resuming compares."""
         axes = self.grid.axes
         values = {"size": self.size, "stride": [a.stride for a in axes], "halo": self.halo, "pad": self.pad}
-        chosen = {"where": self.kept, "at": self.scattered}
         by_dim = {name: dict(zip(self.dims, value, strict=True)) for name, value in values.items()}
-        digests = {name: None if value is None else digest(value) for name, value in chosen.items()}
-        return {**by_dim, "edge": axes[0].edge, **digests}
-
-    def is_like(self, other: Any) -> bool:
-        """Whether `other` numbers the same windows, as a pickled copy does."""
-        if not isinstance(other, Placement) or (other.grid, other.halo) != (self.grid, self.halo):
-            return False
-        return all(np.array_equal(getattr(self, a), getattr(other, a)) for a in ("kept", "scattered"))
-
-    def name_windows(self, index: np.ndarray) -> str:
-        """For the note on an exception."""
-        at = dict(zip(self.dims, self.origins(index[:1])[0].tolist(), strict=True))
-        if len(index) == 1:
-            return f"window {index[0]}, at {at}"
-        return f"the batch of {len(index)} windows from window {index[0]}, at {at}, to window {index[-1]}"
+        digests = {name: digest(value) for name, value in self.origins.listed().items()}
+        return {**by_dim, "edge": axes[0].edge, "where": None, "at": None, **digests}
 
     def _cells(self, origins: np.ndarray) -> dict[Hashable, np.ndarray]:
         cells = {}
@@ -186,7 +128,9 @@ class Placement:
         sizes = zip(self.lengths, self.size, rates, strict=True)
         grid = Grid(tuple(WindowAxis(int(n * rate), int(size * rate), 1) for n, size, rate in sizes))
         halo = tuple(scaled(np.array(self.halo), rates).tolist())
-        return Placement(self.nested[name], self.dims, grid, halo, self.pad, {name: self.variables[name]})
+        return Placement(
+            self.nested[name], self.dims, WholeGrid(grid), halo, self.pad, {name: self.variables[name]}
+        )
 
     def label_window(self, data: Any, origins: np.ndarray) -> Any:
         starts = dict(zip(self.dims, (origins[0] - self.halo).tolist(), strict=True))
@@ -196,8 +140,7 @@ class Placement:
             labelled[name] = self._of_member(name).label_window(data[name], scaled(origins, self.rates(name)))
         return labelled
 
-    def label_batch(self, data: Any, index: np.ndarray, origins: np.ndarray | None = None) -> Any:
-        origins = self.origins(index) if origins is None else origins
+    def label_batch(self, data: Any, index: np.ndarray, origins: np.ndarray) -> Any:
         axes = zip(self.dims, self.spans, self.halo, strict=True)
         offsets = {dim: np.arange(span) - halo for dim, span, halo in axes}
         frame = frame_of_windows(self.frame, index, self._cells(origins), offsets)

@@ -117,13 +117,14 @@ def _plane(placement: Placement, usual: tuple[Hashable, Hashable]) -> tuple[Hash
 
 def _shown(placement: Placement, plane: tuple[Hashable, Hashable]) -> tuple[np.ndarray, np.ndarray, bool]:
     """The origins of the kept and the skipped windows in the middle slice, and whether more lie there."""
-    if placement.scattered is not None:
-        return placement.scattered[: _MOST**2], placement.scattered[:0], len(placement) > _MOST**2
+    if not placement.origins.on_grid:
+        points = placement.origins.all()
+        return points[: _MOST**2], points[:0], len(points) > _MOST**2
     grid, block = placement.grid, []
     for dim, axis in zip(placement.dims, grid.axes, strict=True):
         first = 0 if dim in plane else min(axis.length // 2 // axis.stride, max(axis.count - 1, 0))
         block.append(np.arange(first, min(first + (_MOST if dim in plane else 1), axis.count)))
     numbers = np.ravel_multi_index(np.ix_(*block), [max(n, 1) for n in grid.counts]).ravel()
-    kept = np.ones(len(numbers), bool) if placement.kept is None else np.isin(numbers, placement.kept)
+    kept = np.isin(numbers, placement.origins.listed().get("where", numbers))
     partly = any(n > _MOST for dim, n in zip(placement.dims, grid.counts, strict=True) if dim in plane)
     return grid.origins(numbers[kept]), grid.origins(numbers[~kept]), partly

@@ -41,7 +41,7 @@ class Cutter:
         columns: For each axis of the source, its column in the `starts` given later; -1 takes the whole axis.
         spans: For each column, the window's length.
         pads: For each column, a name in `PAD_MODES` or a number.
-        share: The part of the cache that one batch may hold.
+        room: The bytes of blocks that one batch may hold. Default: all that the cache does.
         block: What is read at once. By default it is a chunk, or a few small ones.
     """
 
@@ -54,11 +54,12 @@ class Cutter:
         spans: Sequence[int],
         pads: Sequence[Any] | None = None,
         cache: BlockCache | None = None,
-        share: float = 1.0,
+        room: int | None = None,
         block: Shape | None = None,
     ) -> None:
-        self._cache, self._share = cache or BlockCache(DEFAULT_MEMORY), share
-        self._arguments = source, columns, spans, pads, self._cache, share, block
+        self._cache = cache or BlockCache(DEFAULT_MEMORY)
+        self._room = room
+        self._arguments = source, columns, spans, pads, self._cache, room, block
         self.shape: Shape = tuple(
             n if c < 0 else spans[c] for c, n in zip(columns, source.shape, strict=True)
         )
@@ -133,7 +134,7 @@ class Cutter:
         wanted = numbers.tolist()
         constants = [self._rows[number] for number in wanted if number < 0]
         wanted = wanted[len(constants) :]
-        most = max(1, int(self._cache.memory * self._share) // self._blocks.nbytes)
+        most = max(1, (self._cache.memory if self._room is None else self._room) // self._blocks.nbytes)
         if len(wanted) > most:
             # They are cut now, before a later batch pushes their blocks out.
             out = self._in_turns(len(starts), pieces, most)

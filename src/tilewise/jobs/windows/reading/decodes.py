@@ -115,10 +115,7 @@ def simulated(
     placement, names = footprint.placement, list(footprint.blocks)
     cutters = list(map(footprint.cutter, names))
     sizes = [footprint.block(name) for name in names]
-    counts = [
-        footprint.held(name, [a.length for a in placement.grid.axes]) // footprint.block(name)
-        for name in names
-    ]
+    counts = [footprint.held(name, placement.lengths) // footprint.block(name) for name in names]
     each = max(footprint.held(name, placement.spans) // footprint.block(name) for name in names)
     slab = max(1, _PIECES // each // n) * n
     held: OrderedDict[tuple[int, int], None] = OrderedDict()
@@ -152,17 +149,27 @@ def simulated(
     }
 
 
+def in_own_order(footprint: Footprint, cache: int, n: int) -> Decodes:
+    """For one pass over the windows, `n` at a time."""
+    placement = footprint.placement
+    if footprint.everything <= cache or not len(placement):
+        return dict.fromkeys(footprint.blocks, 1.0)
+    if placement.origins.complete:
+        return in_order(footprint, cache, n)
+    return simulated(footprint, cache, n, [np.arange(len(placement))])
+
+
 def worst(decodes: Decodes) -> float:
     return max(decodes.values(), default=1.0)
 
 
-def first_share(footprint: Footprint, name: Hashable, n: int) -> float:
-    """The share of a variable's blocks that the first `n` windows touch."""
+def first_bytes(footprint: Footprint, name: Hashable, n: int) -> float:
+    """The bytes of a variable that are decoded for the first `n` windows."""
     placement = footprint.placement
     starts = placement.origins(np.arange(n)) - np.array(placement.halo)
     _, blocks = footprint.cutter(name).blocks_under(footprint.starts_in(name, starts))
-    everything = footprint.held(name, [axis.length for axis in placement.grid.axes])
-    return len(np.unique(blocks)) * footprint.block(name) / max(everything, 1)
+    share = len(np.unique(blocks)) * footprint.block(name) / max(footprint.held(name, placement.lengths), 1)
+    return share * footprint.size(name)
 
 
 def covered_share(footprint: Footprint) -> float:

@@ -1,16 +1,21 @@
-"""What reading a set of windows holds, in bytes."""
+"""What reading windows holds, in bytes. It follows from shapes and chunks, and reads nothing."""
 
 import copy
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from tilewise.engine.copying import can_copy, is_heavy, stand_in
 from tilewise.engine.inputs import Input
-from tilewise.geometry.boxes import ceil_div, grow
+from tilewise.geometry.boxes import Shape, ceil_div, grow
+from tilewise.geometry.rechunk import halved
 from tilewise.jobs.windows.layout.placement import Placement, scaled
-from tilewise.jobs.windows.reading.cutter import Cutter
+from tilewise.jobs.windows.reading.cutter import Cutter, Rows
+from tilewise.runtime.budget import Budget
+from tilewise.runtime.prefetch import Pending
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import BlockCache, block_shape
 
@@ -20,8 +25,9 @@ _LARGEST_JOINED, _FEWEST_JOINED = 2**21, 16
 class Footprint:
     """The blocks in which each lazy variable is read, and the bytes of one window."""
 
-    def __init__(self, data: Input, placement: Placement) -> None:
-        self.data, self.placement = data, placement
+    def __init__(self, data: Input, placement: Placement, gathered: bool = False) -> None:
+        """With `gathered`, `data` has each window as a row of a scratch array, and `placement` lists those rows."""
+        self.data, self.placement, self.gathered = data, placement, gathered
         self.variables, self.several = data.variables, data.several
         self.columns, self.blocks, self.window = {}, {}, 0
         for name, variable in data.variables.items():
@@ -48,10 +54,11 @@ class Footprint:
         side = self.blocks[name][self.columns[name].index(column)]
         return math.ceil(side / self.placement.rates(name)[column]) if name in self.placement.nested else side
 
-    def cutter(self, name: Hashable, cache: BlockCache | None = None, share: float = 1.0) -> Cutter:
-        spans, pads = self.in_cells_of(name, self.placement.spans), self.placement.used_pad
+    def cutter(self, name: Hashable, cache: BlockCache | None = None, room: int | None = None) -> Cutter:
+        spans = self.in_cells_of(name, self.placement.spans)
+        pads = self.placement.pad if self.placement.padded else None
         source, block = self.variables[name].source, self.blocks.get(name)
-        return Cutter(source, self.columns[name], spans, pads, cache, share, block)
+        return Cutter(source, self.columns[name], spans, pads, cache, room, block)
 
     def joined(self) -> "Footprint":
         """The same windows in longer blocks, where each window goes through many, as a time series does.
@@ -74,7 +81,7 @@ class Footprint:
 
     @property
     def everything(self) -> int:
-        return self.all_held([axis.length for axis in self.placement.grid.axes])
+        return self.all_held(self.placement.lengths)
 
     @property
     def lazy_bytes(self) -> int:
@@ -86,6 +93,40 @@ class Footprint:
         source = self.variables[name].source
         return math.prod(source.shape) * source.dtype.itemsize
 
+    @property
+    def copyable(self) -> list[Hashable]:
+        return [name for name in self.blocks if can_copy(self.variables[name].source)]
+
+    @property
+    def heavy(self) -> list[Hashable]:
+        """The variables with chunks so large that a budget need not hold one, if they can be copied instead."""
+        return [name for name in self.copyable if is_heavy([self.variables[name].source])]
+
+    def as_if_copied(self, blocks: Mapping[Hashable, Shape]) -> "Footprint":
+        """With stand-ins for copies of some variables, which are read in these blocks."""
+        sources = zip(blocks.items(), self.sources(blocks), strict=True)
+        return self.reading({name: stand_in(s.shape, s.dtype, block) for (name, block), s in sources})
+
+    def copy_block(self, name: Hashable, budget: Budget, by_rows: bool = False) -> Shape:
+        """For a copy: whole steps from one window to the next, joined into a near cube or along the last axes."""
+        source, columns, placement = self.variables[name].source, self.columns[name], self.placement
+        nbytes = max(min(budget.largest_copy_block, self.block(name)), budget.copy_block)
+        cells = nbytes // source.dtype.itemsize
+        axes = zip(placement.grid.axes, placement.spans, strict=True)
+        steps = self.in_cells_of(name, [min(span, max(axis.stride, span // 2)) for axis, span in axes])
+        unit = halved(
+            [n if c < 0 else min(steps[c], n) for c, n in zip(columns, source.shape, strict=True)], cells
+        )
+        windowed = sorted((axis for axis, c in enumerate(columns) if c >= 0), key=columns.__getitem__)
+        for growing in [[axis] for axis in reversed(windowed)] if by_rows else [windowed]:
+            unit = grow(unit, source.shape, cells, growing)
+        return tuple(map(min, unit, source.shape))
+
+    def least_with(self, scratch: bool) -> int:
+        """The least that reading needs, given whether heavy variables may be copied first."""
+        blocks = {name: self.copy_block(name, Budget(0)) for name in (self.heavy if scratch else ())}
+        return (self.as_if_copied(blocks) if blocks else self).least
+
     def sources(self, names: Iterable[Hashable]) -> list[Source]:
         return [self.variables[name].source for name in names]
 
@@ -94,7 +135,7 @@ class Footprint:
         variables = {
             name: replace(v, source=sources.get(name, v.source)) for name, v in self.variables.items()
         }
-        return Footprint(replace(self.data, variables=variables), self.placement)
+        return Footprint(replace(self.data, variables=variables), self.placement, self.gathered)
 
     def block(self, name: Hashable) -> int:
         """With the blocks that a view keeps of its own sources to make it."""
@@ -128,3 +169,59 @@ class Footprint:
 
     def all_held(self, extents: Sequence[int], aligned: Sequence[bool] | None = None) -> int:
         return sum(self.held(name, extents, aligned) for name in self.blocks)
+
+
+class Footprints:
+    """The footprints of some scenes. Scenes of one shape and chunking are of one kind, which is worked out once."""
+
+    def __init__(
+        self, inputs: Sequence[Input], placements: Sequence[Placement], gathered: bool = False
+    ) -> None:
+        self.inputs, self._placements = inputs, placements
+        self.kinds: list[Footprint] = []
+        self.kind_of: list[int] = []
+        known: dict[Any, int] = {}
+        for data, placement in zip(inputs, placements, strict=True):
+            kind = tuple((s.shape, s.chunks, s.shares, s.array is None) for s in data.sources)
+            if kind not in known:
+                known[kind] = len(self.kinds)
+                self.kinds.append(Footprint(data, placement, gathered))
+            self.kind_of.append(known[kind])
+        each = [footprint.everything for footprint in self.kinds]
+        self.everything = sum(each[kind] for kind in self.kind_of)
+        self.window = self.kinds[0].window
+        self.least = max(footprint.least for footprint in self.kinds)
+
+    @classmethod
+    def of(cls, only: Footprint) -> "Footprints":
+        return cls([only.data], [only.placement], only.gathered)
+
+    def __getitem__(self, scene: int) -> Footprint:
+        return Footprint(self.inputs[scene], self._placements[scene]) if scene else self.kinds[0]
+
+
+class SceneCutters:
+    """Cuts the windows of each variable of one scene, through one cache."""
+
+    def __init__(self, footprint: Footprint, cache: BlockCache) -> None:
+        self._footprint, spans = footprint, footprint.placement.spans
+        self._halo = np.array(footprint.placement.halo)
+        under_batch = (
+            cache.memory if footprint.everything <= cache.memory else Budget(cache.memory).under_batch
+        )
+        self.by_name: dict[Hashable, Cutter] = {}
+        for name in footprint.variables:
+            own = footprint.held(name, spans) if name in footprint.blocks else 0
+            self.by_name[name] = footprint.cutter(
+                name, cache, under_batch * own // max(footprint.all_held(spans), 1)
+            )
+
+    def start(self, origins: np.ndarray, into: Mapping[Hashable, Rows] = {}) -> Pending[dict[Hashable, Any]]:
+        """Start reading the windows at these origins. `into` is as for `Cutter.start`, for each variable."""
+        starts = origins - self._halo
+        parts = {
+            name: cutter.start(self._footprint.starts_in(name, starts), into.get(name))
+            for name, cutter in self.by_name.items()
+        }
+        cost = sum(part.cost for part in parts.values())
+        return Pending(lambda: {name: part.finish() for name, part in parts.items()}, cost)

@@ -7,27 +7,29 @@ its windows in the caller's order. Reading all windows in that order then goes f
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from tilewise.coords.fingerprint import digest
 from tilewise.coords.frame import Frame
-from tilewise.engine.copying import MOST_DECODES, Copies
+from tilewise.engine.copying import MOST_DECODES, Copies, stand_in
 from tilewise.engine.stages import Stage
 from tilewise.geometry.boxes import ceil_div, whole
 from tilewise.geometry.grid import Grid, WindowAxis
+from tilewise.geometry.origins import Points
 from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.jobs.windows.reading import decodes
-from tilewise.jobs.windows.reading.footprint import Footprint
-from tilewise.jobs.windows.reading.reader import WindowReader
-from tilewise.runtime.budget import return_freed_memory
-from tilewise.runtime.prefetch import look_ahead, read_ahead
+from tilewise.jobs.windows.reading.footprint import Footprint, SceneCutters
+from tilewise.runtime.budget import Budget, with_slack
+from tilewise.runtime.machine import return_freed_memory
+from tilewise.runtime.prefetch import look_ahead
 from tilewise.runtime.receipts import advance
 from tilewise.storage.sources.cache import BlockCache
 from tilewise.storage.sources.raw import RawArray
 
 _ROW = "_window"
-_CUT_BYTES, _MOST_CUT = 2**21, 2**13
+_MOST_CUT = 2**13
 _LARGEST_BLOCK = 2**20
 #: Playing more windows than this through the cache takes a good part of the time of cutting them.
 _MOST_SIMULATED = 2**16
@@ -36,29 +38,32 @@ INDEX_BYTES = 48
 
 
 class Gathering:
-    """A plan to gather the windows of `footprint`, which adds nothing to `copies` until `finish`."""
+    """A plan to gather the windows of `footprint`.
 
-    def __init__(self, footprint: Footprint, copies: Copies) -> None:
-        self._footprint, self._copies = footprint, copies
-        executor, count = copies.options.executor, len(footprint.placement)
-        self._together = 1 if executor.shares_memory else executor.per_machine
-        # A sixth is for the group being filled and a half for the cache. The allocator keeps the rest.
-        room = max(copies.options.budget - INDEX_BYTES * count, copies.options.budget // 4) // self._together
-        self._rows = min(max(1, room // 6 // (footprint.window + INDEX_BYTES)), count)
-        self._cache = room // 2
-        self._n = min(max(1, min(_CUT_BYTES, room // 64) // footprint.window), _MOST_CUT, self._rows)
+    Args:
+        processes: For tasks in other processes: how many run on one machine, and in all.
+    """
+
+    def __init__(self, footprint: Footprint, budget: Budget, processes: tuple[int, int] | None) -> None:
+        self._footprint, self._budget, self._remote = footprint, budget, processes is not None
+        count = len(footprint.placement)
+        here, everywhere = processes or (1, 1)
+        room = Budget(max(budget - INDEX_BYTES * count, budget.least_for_gathering)).each(here)
+        self._group = min(max(1, room.gather_group // (footprint.window + INDEX_BYTES)), count)
+        self._cache = room.gather_cache
+        self._n = min(max(1, room.gather_batch // footprint.window), _MOST_CUT, self._group)
         self._widths, self._row_fits = self._strips()
         self._sorted = self._by_place()
         return_freed_memory()
-        groups = ceil_div(count, self._rows)
+        self._groups = ceil_div(count, self._group)
         # Each task elsewhere starts with an empty cache, so it takes many groups.
-        step = self._rows * (1 if executor.shares_memory else ceil_div(groups, 2 * executor.workers))
+        step = self._group * (ceil_div(self._groups, 2 * everywhere) if self._remote else 1)
         self._tasks = [(first, self._sorted[first : first + step]) for first in range(0, count, step)]
 
     def _strips(self) -> tuple[list[int], bool]:
         """The widths, in blocks, of strips so narrow that the cache holds a row of one; and whether it does."""
         footprint, placement = self._footprint, self._footprint.placement
-        sides, lengths = footprint.sides(), [axis.length for axis in placement.grid.axes]
+        sides, lengths = footprint.sides(), placement.lengths
         widths = list(map(ceil_div, lengths, sides))
 
         def row_bytes() -> int:
@@ -73,10 +78,8 @@ class Gathering:
     def _by_place(self) -> np.ndarray:
         """The windows strip by strip, and within one in C order of their blocks."""
         placement, sides, widths = self._footprint.placement, self._footprint.sides(), self._widths
-        lengths = [axis.length for axis in placement.grid.axes]
-        origins = placement.scattered
-
-        origins = placement.origins(np.arange(len(placement))) if origins is None else origins
+        lengths = placement.lengths
+        origins = placement.origins.all()
         strips = [
             ceil_div(length, side * width) for length, side, width in zip(lengths, sides, widths, strict=True)
         ]
@@ -90,7 +93,7 @@ class Gathering:
 
     def decodes(self) -> decodes.Decodes:
         footprint, placement = self._footprint, self._footprint.placement
-        one_cache = self._copies.options.executor.shares_memory and len(footprint.blocks) == 1
+        one_cache = not self._remote and len(footprint.blocks) == 1
         if one_cache and self._row_fits and len(placement) > _MOST_SIMULATED:
             # Only the blocks that windows reach into from the strip before are decoded again.
             axes = zip(placement.grid.axes, footprint.sides(), placement.spans, self._widths, strict=True)
@@ -98,48 +101,51 @@ class Gathering:
             if most <= MOST_DECODES:
                 return dict.fromkeys(footprint.blocks, most)
         tasks = (index for _, index in self._tasks)
-        return decodes.simulated(
-            self._footprint, self._cache, self._n, tasks, self._copies.options.executor.shares_memory
-        )
+        return decodes.simulated(footprint, self._cache, self._n, tasks, not self._remote)
 
-    def finish(self) -> Footprint:
-        """Add the stage, and return the footprint of reading the gathered windows."""
-        footprint, copies, rows = self._footprint, self._copies, self._rows
-        placement, count = footprint.placement, len(footprint.placement)
+    @cached_property
+    def rows(self) -> Footprint:
+        """Of reading the gathered windows, from stand-ins for their arrays."""
+        source, count = self._footprint, len(self._sorted)
         position = np.empty((count, 1), np.int64)
-        for first in range(0, count, rows):
-            group = np.sort(self._sorted[first : first + rows])
+        for first in range(0, count, self._group):
+            group = np.sort(self._sorted[first : first + self._group])
             position[group, 0] = np.arange(first, first + len(group))
-        # The cache must hold a block of each group.
-        block_bytes = min(copies.options.budget // 16 // ceil_div(count, rows), _LARGEST_BLOCK)
-        block = min(max(1, block_bytes // footprint.window), rows)
-        arrays, variables = {}, {}
-        holds = placement.settings(), digest(position), copies.options.tag
-        for name, variable in footprint.variables.items():
-            columns, source = footprint.columns[name], variable.source
-            shape = tuple(
-                n if c < 0 else placement.spans[c] for c, n in zip(columns, source.shape, strict=True)
+        block_bytes = min(self._budget.gathered_blocks // self._groups, _LARGEST_BLOCK)
+        block = min(max(1, block_bytes // source.window), self._group)
+        variables = {}
+        for name, variable in source.variables.items():
+            shape = source.cutter(name).shape
+            array = stand_in((count, *shape), variable.source.dtype, (block, *shape))
+            variables[name] = replace(variable, source=array, dims=(_ROW, *variable.dims))
+        origins = Points(Grid((WindowAxis(count, 1, 1),)), position)
+        placement = Placement(Frame({_ROW: count}), (_ROW,), origins, (0,), ("edge",), {})
+        return Footprint(replace(source.data, variables=variables), placement, gathered=True)
+
+    def add_stage(self, source: Footprint, copies: Copies) -> Footprint:
+        """Gather from `source`, which has real copies for any stand-ins. Returns `rows` with the real arrays."""
+        count, rows, arrays = len(self._sorted), self.rows, {}
+        holds = source.placement.settings(), digest(rows.placement.origins.all()), copies.options.tag
+        for name, like in zip(rows.blocks, rows.sources(rows.blocks), strict=True):
+            layout = (
+                like.shape,
+                like.dtype,
+                (self._group, *like.shape[1:]),
+                rows.blocks[name],
+                rows.blocks[name],
             )
-            layout = (count, *shape), source.dtype, (rows, *shape), (block, *shape), (block, *shape)
-            arrays[name] = copies.scratch.array((name, holds, source.version()), *layout)
-            variables[name] = replace(variable, source=arrays[name], dims=(_ROW, *variable.dims))
-        run = _Gather(
-            footprint, arrays, BlockCache(self._cache), self._n, rows, copies.options.executor.shares_memory
-        )
-        memory = (
-            rows * (footprint.window + INDEX_BYTES)
-            + min(self._cache, footprint.everything)
-            + footprint.least
-            + 4 * self._n * footprint.window
-        )
-        stage = Stage("gather windows", self._tasks, run, len(self._tasks), count, "windows", memory * 5 // 4)
-        serial = copies.options.executor.shares_memory
+            arrays[name] = copies.scratch.array(
+                (name, holds, source.variables[name].source.version()), *layout
+            )
+        run = _Gather(source, arrays, BlockCache(self._cache), self._n, self._group, self._remote)
+        held = self._group * (source.window + INDEX_BYTES) + 4 * self._n * source.window
+        memory = with_slack(held + min(self._cache, source.everything) + source.least)
+        stage = Stage("gather windows", self._tasks, run, len(self._tasks), count, "windows", memory)
+        fills = tuple(arrays.values())
         copies.stages.append(
-            replace(stage, fills=tuple(arrays.values()), serial=serial, reserved=INDEX_BYTES * count)
+            replace(stage, fills=fills, serial=not self._remote, reserved=INDEX_BYTES * count)
         )
-        grid = Grid((WindowAxis(count, 1, 1),))
-        laid = Placement(Frame({_ROW: count}), (_ROW,), grid, (0,), ("edge",), {}, scattered=position)
-        return Footprint(replace(footprint.data, variables=variables), laid)
+        return rows.reading(arrays)
 
 
 @dataclass(frozen=True)
@@ -150,20 +156,17 @@ class _Gather:
     arrays: dict[Hashable, RawArray]
     cache: BlockCache
     n: int
-    rows: int
-    shares_cache: bool
+    group: int
+    remote: bool
 
     def __call__(self, task: tuple[int, np.ndarray]) -> None:
         start, index = task
-        cache = self.cache if self.shares_cache else BlockCache(self.cache.memory)
-        reader = WindowReader(self.footprint, cache, read_ahead(cache.memory)[0])
-        for first in range(0, len(index), self.rows):
-            self._group(reader, start + first, index[first : first + self.rows].astype(np.int64))
-            return_freed_memory()
-        if start + len(index) == len(self.footprint.placement):
-            cache.clear()
+        with self.cache.for_task(keep=not self.remote and start + len(index) < len(self.footprint.placement)):
+            for first in range(0, len(index), self.group):
+                self._store(start + first, index[first : first + self.group].astype(np.int64))
+                return_freed_memory()
 
-    def _group(self, reader: WindowReader, start: int, index: np.ndarray) -> None:
+    def _store(self, start: int, index: np.ndarray) -> None:
         boxes = {
             name: (slice(start, start + len(index)), *whole(a.shape[1:])) for name, a in self.arrays.items()
         }
@@ -172,13 +175,12 @@ class _Gather:
         cut = {name: np.empty((len(index), *a.shape[1:]), a.dtype) for name, a in self.arrays.items()}
         rows = np.empty(len(index), np.int64)
         rows[np.argsort(index)] = np.arange(len(index))
-        firsts = range(0, len(index), self.n)
-        batches = look_ahead((reader.start(index[first : first + self.n]) for first in firsts), reader.ahead)
-        for first, batch in zip(firsts, batches, strict=True):
+        cutters, origins = SceneCutters(self.footprint, self.cache), self.footprint.placement.origins
+        batches = [slice(first, first + self.n) for first in range(0, len(index), self.n)]
+        started = (cutters.start(origins(index[some])) for some in batches)
+        for some, windows in zip(batches, look_ahead(started, Budget(self.cache.memory).ahead), strict=True):
             for name, values in cut.items():
-                values[rows[first : first + self.n]] = (
-                    batch.data[name] if self.footprint.several else batch.data
-                )
-            advance(len(batch))
+                values[rows[some]] = windows[name]
+            advance(len(rows[some]))
         for name, array in self.arrays.items():
             array.write(boxes[name], cut[name])

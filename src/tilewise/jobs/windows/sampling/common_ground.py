@@ -1,17 +1,17 @@
 """The ground that windows read, in cells that all overlapping scenes share."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tilewise.coords.earth.crs import crs_of, ground_transform
 from tilewise.coords.earth.ground import applied, has_control, transformer
-from tilewise.coords.frame import Frame
 from tilewise.geometry.index import BoxIndex
 from tilewise.jobs.windows.layout.placement import Placement
-from tilewise.jobs.windows.layout.scenes import Scene, Scenes, grouped
+from tilewise.jobs.windows.layout.scenes import Scene
+from tilewise.jobs.windows.layout.window_set import WindowSet, grouped
 from tilewise.runtime.warning import warn_user
 from tilewise.views.grids import parsed_crs
 from tilewise.views.warped import Raster
@@ -51,7 +51,7 @@ def linked(count: int, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
 
 def _raster(scene: Scene) -> Raster | None:
     """None for a scene that has no place on a map. Longitudes and latitudes need no CRS."""
-    frame: Frame = scene.placement.frame
+    frame = scene.data.frame
     if frame.plane is None:
         return None
     in_degrees = frame.plane[1] in frame.coords and frame.is_longitude(frame.plane[1])
@@ -117,17 +117,16 @@ def _read_cells(
     return rows, lows, highs
 
 
-def reach_of(scenes: Scenes, gap: np.ndarray) -> Reach:
-    everything = np.arange(len(scenes))
-    numbers, origins = scenes.scene_numbers(everything), scenes.origins(everything)
-    rasters = [_raster(scene) for scene in scenes.scenes] if len(scenes.scenes) > 1 else [None]
+def reach_of(scenes: Sequence[Scene], laid: WindowSet, gap: np.ndarray) -> Reach:
+    everything, first_placement = np.arange(len(laid)), laid.placements[0]
+    numbers, origins = laid.scene_numbers(everything), laid.origins(everything)
+    rasters = [_raster(scene) for scene in scenes] if len(scenes) > 1 else [None]
     groups = _groups(rasters, int(gap.max()))
-    dims, found = scenes.scenes[0].placement.dims, []
+    dims, found = first_placement.dims, []
     centres, widest = np.empty((len(everything), 1 + len(dims))), np.ones(len(groups))
-    steps = {group: _common_steps([scenes.scenes[n] for n in some]) for group, some in grouped(groups)}
+    steps = {group: _common_steps([laid.placements[n] for n in some]) for group, some in grouped(groups)}
     for number, own in grouped(numbers):
-        scene, group = scenes.scenes[number], int(groups[number])
-        placement = scene.placement
+        placement, group = laid.placements[number], int(groups[number])
         rows, lows, highs = _read_cells(placement, origins[own], gap)
         cores = placement.cores(origins[own])
         boxes = [np.concatenate(ends).astype(float) for ends in zip((lows, highs), cores, strict=True)]
@@ -136,34 +135,39 @@ def reach_of(scenes: Scenes, gap: np.ndarray) -> Reach:
             first, last = at[boxes[0][:, column].astype(int)], at[boxes[1][:, column].astype(int) - 1]
             boxes[0][:, column], boxes[1][:, column] = np.minimum(first, last), np.maximum(first, last) + 1
         if group != number:
-            widest[group] = max(widest[group], _move(scene, rasters[number], rasters[group], *boxes))
+            widest[group] = max(
+                widest[group], _move(scenes[number], dims, rasters[number], rasters[group], *boxes)
+            )
         centres[own] = np.insert((boxes[0] + boxes[1])[len(rows) :] / 2, 0, group, axis=1)
         found.append(
             (own[rows], *(np.insert(b[: len(rows)], 0, group + i, axis=1) for i, b in enumerate(boxes)))
         )
     windows, lows, highs = map(np.concatenate, zip(*found, strict=True))
-    unwrapped = np.array([pad != "wrap" for pad in scenes.scenes[0].placement.pad])
+    unwrapped = np.array([pad != "wrap" for pad in first_placement.pad])
     highs[:, 1:] += gap * unwrapped * widest[lows[:, 0].astype(int), None]
     return Reach(windows, lows, highs, centres)
 
 
-def _common_steps(scenes: Sequence[Scene]) -> dict[int, np.ndarray]:
+def _common_steps(placements: Sequence[Placement]) -> dict[int, np.ndarray]:
     """For the windowed dimensions off the map, such as time, all the values that these scenes have along them."""
-    placement, found = scenes[0].placement, {}
-    for column, dim in enumerate(placement.dims if len(scenes) > 1 else ()):
-        if dim not in (placement.frame.plane or ()) and all(
-            s.placement.frame.index(dim) is not None for s in scenes
-        ):
-            found[column] = np.unique(np.concatenate([s.placement.frame.coords[dim].values for s in scenes]))
+    frames, found = [placement.frame for placement in placements], {}
+    for column, dim in enumerate(placements[0].dims if len(frames) > 1 else ()):
+        if dim not in (frames[0].plane or ()) and all(frame.index(dim) is not None for frame in frames):
+            found[column] = np.unique(np.concatenate([frame.coords[dim].values for frame in frames]))
     return found
 
 
 def _move(
-    scene: Scene, own: Raster | None, first: Raster | None, lows: np.ndarray, highs: np.ndarray
+    scene: Scene,
+    dims: Sequence[Hashable],
+    own: Raster | None,
+    first: Raster | None,
+    lows: np.ndarray,
+    highs: np.ndarray,
 ) -> float:
     """Turn boxes of a scene's cells into boxes around them in the cells of `first`. Returns a cell's size there."""
     assert own is not None and first is not None
-    dims, plane = scene.placement.dims, scene.placement.frame.plane or ()
+    plane = scene.data.frame.plane or ()
     spans = [
         np.linspace(lows[:, dims.index(dim)], highs[:, dims.index(dim)], 3)
         if dim in dims

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,26 +13,83 @@ from tilewise.geometry.boxes import box_shape, box_size, grow
 from tilewise.geometry.index import BoxIndex
 from tilewise.geometry.permutation import derive_key, uniform
 from tilewise.jobs.windows.layout.ground import Patch, patches
-from tilewise.jobs.windows.layout.scenes import Scene, Scenes, grouped, naming
+from tilewise.jobs.windows.layout.placement import Placement
+from tilewise.jobs.windows.layout.scenes import Scene, naming
+from tilewise.jobs.windows.layout.window_set import WindowSet, grouped
 from tilewise.kernels.counting import MOST_CLASSES, Samples
+from tilewise.runtime.checks import require_fits
 from tilewise.runtime.prefetch import DECODERS, Pending, look_ahead
+from tilewise.runtime.warning import warn_user
 from tilewise.storage.sources.cache import block_shape
 
 #: Cells of each class that crops can be centred on.
 SAMPLE_SIZE = 2**16
+#: Held for each crop while an epoch is drawn and shuffled.
+_CROP_BYTES = 128
 _READ_BYTES, _BYTES_AHEAD = 2**21, 2**24
 
 
-class Crops:
-    """Everything is counted in steps of the placement's `quantum`, which is 1 unless a member is coarser."""
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Crops(WindowSet):
+    """The crops of one epoch.
+
+    Attributes:
+        picked: If only some were chosen, their places among all of an epoch's crops.
+    """
+
+    sampler: "Sampler"
+    epoch: int
+    picked: np.ndarray | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return False
+
+    @property
+    def ground(self) -> Sequence[Placement]:
+        return self.sampler.placements if self.picked is None else self.placements
+
+    def at_epoch(self, epoch: int) -> WindowSet:
+        if epoch == self.epoch:
+            return self
+        drawn = self.sampler.draw(epoch)
+        return drawn if self.picked is None else drawn.chosen(self.picked)
+
+    def chosen(self, index: np.ndarray) -> WindowSet:
+        some = super().chosen(index)
+        picked = index if self.picked is None else self.picked[index]
+        return replace(self, placements=some.placements, order=some.order, picked=picked)
+
+    def fixed(self, what: str) -> WindowSet:
+        if self.picked is None:
+            raise ValueError(f"Random crops change with each epoch, and cannot be {what}.")
+        warn_user("Random crops change with each epoch. Those of epoch 0 are used.")
+        return WindowSet(self.placements, self.order)
+
+    def described(self) -> dict[str, object]:
+        balance = self.sampler.balance
+        return {"crops": "random in each epoch" + ("" if balance is None else f", balanced by {balance!r}")}
+
+
+class Sampler:
+    """Draws crops. Origins are counted in steps of the placement's `quantum`, which is 1 unless a member is coarser."""
 
     def __init__(
-        self, scenes: Sequence[Scene], count: int, seed: int, balance: Hashable, shares: Any
+        self,
+        scenes: Sequence[Scene],
+        placements: Sequence[Placement],
+        count: int,
+        seed: int,
+        balance: Hashable,
+        shares: Any,
     ) -> None:
-        self._scenes, self._count, self._seed, self.balance = scenes, count, seed, balance
-        first = scenes[0].placement
+        require_fits(count * _CROP_BYTES, f"Drawing n={count} crops", "Draw fewer, over more epochs.")
+        self._titles = [scene.title for scene in scenes]
+        self.placements, self.balance = placements, balance
+        self._count, self._seed = count, seed
+        first = placements[0]
         self._unit, self._size = first.quantum, np.array(first.size)
-        found = [scene.placement.ground(np.minimum(self._size, scene.placement.lengths)) for scene in scenes]
+        found = [placement.ground(np.minimum(self._size, placement.lengths)) for placement in placements]
         numbers = np.repeat(np.arange(len(scenes)), [len(lows) for lows, _ in found])
         lows, highs = (-(-np.concatenate(ends) // self._unit) for ends in zip(*found, strict=True))
         some = (highs > lows).all(axis=1)
@@ -43,19 +101,21 @@ class Crops:
             raise ValueError('shares are for the classes of a member. Name that, as in balance="label".')
         if balance is not None:
             _require_classes(scenes[0], balance, shares)
-            self._centres = _class_cells(scenes, balance, derive_key(seed, -1))
+            self._centres = _class_cells(scenes, placements, balance, derive_key(seed, -1))
             self._counts = _apportioned(count, _shares(shares, list(self._centres), balance))
             self._index = BoxIndex(
                 np.column_stack([self._numbers, self._lows]),
                 np.column_stack([self._numbers + 1, self._highs]),
             )
 
-    def drawn(self, epoch: int) -> Scenes:
+    def draw(self, epoch: int) -> Crops:
         """In the order of their scenes and origins, so that a pass without a shuffle reads each chunk once."""
         key = derive_key(self._seed, epoch)
         numbers, origins = self._anywhere(self._count, key) if self.balance is None else self._on_classes(key)
         order = np.lexsort((*origins.T[::-1], numbers))
-        return Scenes(self._scenes, (numbers[order], origins[order] * self._unit))
+        ends = np.searchsorted(numbers[order], np.arange(1, len(self.placements)))
+        of_scenes = zip(self.placements, np.split(origins[order] * self._unit, ends), strict=True)
+        return Crops([placement.at(own) for placement, own in of_scenes], sampler=self, epoch=epoch)
 
     def _anywhere(self, count: int, key: int, boxes: Any = slice(None)) -> tuple[np.ndarray, np.ndarray]:
         lows, sides = self._lows[boxes], (self._highs - self._lows)[boxes]
@@ -77,7 +137,7 @@ class Crops:
         for number, rows in grouped(numbers):
             boxes = slice(*np.searchsorted(self._numbers, [number, number + 1]))
             if boxes.start == boxes.stop:
-                raise ValueError(f"{self._scenes[number].title} has labels on ground that no crop fits in.")
+                raise ValueError(f"{self._titles[number]} has labels on ground that no crop fits in.")
             if free.any():
                 anywhere = self._anywhere(len(rows), derive_key(key, number, 0), boxes)[1]
                 wanted[rows] = np.where(free[rows], anywhere, wanted[rows])
@@ -131,13 +191,15 @@ def _apportioned(count: int, shares: Mapping[int, float]) -> dict[int, int]:
     return dict(zip(shares, np.diff(ends).tolist(), strict=True))
 
 
-def _class_cells(scenes: Sequence[Scene], name: Hashable, key: int) -> dict[int, np.ndarray]:
+def _class_cells(
+    scenes: Sequence[Scene], placements: Sequence[Placement], name: Hashable, key: int
+) -> dict[int, np.ndarray]:
     """For each class, a sample of its cells as rows: the scene, then the place along each windowed dimension, or -1."""
     todo = []
-    for scene in scenes:
+    for scene, placement in zip(scenes, placements, strict=True):
         source = (variable := scene.data.variables[name]).source
         tile = grow(block_shape(source), source.shape, _READ_BYTES // source.dtype.itemsize)
-        todo += [(scene, patch) for patch in patches(variable, tile, scene.placement, name)]
+        todo += [(scene, patch) for patch in patches(variable, tile, placement, name)]
 
     def read(scene: Scene, patch: Patch) -> tuple[np.ndarray, np.ndarray | None, bool]:
         """In the order that the cells lie in memory."""
@@ -161,12 +223,12 @@ def _class_cells(scenes: Sequence[Scene], name: Hashable, key: int) -> dict[int,
         orders.append("F" if turned else "C")
 
     def placed(cells: np.ndarray) -> np.ndarray:
-        rows = np.full((len(cells), 1 + len(scenes[0].placement.dims)), -1)
+        rows = np.full((len(cells), 1 + len(placements[0].dims)), -1)
         for number, some in grouped(np.searchsorted(firsts, cells, "right") - 1):
             (scene, patch), order = todo[number], orders[number]
-            placement, dims = scene.placement, scene.data.variables[name].dims
+            placement, dims = placements[scene.number], scene.data.variables[name].dims
             at = np.unravel_index(cells[some] - firsts[number], box_shape(patch.box), order)  # type: ignore[call-overload]
-            rows[some, 0] = placement.scene
+            rows[some, 0] = scene.number
             for column, (dim, rate) in enumerate(zip(placement.dims, placement.rates(name), strict=True)):
                 if dim in dims:
                     own = at[dims.index(dim)] + patch.box[dims.index(dim)].start

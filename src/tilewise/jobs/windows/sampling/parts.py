@@ -3,7 +3,7 @@
 import itertools
 import math
 import numbers
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,19 @@ import numpy as np
 from tilewise.engine.arguments import per_windowed, whole_numbers
 from tilewise.geometry.index import BoxIndex
 from tilewise.geometry.permutation import Permutation, derive_key
-from tilewise.jobs.windows.layout.scenes import Scenes, grouped
+from tilewise.jobs.windows.layout.scenes import Scene
+from tilewise.jobs.windows.layout.window_set import WindowSet, grouped
 from tilewise.jobs.windows.sampling.common_ground import Reach, linked, reach_of
+from tilewise.runtime.checks import require_at_most
 
 _DROPPED = -1
 #: Longer than any axis.
 _WHOLE = 2.0**60
+_WIDEST_GAP, _MOST_REACHED = 2**27, 2**12
 
 
 def split_windows(
-    scenes: Scenes, fractions: Any, block: Any, gap: Any, seed: int
+    scenes: Sequence[Scene], laid: WindowSet, fractions: Any, block: Any, gap: Any, seed: int
 ) -> dict[Hashable, np.ndarray]:
     """The numbers of each part's windows."""
     given: list[Any] = list(fractions.values()) if isinstance(fractions, Mapping) else [None]
@@ -30,9 +33,9 @@ def split_windows(
         raise ValueError(
             f'fractions={fractions!r} must be above 0 and add up to 1, as {{"train": 0.8, "val": 0.2}} do.'
         )
-    if not len(scenes):
+    if not len(laid):
         raise ValueError("There are no windows to split.")
-    placement, shares = scenes.scenes[0].placement, np.array(given, float)
+    placement, shares = laid.placements[0], np.array(given, float)
     sizes = dict(zip(placement.dims, placement.size, strict=True))
     by_scene = isinstance(block, str) and block == "scene"
     blocks = (
@@ -45,9 +48,10 @@ def split_windows(
     gaps = whole_numbers(
         "gap", per_windowed("gap", gap, placement.frame, {d: sizes[d] for d in blocks or sizes}), 0
     )
-    reach, key = reach_of(scenes, np.array([gaps.get(dim, 0) for dim in sizes])), derive_key(seed)
+    require_at_most(max(gaps.values(), default=0), _WIDEST_GAP, "gap is", "Use a smaller gap.", "cells")
+    reach, key = reach_of(scenes, laid, np.array([gaps.get(dim, 0) for dim in sizes])), derive_key(seed)
     if by_scene:
-        parts, count = _by_scene(scenes, reach, shares, key)
+        parts, count = _by_scene(laid, reach, shares, key)
     else:
         parts, count = _by_block(
             reach, np.array([1, *(blocks.get(dim, _WHOLE) for dim in sizes)]), shares, key
@@ -94,11 +98,16 @@ def _by_block(reach: Reach, sides: np.ndarray, shares: np.ndarray, key: int) -> 
     offset = np.where(sides == _WHOLE, _WHOLE / 2, 0)
     own, first = (np.floor((at + offset) / sides).astype(np.int64) for at in (reach.centres, reach.lows))
     last = np.ceil((reach.highs + offset) / sides).astype(np.int64) - 1
+    reached = (last - first).max(axis=0) + 1
+    what = "With its halo and the gap, a window reaches"
+    require_at_most(
+        reached.prod(dtype=float), _MOST_REACHED, what, "Use a smaller gap, or a larger block.", "blocks"
+    )
     corner, counts = first.min(axis=0), last.max(axis=0) - first.min(axis=0) + 1
     homes, home, weights = np.unique(np.ravel_multi_index((own - corner).T, counts), False, True, True)
     of_homes = dealt(weights, shares, key)
     parts, touched, windows = of_homes[home], [homes], []
-    for step in np.ndindex(*(last - first).max(axis=0) + 1):
+    for step in np.ndindex(*reached):
         rows = np.flatnonzero((first + step <= last).all(axis=1))
         touched.append(np.ravel_multi_index((first[rows] + step - corner).T, counts))
         windows.append(reach.windows[rows])
@@ -110,9 +119,9 @@ def _by_block(reach: Reach, sides: np.ndarray, shares: np.ndarray, key: int) -> 
     return parts, len(homes)
 
 
-def _by_scene(scenes: Scenes, reach: Reach, shares: np.ndarray, key: int) -> tuple[np.ndarray, int]:
+def _by_scene(laid: WindowSet, reach: Reach, shares: np.ndarray, key: int) -> tuple[np.ndarray, int]:
     """Scenes of mostly the same ground stay together. Where others overlap, the larger part gives way."""
-    numbers = scenes.scene_numbers(np.arange(len(scenes)))
+    numbers = laid.scene_numbers(np.arange(len(laid)))
     boxes = dict(grouped(numbers[reach.windows]))
     lows = np.array([reach.lows[rows].min(axis=0) for rows in boxes.values()])
     highs = np.array([reach.highs[rows].max(axis=0) for rows in boxes.values()])

@@ -12,7 +12,7 @@ from xarray.backends import NetCDF4DataStore
 from tilewise.geometry.boxes import Shape, Tiling, whole
 from tilewise.runtime.extras import require
 from tilewise.storage.formats import journal
-from tilewise.storage.formats.files import FileRequest, Levels
+from tilewise.storage.formats.files import FileRequest, Levels, Traits
 from tilewise.storage.formats.netcdf import reading
 from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup, json_safe
 from tilewise.storage.sources.hdf5_lock import LOCK, alone_in_hdf5
@@ -20,7 +20,7 @@ from tilewise.storage.stores.location import Location
 
 NAME = "NetCDF"
 #: Bytes that the library itself holds while writing.
-MEMORY = 2**24
+TRAITS = Traits(2**24)
 recognises = reading.recognises
 
 _LEGAL_NAME = re.compile(r"\w[^/\0-\x1f\x7f]{0,120}(?<!\s)")

@@ -12,7 +12,7 @@ from tilewise.coords.frame import MASK, Frame
 from tilewise.geometry.boxes import ceil_div
 from tilewise.runtime.extras import require
 from tilewise.storage.formats import journal
-from tilewise.storage.formats.files import FileRequest, Levels, stored_dtype
+from tilewise.storage.formats.files import FileRequest, Levels, Traits, stored_dtype
 from tilewise.storage.formats.rasters.cells import open_raster
 from tilewise.storage.formats.rasters.header import beside
 from tilewise.storage.formats.rasters.tags import Model, model_of
@@ -21,7 +21,6 @@ from tilewise.storage.formats.tiff.tiles import Encoding, Image, numbers
 from tilewise.storage.stores.location import Location
 
 NAME = "GeoTIFF"
-MEMORY = tiles.MEMORY
 recognises = reading.recognises
 
 #: The tags that say what cells are, which overviews repeat: also the palette, extra samples and nodata.
@@ -104,6 +103,9 @@ def overview_steps(request: FileRequest) -> list[dict[Hashable, int]]:
         for d, side in zip(_plane(frame), _encoding(request, frame).tile, strict=True)
     )
     return [dict.fromkeys(_plane(frame), 2)] * (across - 1).bit_length()
+
+
+TRAITS = Traits(tiles.MEMORY, even_cells=True, unnamed=True, overview_steps=overview_steps)
 
 
 def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:

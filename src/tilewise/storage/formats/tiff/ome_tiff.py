@@ -10,7 +10,7 @@ from tilewise.coords.axes.rulers import KINDS
 from tilewise.coords.axes.units import symbol, unit_name
 from tilewise.coords.values import bands, meaning
 from tilewise.storage.formats import journal
-from tilewise.storage.formats.files import FileRequest, Levels, stored_dtype
+from tilewise.storage.formats.files import FileRequest, Levels, Traits, stored_dtype
 from tilewise.storage.formats.lettered import Lettered
 from tilewise.storage.formats.rasters import geotiff
 from tilewise.storage.formats.tiff import georeferenced, reading, tiles
@@ -20,7 +20,7 @@ from tilewise.storage.formats.zarr.groups import ResultArray
 from tilewise.storage.stores.location import Location
 
 NAME = "OME-TIFF"
-MEMORY = tiles.MEMORY
+TRAITS = Traits(tiles.MEMORY)
 recognises, sidecars = reading.recognises, geotiff.sidecars
 
 _SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"

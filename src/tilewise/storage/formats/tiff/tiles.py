@@ -17,8 +17,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from tilewise.geometry.boxes import Box, Shape, Tiling, ceil_div, relative, whole
-from tilewise.runtime.budget import cpu_count
 from tilewise.runtime.extras import require
+from tilewise.runtime.machine import cpu_count
 from tilewise.runtime.prefetch import DECODERS
 from tilewise.storage.formats.files import FileRequest
 from tilewise.storage.sources.zarr import ZarrArray

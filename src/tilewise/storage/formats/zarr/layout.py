@@ -8,7 +8,7 @@ import numcodecs
 from zarr import codecs
 
 from tilewise.geometry.boxes import Shape, ceil_div, grow
-from tilewise.runtime.budget import require_fits
+from tilewise.runtime.checks import require_fits
 
 COMPRESSIONS = ("zstd", "gzip", "blosc", None)
 

@@ -1,0 +1,42 @@
+"""The types of the arguments that public functions share."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+import xarray as xr
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+
+
+class ArrayLike(Protocol):
+    """An xarray, NumPy, zarr, dask, h5py, tensorstore or torch array."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+
+#: A local path or a URL.
+Path: TypeAlias = str | os.PathLike[str]
+#: One array, or a `Dataset`.
+Data: TypeAlias = Path | ArrayLike | xr.Dataset
+#: A list, a glob or a folder.
+Many: TypeAlias = Path | Sequence[Data]
+#: One scene or many. A scene may be a dict of members.
+Scenes: TypeAlias = Data | Mapping[Any, Data] | Sequence[Data | Mapping[Any, Data]]
+#: One value for the spatial dimensions, one for each in order, or a dict by name or axis number.
+PerDimension: TypeAlias = T | Sequence[T] | Mapping[Any, T]
+#: A boolean array, a path, the name of a member, or "valid". For many scenes, a list has one for each.
+Masks: TypeAlias = Path | ArrayLike | Sequence[Path | ArrayLike | None] | None
+
+#: Such as "cuda:1", or a `torch.device`.
+Device: TypeAlias = "str | int | torch.device | None"
+Reducing: TypeAlias = Literal["mean", "median", "mode", "min", "max", "nearest"]
+Resampling: TypeAlias = Literal["nearest", "linear", "cubic", "mean", "mode"]
+
+#: What a job on arrays returns: xarray for xarray, a path or `out`, and otherwise NumPy.
+Arrays: TypeAlias = xr.DataArray | xr.Dataset | np.ndarray | dict[Any, np.ndarray]
