@@ -5,7 +5,6 @@ import tempfile
 import tracemalloc
 from pathlib import Path
 
-import imagecodecs
 import numpy as np
 import pytest
 import rasterio
@@ -18,6 +17,7 @@ from hypothesis import strategies as st
 
 import tilewise as tw
 from tilewise.runtime.budget import BudgetTooSmall
+from tilewise.storage.formats.tiff.segments import Segments
 
 CELLS = np.random.default_rng(0).random((48, 256, 320), "float32")
 PLANE = CELLS.reshape(1920, 2048)
@@ -168,10 +168,8 @@ def test_a_chunk_larger_than_the_budget_is_decoded_once_with_a_warning(job, tmp_
     path = geotiff(tmp_path / "a.tif", values, compress="packbits", blockysize=values.shape[1])
     with tifffile.TiffFile(path) as file:
         assert len(file.pages.first.dataoffsets) == 1
-    scene, decoded, plain = tw.open(path), [], imagecodecs.packbits_decode
-    monkeypatch.setattr(
-        imagecodecs, "packbits_decode", lambda *given, **named: decoded.append(1) or plain(*given, **named)
-    )
+    scene, decoded, plain = tw.open(path), [], Segments._decoded
+    monkeypatch.setattr(Segments, "_decoded", lambda *given: decoded.append(1) or plain(*given))
     with pytest.warns(UserWarning, match=r"One chunk of the source, \(1, 3840, 2048\), .* budget of 20 MB"):
         found = job(scene, {"size": 128}, tmp_path / "out", memory="20MB")
     assert len(decoded) == 1

@@ -214,7 +214,7 @@ def test_the_plan_counts_windows_computed_again(tmp_path):
     seen.clear()
     tw.predict(model, w, **how)
     # The first batch's outputs are kept, so its own windows are not computed again.
-    assert 0 <= int(repr(plan).split(", and ")[1].split()[0]) - (sum(seen) - len(w)) <= 32
+    assert 0 <= int(repr(plan).split(", and ")[1].split()[0].replace(",", "")) - (sum(seen) - len(w)) <= 32
 
 
 def test_a_large_scene_is_hardly_computed_twice(tmp_path):

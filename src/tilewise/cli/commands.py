@@ -14,6 +14,7 @@ from tilewise.cli.shared import (
     Many,
     Method,
     NewGrid,
+    Reading,
     Shared,
     Signed,
     StorageOptions,
@@ -33,7 +34,11 @@ app = App(
 )
 
 
-_DEFAULTS, _PLAIN, _ONE, _SAME = Shared(), Display(), Many(), NewGrid()
+_DEFAULTS, _PLAIN, _ONE, _SAME, _ALL = Shared(), Display(), Many(), NewGrid(), Reading()
+
+
+def _listed(variable: str | None) -> list[str] | None:
+    return None if variable is None else [variable]
 
 
 def _report(out: str, result: Any) -> None:
@@ -68,9 +73,7 @@ def predict(
     name: str = "prediction",
     attr: list[str] | None = None,
     coord: list[str] | None = None,
-    variable: list[str] | None = None,
-    level: int = 0,
-    many: Many = _ONE,
+    part: Reading = _ALL,
     display: Display = _PLAIN,
     shared: Shared = _DEFAULTS,
 ) -> None:
@@ -98,8 +101,6 @@ def predict(
         fill: For cells that no window reaches.
         dtype: Of the result.
         name: Of the result.
-        variable: The variable to read. Repeat it for several.
-        level: The level of a pyramid to read.
     """
     from tilewise.cli.loading import load_function, load_model
     from tilewise.jobs.predict.archive import FIELD
@@ -107,12 +108,8 @@ def predict(
 
     paths = [source, out, *more]
     sources, out = paths[:-1], paths[-1]
-    one = len(sources) == 1 and not FIELD.search(out) and (many.stack or not is_many(sources[0]))
-    data = (
-        shared.open(sources[0], variable, level, many)
-        if one
-        else shared.scenes(sources, variable, level, many)
-    )
+    one = len(sources) == 1 and not FIELD.search(out) and (part.many.stack or not is_many(sources[0]))
+    data = shared.open(sources[0], part) if one else shared.scenes(sources, part)
     windows = laid.over(data, shared.storage)
     loaded, device = load_model(model, device)
     as_given = {
@@ -148,9 +145,7 @@ def downsample(
     factor: str,
     method: Method | None = None,
     ignore: Signed = "nodata",
-    variable: list[str] | None = None,
-    level: int = 0,
-    many: Many = _ONE,
+    part: Reading = _ALL,
     display: Display = _PLAIN,
     shared: Shared = _DEFAULTS,
 ) -> None:
@@ -162,10 +157,8 @@ def downsample(
         factor: 2, 1,2,2, 1x2x2 or y=2,x=2.
         method: mode for labels. Floats default to mean; integers must name one.
         ignore: A value to leave out, nodata (the source's own) or none.
-        variable: The variable to read. Repeat it for several.
-        level: The level of a pyramid to read.
     """
-    data, factors = shared.open(source, variable, level, many), per_dimension("--factor", factor)
+    data, factors = shared.open(source, part), per_dimension("--factor", factor)
     how = {"method": method, "ignore": ignore and word_or_number(ignore), **display.keywords}
     _report(out, shared.run(tw.downsample, data, factors, out=out, **how))
 
@@ -208,7 +201,7 @@ def pyramid(
         variable: The variable to read.
     """
     as_it_is = variable is None and many == _ONE
-    data = source if as_it_is else shared.open(source, None if variable is None else [variable], 0, many)
+    data = source if as_it_is else shared.open(source, Reading(_listed(variable), 0, many))
     as_given = {"method": method, "levels": levels, "axes": axes, "layout": layout, "label": label}
     parsed = {
         "ignore": ignore and word_or_number(ignore),
@@ -227,9 +220,7 @@ def convert(
     out: str,
     /,
     *,
-    variable: list[str] | None = None,
-    level: int = 0,
-    many: Many = _ONE,
+    part: Reading = _ALL,
     grid: NewGrid = _SAME,
     display: Display = _PLAIN,
     shared: Shared = _DEFAULTS,
@@ -239,10 +230,8 @@ def convert(
     Args:
         source: A file or store that tilewise opens, or its URL.
         out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store.
-        variable: The variable to read. Repeat it for several.
-        level: The level of a pyramid to read.
     """
-    data = shared.open(source, variable, level, many)
+    data = shared.open(source, part)
     data = data if grid == _SAME else tw.resample(data, **grid.keywords(shared.storage))
     _report(out, shared.run(tw.save, data, out, **display.keywords))
 
@@ -265,7 +254,7 @@ def mosaic(
     """
     if len(paths) < 2:
         raise ValueError("mosaic takes sources and an output, as in 'scenes/*.tif' map.tif.")
-    files = shared.scenes(paths[:-1], None if variable is None else [variable], 0, _ONE)
+    files = shared.scenes(paths[:-1], Reading(_listed(variable)))
     joined = tw.mosaic(files, overlap=overlap, **grid.keywords(shared.storage))
     _report(paths[-1], shared.run(tw.save, joined, paths[-1], **display.keywords))
 
@@ -283,9 +272,7 @@ def label(
     *,
     connectivity: int = 1,
     min_size: int = 1,
-    variable: list[str] | None = None,
-    level: int = 0,
-    many: Many = _ONE,
+    part: Reading = _ALL,
     display: Display = _PLAIN,
     shared: Shared = _DEFAULTS,
 ) -> None:
@@ -296,11 +283,9 @@ def label(
         out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store.
         connectivity: 1 joins cells by their faces; 2 and 3 by their edges and corners too.
         min_size: Leave out objects of fewer cells.
-        variable: The variable to read.
-        level: The level of a pyramid to read.
     """
     how = {"connectivity": connectivity, "min_size": min_size, **display.keywords}
-    _report(out, shared.run(tw.label, shared.open(source, variable, level, many), out=out, **how))
+    _report(out, shared.run(tw.label, shared.open(source, part), out=out, **how))
 
 
 @app.command(sort_key=2.8)
@@ -310,9 +295,7 @@ def objects(
     /,
     *,
     intensity: str | None = None,
-    variable: list[str] | None = None,
-    level: int = 0,
-    many: Many = _ONE,
+    part: Reading = _ALL,
     shared: Shared = _DEFAULTS,
 ) -> None:
     """Measure the objects of a label image.
@@ -321,13 +304,9 @@ def objects(
         labels: A file or store of integer ids, or its URL.
         out: A .csv, .parquet, .gpkg or .geojson file. Without it, some of the table is printed.
         intensity: An image on the same cells, for each object's mean, min and max.
-        variable: The variable to read.
-        level: The level of both pyramids to read.
     """
-    image = intensity and shared.open(intensity, None, level, _ONE)
-    _report_table(
-        out, shared.run(tw.objects, shared.open(labels, variable, level, many), intensity=image, out=out)
-    )
+    image = intensity and shared.open(intensity, Reading(level=part.level))
+    _report_table(out, shared.run(tw.objects, shared.open(labels, part), intensity=image, out=out))
 
 
 @app.command(sort_key=2.9)
@@ -341,9 +320,7 @@ def detect(
     batch_size: int = BATCH_SIZE,
     prepare: str | None = None,
     device: str | None = None,
-    variable: list[str] | None = None,
-    level: int = 0,
-    many: Many = _ONE,
+    part: Reading = _ALL,
     shared: Shared = _DEFAULTS,
 ) -> None:
     """Run a detector over windows, and list each object once.
@@ -355,12 +332,10 @@ def detect(
         batch_size: Windows in a batch. The default shrinks to fit --memory.
         prepare: A function from a Batch to the model's input, as file.py:name.
         device: Such as cuda, for a PyTorch model.
-        variable: The variable to read. Repeat it for several.
-        level: The level of a pyramid to read.
     """
     from tilewise.cli.loading import load_function
 
-    windows = laid.over(shared.open(source, variable, level, many), shared.storage)
+    windows = laid.over(shared.open(source, part), shared.storage)
     how = {
         "batch_size": batch_size,
         "prepare": prepare and load_function("--prepare", prepare),
@@ -453,10 +428,8 @@ def stats(
 
     if not paths:
         raise ValueError("stats takes one or more sources, as in 'scenes/*.tif'.")
-    scenes, wanted = (
-        shared.scenes(paths, None if variable is None else [variable], level, many),
-        percentiles or (),
-    )
+    scenes = shared.scenes(paths, Reading(_listed(variable), level, many))
+    wanted = percentiles or ()
     wanted = wanted and per_dimension("--percentiles", percentiles, number)
     if (found := shared.run(tw.stats, scenes, by=by, percentiles=wanted, counts=counts)) is not None:
         print(stats_as_text(found, by, as_json))
@@ -485,7 +458,9 @@ def info(
     if variable is None and many == _ONE:
         facts = describe(path, values.storage_options(storage))
     else:
-        facts = {"path": path, "finished": True} | describe_arrays(many.open(path, variable, 0, storage))
+        facts = {"path": path, "finished": True} | describe_arrays(
+            Reading(variable, 0, many).open(path, storage)
+        )
     print(json.dumps(facts, indent=2) if as_json else as_text(facts))
 
 
@@ -518,11 +493,7 @@ def preview(
     from tilewise.cli.preview import png_path, preview
 
     target, chosen = png_path(png), per_dimension("--plane", plane)
-    stacked = (
-        None
-        if many == _ONE
-        else many.open(path, None if variable is None else [variable], level or 0, storage)
-    )
+    stacked = None if many == _ONE else Reading(_listed(variable), level or 0, many).open(path, storage)
     how = {"labels": labels, "plane": chosen, "data": stacked}
     preview(path, variable, level, size, values.storage_options(storage), **how).save(target, "PNG")
     print(f"Wrote {png}")

@@ -72,7 +72,7 @@ def mask_from(text: str | None, storage: list[str] | None) -> Any:
 
 
 @Parameter(name="*", group="Many files")
-@dataclass
+@dataclass(frozen=True)
 class Many:
     """The flags for a source of many files.
 
@@ -84,11 +84,27 @@ class Many:
     stack: str | None = None
     stack_method: Resampling | None = None
 
-    def open(self, source: str, variable: list[str] | None, level: int, storage: list[str] | None) -> Any:
-        names = variable[0] if variable and len(variable) == 1 else variable
+
+@Parameter(name="*")
+@dataclass
+class Reading:
+    """The flags that say what to read of a source.
+
+    Args:
+        variable: The variable to read. Repeat it for several.
+        level: The level of a pyramid to read.
+    """
+
+    variable: list[str] | None = None
+    level: int = 0
+    many: Many = Many()
+
+    def open(self, source: str, storage: list[str] | None) -> Any:
+        names: Any = self.variable[0] if self.variable and len(self.variable) == 1 else self.variable
+        level, dim, method = self.level, self.many.stack, self.many.stack_method
         options = values.storage_options(storage)
-        if self.stack is None:
-            if self.stack_method is not None:
+        if dim is None:
+            if method is not None:
                 raise ValueError("--stack-method is for the files that --stack DIM joins. Pass that too.")
             return tw.open(source, names, level=level, storage_options=options)
         from tilewise.storage.listing import listed
@@ -98,10 +114,8 @@ class Many:
             if level
             else source
         )
-        like = None if self.stack_method is None else "finest"
-        return tw.stack(
-            files, self.stack, variable=names, like=like, method=self.stack_method, storage_options=options
-        )
+        like = None if method is None else "finest"
+        return tw.stack(files, dim, variable=names, like=like, method=method, storage_options=options)
 
 
 @Parameter(name="*", group="Grid")
@@ -167,18 +181,17 @@ class Shared:
     progress: Annotated[bool | None, Parameter(negative="--no-progress")] = None
     dry_run: bool = False
 
-    def open(self, source: str, variable: list[str] | None, level: int, many: "Many") -> Any:
-        return many.open(source, variable, level, self.storage)
+    def open(self, source: str, part: Reading) -> Any:
+        return part.open(source, self.storage)
 
-    def scenes(self, paths: Sequence[str], variable: list[str] | None, level: int, many: Many) -> list[Any]:
+    def scenes(self, paths: Sequence[str], part: Reading) -> list[Any]:
         """The files of these paths, globs and folders; or with --stack, each of those joined."""
         from tilewise.storage.listing import listed
 
-        files = list(paths) if many.stack else [file for text in paths for file in listed(text)]
-        as_they_are = variable is None and not level and not self.storage and many == Many()
-        if as_they_are:
+        files = list(paths) if part.many.stack else [file for text in paths for file in listed(text)]
+        if part == Reading() and not self.storage:
             return files
-        opened = [self.open(file, variable, level, many) for file in files]
+        opened = [self.open(file, part) for file in files]
         for file, data in zip(files, opened, strict=True):
             data.encoding["source"] = str(file)  # Outputs are named after it.
         return opened

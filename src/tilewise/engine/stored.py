@@ -131,11 +131,9 @@ class StoredArrays:
             zarr.open_group(template.store).attrs.update(self._image.attributes)
 
     def _add_levels(self, name: Hashable, array: ResultArray) -> list[str]:
-        folder, version, paths = (
-            ome.OVERVIEWS if name in self.group.data else MASKS,
-            self._options.zarr_format,
-            [],
-        )
+        folder = ome.OVERVIEWS if name in self.group.data else MASKS
+        version = self._options.zarr_format
+        paths = []
         for number, step in enumerate(self.steps, 1):
             sizes = {dim: ceil_div(n, step.get(dim, 1)) for dim, n in array.frame.sizes.items()}
             array = replace(array, frame=Frame(sizes))

@@ -47,20 +47,16 @@ def unite_agreeing(
     for window in range(len(origins)):
         most = max(most, int(np.int64(rows[(window + 1) * height]) - np.int64(rows[window * height])))
     # The pairs of nodes that meet: the two, their cells in common, and the first one's next pair.
-    areas, heads, met = (
-        np.zeros(len(parents), np.int64),
-        np.full(len(parents), -1),
-        np.empty((2 * most, 4), np.int64),
-    )
+    areas = np.zeros(len(parents), np.int64)
+    heads = np.full(len(parents), -1)
+    met = np.empty((2 * most, 4), np.int64)
     seen = np.empty(2 * most + 1, np.uint32)
     for pair in range(len(pairs)):
         box, a, b, count, n_seen = shared[pair], pairs[pair, 0], pairs[pair, 1], 0, 0
         left, right, x_a, x_b = box[0, -1], box[1, -1], origins[a, -1], origins[b, -1]
         for number in range(_count_rows(box)):
-            row_a, row_b = (
-                a * height + _row(number, box, origins[a], tile),
-                b * height + _row(number, box, origins[b], tile),
-            )
+            row_a = a * height + _row(number, box, origins[a], tile)
+            row_b = b * height + _row(number, box, origins[b], tile)
             for row, x in ((row_a, x_a), (row_b, x_b)):
                 for run in range(rows[row], rows[row + 1]):
                     cells = min(stops[run] + x, right) - max(starts[run] + x, left)
@@ -78,12 +74,10 @@ def unite_agreeing(
                     while entry >= 0 and met[entry, 1] != nodes[j]:
                         entry = met[entry, 3]
                     if entry < 0:
-                        met[count, 0], met[count, 1], met[count, 2], met[count, 3] = (
-                            nodes[i],
-                            nodes[j],
-                            0,
-                            heads[nodes[i]],
-                        )
+                        met[count, 0] = nodes[i]
+                        met[count, 1] = nodes[j]
+                        met[count, 2] = 0
+                        met[count, 3] = heads[nodes[i]]
                         entry = heads[nodes[i]] = count
                         count += 1
                     met[entry, 2] += cells

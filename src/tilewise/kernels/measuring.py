@@ -82,12 +82,10 @@ def measure_values(
             count, total, least, negated = found[0], found[1], found[2], found[3]
             for value in values[r, starts[run] : stops[run]]:
                 if value == value:
-                    count, total, least, negated = (
-                        count + 1,
-                        total + value,
-                        min(least, value),
-                        min(negated, -value),
-                    )
+                    count = count + 1
+                    total = total + value
+                    least = min(least, value)
+                    negated = min(negated, -value)
             found[0], found[1], found[2], found[3] = count, total, least, negated
 
 

@@ -23,7 +23,7 @@ def require_at_most(size: float, most: int, what: str, fix: str, unit: str = "")
         found, limit = (
             format_size(n) if unit == "bytes" else f"{n:,.12g} {unit}".strip() for n in (size, most)
         )
-        raise TooLarge(f"{what} {found}, and the limit is {limit}. {fix}")
+        raise TooLarge(f"{what} {found}, and the most is {limit}. {fix}")
 
 
 def require_fits(size: int, what: str, fix: str) -> None:

@@ -121,19 +121,24 @@ def one_ahead(items: Iterator[T], thread: Background) -> Iterator[T]:
         yield item
 
 
+def in_order(fn: Callable[[Any], T], items: Iterable[Any], at_once: int) -> Iterator[T]:
+    """`fn` of each item, with `at_once` of them under way on the cores."""
+    running: deque[Future[T]] = deque()
+    try:
+        for item in items:
+            if len(running) == at_once:
+                yield running.popleft().result()
+            running.append(DECODERS.get().submit(copy_context().run, fn, item))
+        while running:
+            yield running.popleft().result()
+    finally:
+        wait([future for future in running if not future.cancel()])
+
+
 def side_by_side(fn: Callable[[Any], None], items: Sequence[Any]) -> None:
     """Call `fn` on each, on every core. A job's own threads keep the cores busy already, and call it in turn."""
-    if len(items) < 2 or threading.current_thread().name.startswith("tilewise"):
-        for item in items:
-            fn(item)
-        return
-    running = [DECODERS.get().submit(copy_context().run, fn, item) for item in items]
-    try:
-        for future in running:
-            future.result()
-    finally:
-        for future in running:
-            future.cancel()
+    alone = len(items) < 2 or threading.current_thread().name.startswith("tilewise")
+    deque(map(fn, items) if alone else in_order(fn, items, len(items)), maxlen=0)
 
 
 def cores_for(nbytes: int) -> int:

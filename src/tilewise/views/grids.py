@@ -279,10 +279,8 @@ def spaced(part: Part, spacing: Any) -> tuple[Frame, dict[Hashable, Stretch]]:
         if line_of(frame, dim) is None:
             borders = line.corner + line.step * np.arange(line.length + 1)
             stretch = _stretch(part, dim, line.centres, np.column_stack([borders[:-1], borders[1:]]))
-            lines[dim], stretches[dim] = (
-                line,
-                replace(stretch, centres=stretch.centres.clip(0, n), covered=True),
-            )
+            lines[dim] = line
+            stretches[dim] = replace(stretch, centres=stretch.centres.clip(0, n), covered=True)
         else:
             step = float(snapped(np.array(size * n / abs(extent))))
             moves[dim] = Move(line.length, (step - 1) / 2, step)
@@ -321,10 +319,8 @@ def in_crs(part: Part, crs: Any, spacing: Any) -> Part:
     diagonal, longest = math.hypot(x[1] - x[0], y[1] - y[0]), math.hypot(east - west, north - south)
     size = (diagonal if longest / 8 < diagonal < math.inf else longest) / math.hypot(*old.shape)
     if spacing is None:
-        steps, counts = (
-            (size, size),
-            [max(round(length / size), 1) for length in (north - south, east - west)],
-        )
+        steps = (size, size)
+        counts = [max(round(length / size), 1) for length in (north - south, east - west)]
     else:
         names = dict(zip(part.frame.plane or (), "yx", strict=True))
         spacing = (

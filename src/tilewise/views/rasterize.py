@@ -214,11 +214,9 @@ class Burnt(View):
         super().__init__([], f"shapes {hashed.hexdigest()} with fill={fill} and all_touched={all_touched}")
         self.shape: Shape = raster.shape
         self.dtype, self.chunks, self.overhead = values.dtype, _BLOCK, 2 + 8 // values.dtype.itemsize
-        self._all_touched, self._files, self._values = (
-            all_touched,
-            files,
-            np.append(np.array([fill], self.dtype), values),
-        )
+        self._all_touched = all_touched
+        self._files = files
+        self._values = np.append(np.array([fill], self.dtype), values)
         # GDAL settles a border that runs through cells' centres by which way y points, so that is kept.
         self._sign = float(np.sign(np.linalg.det(raster.transform[:, 1:])))
         bounds = shapely.bounds(geometries)[:, [1, 0, 3, 2]]
@@ -243,11 +241,9 @@ class Burnt(View):
         """For each cell, the number from 1 of the last geometry on it."""
         (top, bottom), (left, right) = ((span.start, span.stop) for span in block)
         numbers = self._index.touching([top, left], [bottom, right])
-        geometries, large, shapely = (
-            self._geometries[numbers],
-            self._large[numbers],
-            require("shapely", "geo"),
-        )
+        geometries = self._geometries[numbers]
+        large = self._large[numbers]
+        shapely = require("shapely", "geo")
         low, high = sorted((self._sign * (top - 2), self._sign * (bottom + 2)))
         geometries[large] = shapely.clip_by_rect(geometries[large], left - 2, low, right + 2, high)
         burnt = [

@@ -76,11 +76,9 @@ class Stacked(View):
             first, last = np.searchsorted(self._starts, [span.start, span.stop - 1], side="right") - 1
             for run in range(first, last + 1) if math.prod(out.shape) else ():
                 begin, end = self._starts[run : run + 2].tolist()
-                start, stop, shift = (
-                    max(begin, span.start),
-                    min(end, span.stop),
-                    int(self._firsts[run]) - begin,
-                )
+                start = max(begin, span.start)
+                stop = min(end, span.stop)
+                shift = int(self._firsts[run]) - begin
                 into = with_axis(whole(out.shape), axis, start - span.start, stop - span.start)
                 own = box[1:] if self._new else with_axis(box, axis, start + shift, stop + shift)
                 wanted.setdefault(int(self._owners[run]), []).append((own, place, into))

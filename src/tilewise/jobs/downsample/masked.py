@@ -51,10 +51,8 @@ class _Marked(Source):
     def __init__(self, cells: Any, valid: Any, mask: MaskLevels, ignore: Any) -> None:
         self._cells, self._valid, self._axes, self._ignore = cells, valid, list(mask.axes), ignore
         kind, size = cells.dtype.kind.replace("b", "u"), cells.dtype.itemsize
-        self.shape, self.dtype = (
-            cells.shape,
-            cells.dtype if kind == "f" else np.dtype(f"{kind}{min(2 * size, 8)}"),
-        )
+        self.shape = cells.shape
+        self.dtype = cells.dtype if kind == "f" else np.dtype(f"{kind}{min(2 * size, 8)}")
         self.mark = self.dtype.type(np.nan if kind == "f" else np.iinfo(self.dtype).max)
         self.shard, self.in_storage = getattr(cells, "shard", ()), getattr(cells, "in_storage", False)
         if isinstance(cells, Source):

@@ -78,18 +78,18 @@ class Driver:
         outputs = 3 + self.model.runner.ahead + self.remote
         return 3 * self.batch + outputs * self.outputs + self.model.spare * (self.batch + self.outputs)
 
-    def shrink(self) -> bool:
-        """Make the default batch smaller, if it can be."""
+    def shrink(self, most: int | None = None) -> bool:
+        """Make the default batch smaller, if it can be: well below what was refused, to leave room for a cache."""
         if not self._shrinks or self.n == 1:
             return False
-        self.n = max(min(self.n // 2, self.n * self.options.budget.batches // with_slack(self.held)), 1)
+        self.n = max(self.n // 4 if most is None else most, 1)
         if self.first is not None and len(self.first[0]) > self.n:
             self.first = None
         return True
 
     def _shrink_to_budget(self) -> None:
-        if with_slack(self.held) > self.options.budget:
-            self.shrink()
+        if (held := with_slack(self.held)) > self.options.budget:
+            self.shrink(self.n * self.options.budget.batches // held)
 
     def settle(self, options: Options, held: int, *others: int) -> Budget:
         """The budget of a job whose task holds `held` bytes besides its reading. `others` are its other needs."""

@@ -64,11 +64,9 @@ class Components:
                 open_ends[side] = True
             else:
                 np.moveaxis(open_rows, axis, 0)[-side] = True
-        firsts, sizes, bordering = (
-            np.empty(count, np.uint32),
-            np.zeros(count, np.uint32),
-            np.zeros(count, bool),
-        )
+        firsts = np.empty(count, np.uint32)
+        sizes = np.zeros(count, np.uint32)
+        bordering = np.zeros(count, bool)
         kernels.describe_objects(*runs, shape[-1], open_rows.ravel(), open_ends, firsts, sizes, bordering)
         paint, nbytes = partial(self._paint, runs, shape), runs.nbytes + 13 * count
         values = cells.ravel()[firsts[bordering]]
@@ -140,10 +138,8 @@ class Faces:
         self._faces: list[dict[Shape, tuple[int, np.ndarray]]] = [{} for _ in tile]
 
     def add(self, box: Box, first: int, contacts: Mapping[str, np.ndarray]) -> None:
-        values, at = (
-            contacts["values"],
-            tuple(span.start // n for span, n in zip(box, self._tile, strict=True)),
-        )
+        values = contacts["values"]
+        at = tuple(span.start // n for span, n in zip(box, self._tile, strict=True))
         if first + len(values) > len(self._parents) or self._values.dtype != values.dtype:
             room = max(first + len(values), first * 3 // 2)
             self._parents = np.concatenate([self._parents[:first], np.arange(first, room, dtype=np.uint32)])

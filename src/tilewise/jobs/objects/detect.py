@@ -86,10 +86,8 @@ def detect(
     result = TableResult("detect", windows._identity(), placement.frame, driver.sources(), options, contents)
 
     def plan() -> Plan:
-        stages, rows = (
-            [*driver.copies.stages, stage],
-            {"windows": f"{len(placement):,}", **driver.copies.rows(decodes)},
-        )
+        stages = [*driver.copies.stages, stage]
+        rows = {"windows": f"{len(placement):,}", **driver.copies.rows(decodes)}
         return Plan(
             "detect", sum(each.count or 0 for each in stages), None, None, peak_memory(stages, options), rows
         )
@@ -211,10 +209,8 @@ def _contents(parts: Sequence[Outputs], placement: Placement, plane: list[int]) 
     y, x = frame.plane if frame.plane and set(frame.plane) == set(dims) else dims
     columns |= {"x": places.pop(x), "y": places.pop(y), **{str(dim): at for dim, at in places.items()}}
     for name, column in values.items():
-        name, flat = (
-            f"model_{name}" if name in (*columns, "id") else name,
-            column[rows].reshape(len(rows), column[0].size),
-        )
+        name = f"model_{name}" if name in (*columns, "id") else name
+        flat = column[rows].reshape(len(rows), column[0].size)
         columns |= (
             {name: flat[:, 0]} if column.ndim == 1 else {f"{name}_{i}": own for i, own in enumerate(flat.T)}
         )

@@ -69,10 +69,8 @@ def label(
     def arrange(dtype: np.dtype, options: Options) -> tuple[Job, Result]:
         request = options.request("label", settings, given.frame, [given])
         group = ResultGroup({key: ids_array(frame, dtype)}, {})
-        result, copies = (
-            Result(group, options, request, labelled=given.labelled, several=False),
-            Copies(options),
-        )
+        result = Result(group, options, request, labelled=given.labelled, several=False)
+        copies = Copies(options)
         sink, shape = result.sinks[key], source.shape
         rows = (
             *shape[:-1],
@@ -107,10 +105,8 @@ def label(
         stages = [*copies.stages, *own, *overview_stages(result)]
 
         def plan() -> Plan:
-            count, peak = (
-                len(tasks) + sum(s.count or 0 for s in stages),
-                max(peak_memory(stages, options), result.at_end),
-            )
+            count = len(tasks) + sum(s.count or 0 for s in stages)
+            peak = max(peak_memory(stages, options), result.at_end)
             rows = result.describe() | {"task": tuple(map(min, tile, shape))} | copies.rows(2 * decodes)
             return Plan(
                 "label",

@@ -172,10 +172,8 @@ class _Image:
                 f"intensity, {given.frame.sizes}, lacks dimensions of the labels, {labels.sizes}."
             )
         require_agreement(("The labels", "intensity"), labels, frame, shared)
-        names, others = (
-            dict(zip(variable.dims, frame.dims, strict=True)),
-            [d for d in frame.dims if d not in shared],
-        )
+        names = dict(zip(variable.dims, frame.dims, strict=True))
+        others = [d for d in frame.dims if d not in shared]
         suffixes = [""]
         for dim in (dim for dim in others if frame.sizes[dim] > 1):
             known = [v for key, v in frame.coords.items() if key in (NAME, dim) and v.dims == (dim,)]
@@ -245,10 +243,8 @@ class _Measure:
         for axis, (own, span) in enumerate(zip(self.axes, box, strict=True)):
             tables[:, axis, : shape[axis]] = own.along(span)
         tables[:, -1] = np.cumsum(tables[:, -1], axis=1) - tables[:, -1]
-        sums, ends = (
-            np.zeros((len(ids), 2 + len(shape))),
-            np.full((len(ids), 2 * len(shape)), 2**31 - 1, np.int32),
-        )
+        sums = np.zeros((len(ids), 2 + len(shape)))
+        ends = np.full((len(ids), 2 * len(shape)), 2**31 - 1, np.int32)
         measuring.measure_runs(*found, np.array(shape), tables[0], tables[1], sums, ends)
         adding, least = [sums], [ends + np.array([(s.start, -s.start) for s in box], float).ravel()]
         for floats in self.image.bands(box) if self.image else ():

@@ -45,11 +45,9 @@ class Stitcher:
         coords: Mapping[Any, Any] | None = None,
     ) -> None:
         windows = require_windows(windows)
-        self._windows, self._placement, self._labelled = (
-            windows._set,
-            windows._placement,
-            windows._input.labelled,
-        )
+        self._windows = windows._set
+        self._placement = windows._placement
+        self._labelled = windows._input.labelled
         if len(windows._scenes) > 1:
             raise ValueError("A Stitcher is for one scene. Make one for each, or use tw.predict.")
         if isinstance(blend, str) and blend == "instances":

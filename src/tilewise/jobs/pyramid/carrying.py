@@ -43,10 +43,8 @@ def for_labels(variable: Variable, frame: Frame, image: Mapping[str, Any]) -> Ca
 
 
 def for_image(variable: Variable, frame: Frame, named: Named, rulers: Rulers, target: NewPyramid) -> Carried:
-    frame, spatial = (
-        regrid(frame, None, {}),
-        {dim for letter, dim in named.items() if KINDS[letter] == "space"},
-    )
+    frame = regrid(frame, None, {})
+    spatial = {dim for letter, dim in named.items() if KINDS[letter] == "space"}
     overruled = [letter for letter, ruler in rulers.items() if ruler.overruled]
     cause = (
         "voxel_size takes the place of its coordinates" if overruled else "webknossos has no place for that"

@@ -31,10 +31,8 @@ class _Blocks(Source):
         # Before N5 1.0, the compression was only a word.
         attrs = {"compression": {"type": attrs.get("compressionType", "raw")}} | attrs
         metadata = {key: attrs[key] for key in _OF_CELLS}
-        self._location, self._store = (
-            location,
-            location.spec(json.dumps({"driver": "n5", "metadata": metadata})),
-        )
+        self._location = location
+        self._store = location.spec(json.dumps({"driver": "n5", "metadata": metadata}))
         self.shape, self.chunks = tuple(attrs["dimensions"][::-1]), tuple(attrs["blockSize"][::-1])
         if not self._store.call(bulk.can_open):
             raise ValueError(

@@ -97,11 +97,9 @@ def _scaled(slope: float, intercept: float, cells: np.ndarray) -> np.ndarray:
 def open(location: Location, level: int) -> xr.DataArray:
     require_level(location, level, 1)
     header = _header(location)
-    shape, dtype, offset = (
-        tuple(map(int, header.get_data_shape())),
-        header.get_data_dtype(),
-        header.get_data_offset(),
-    )
+    shape = tuple(map(int, header.get_data_shape()))
+    dtype = header.get_data_dtype()
+    offset = header.get_data_offset()
     path = (
         location.path if header.is_single else location.path.with_name(location.name.replace(".hdr", ".img"))
     )
@@ -172,11 +170,9 @@ def check(request: FileRequest) -> list[str]:
 
 
 def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
-    nibabel, lettered, (name, array) = (
-        require("nibabel", "nifti"),
-        _lettered(request),
-        request.only_array(NAME),
-    )
+    nibabel = require("nibabel", "nifti")
+    lettered = _lettered(request)
+    (name, array) = request.only_array(NAME)
     frame, named = array.frame, lettered.named
     letters = "xy" if len(named) == 2 else "xyz" + "".join(letter for letter in "tc" if letter in named)
     attrs = dict(array.attrs)

@@ -33,28 +33,22 @@ def rulers_in(attrs: Mapping[Any, Any], ndim: int, x_first: bool) -> list[Ruler]
     turned = slice(None, None, -1 if x_first else 1)
     transform, pixel = attrs.get("transform"), attrs.get("pixelResolution")
     if isinstance(transform, Mapping) and "scale" in transform:  # It is in C order, and for this level.
-        steps, starts, units = (
-            _numbers(transform["scale"]),
-            _numbers(transform.get("translate")),
-            transform.get("units"),
-        )
+        steps = _numbers(transform["scale"])
+        starts = _numbers(transform.get("translate"))
+        units = transform.get("units")
     else:
         pixel = pixel if isinstance(pixel, Mapping) else {"dimensions": pixel}
         sizes = (pixel.get("dimensions"), attrs.get("resolution"), attrs.get("voxel_size"))
-        steps, units = (
-            next(filter(None, map(_numbers, sizes)), [])[turned],
-            pixel.get("unit") or attrs.get("units"),
-        )
+        steps = next(filter(None, map(_numbers, sizes)), [])[turned]
+        units = pixel.get("unit") or attrs.get("units")
         units = list(units)[turned] if isinstance(units, list | tuple | np.ndarray) else units
         if microns := _numbers(attrs.get("element_size_um")):
             steps, units = microns[-ndim:], "micrometer"
         starts = _numbers(attrs.get("offset"))[turned]
         if len(factors := _numbers(attrs.get("downsamplingFactors"))[turned]) == len(steps or factors) > 0:
             finest = np.array(steps or [1.0] * len(factors))
-            steps, starts = (
-                (finest * factors).tolist(),
-                starts or (finest * np.subtract(factors, 1) / 2).tolist(),
-            )
+            steps = (finest * factors).tolist()
+            starts = starts or (finest * np.subtract(factors, 1) / 2).tolist()
     if not 0 < len(steps) <= ndim or min(steps) <= 0:
         return []
     starts = starts if len(starts) == len(steps) else [0.0] * len(steps)

@@ -114,10 +114,8 @@ def _write_shapes(table: pd.DataFrame, geometries: Any, crs: Any, path: Path, dr
         if values.dtype == np.uint64:  # GDAL's integers are signed.
             values = values.astype(np.int64) if values.max(initial=0) < 2**63 else values.astype(str)
         columns.append(values if values.dtype.kind in "biufM" else np.array(list(map(str, values)), object))
-    shapely, options = (
-        require("shapely", "geo"),
-        {"RFC7946": "YES", "COORDINATE_PRECISION": "9"} if driver == "GeoJSON" else {},
-    )
+    shapely = require("shapely", "geo")
+    options = {"RFC7946": "YES", "COORDINATE_PRECISION": "9"} if driver == "GeoJSON" else {}
     kind = geometries[0].geom_type if len(geometries) else "Unknown"
     names = np.array(list(map(str, table.columns)), object)
     how = {"driver": driver, "geometry_type": kind, "crs": crs.to_wkt(), "layer_options": options}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -59,13 +59,20 @@ class Blocks:
     Args:
         nbytes: Of a block of text, which its dtype does not tell.
         favoured: Whether the cache drops these last. They must all fit in a small part of it.
+        of_view: Whether a view reads them. They are kept apart, so that it never waits for a read that is queued.
     """
 
     def __init__(
-        self, source: Source, shape: Shape, nbytes: int | None = None, favoured: bool = False
+        self,
+        source: Source,
+        shape: Shape,
+        nbytes: int | None = None,
+        favoured: bool = False,
+        of_view: bool = False,
     ) -> None:
         self.source, self.shape, self._boxes = source, shape, Tiling(whole(source.shape), shape)
         self.nbytes, self.favoured = max(nbytes or math.prod(shape) * source.dtype.itemsize, 1), favoured
+        self.of_view = of_view
 
     def read(self, numbers: list[int]) -> list[Any]:
         boxes = [self._boxes[number] for number in numbers]
@@ -147,10 +154,11 @@ class BlockCache:
     def request(self, of: Blocks, numbers: Sequence[int], now: bool = False) -> tuple[list[Block], int]:
         """The blocks with these numbers, and the bytes of those whose reads this call started.
 
-        With `now`, the caller would only wait for them, so they are read on its own thread.
+        With `now`, they are read on the caller's thread. A view must ask so: it is read on a pool's thread, and would
+        deadlock if it waited for that pool.
         """
         held, missing, own = self._contents.get(), [], []
-        keys = [(of.source, of.shape, number) for number in numbers]
+        keys = [(of.source, None if of.of_view else of.shape, number) for number in numbers]
         blocks = held.favoured if of.favoured else held.blocks
         room = self.memory * (held.tasks or 1)
         with held.lock:
@@ -203,30 +211,6 @@ class BlockCache:
         finally:
             _SERVING.reset(token)
 
-    def read_here(self, of: Blocks, numbers: Sequence[int]) -> list[Block]:
-        """`request`, for a view. A view is read on a pool's thread, and would deadlock if it waited for that pool."""
-        held, read = self._contents.get(), Future[list[Any]]()
-        found, missing = [], list[int]()
-        with held.lock:
-            for number in numbers:
-                key = of.source, None, number
-                if key in held.blocks and held.blocks[key].failed:
-                    held.nbytes -= held.blocks.pop(key).nbytes
-                if key not in held.blocks:
-                    held.blocks[key] = Block(read, len(missing), of.nbytes)
-                    held.nbytes += of.nbytes
-                    missing.append(number)
-                held.blocks.move_to_end(key)
-                found.append(held.blocks[key])
-            while held.nbytes > self.memory * (held.tasks or 1) and held.blocks:
-                held.nbytes -= held.blocks.popitem(last=False)[1].nbytes
-        try:
-            read.set_result(of.read(missing) if missing else [])
-        except BaseException as error:
-            read.set_exception(error)
-            raise
-        return found
-
 
 def _in_reads(of: Blocks, missing: list[Any]) -> list[list[Any]]:
     """The missing blocks, in the groups that are read together."""
@@ -246,7 +230,7 @@ class Cached(Source):
         return self._source.locations()
 
     def read(self, box: Box) -> np.ndarray:
-        return _joined(self._blocks, box, 1, lambda numbers: self._cache.request(self._blocks, numbers)[0])
+        return _joined(self._blocks, box, 1, self._cache)
 
 
 class Serving(Derived):
@@ -268,10 +252,10 @@ def read_shared(source: Source, box: Box) -> np.ndarray:
     cache = _SERVING.get()
     if cache is None or not source.chunks or source.array is not None or source.dtype.hasobject:
         return source.read(box)
-    blocks = Blocks(source, _shared_shape(source.shape, source.chunks, source.dtype.itemsize))
+    blocks = Blocks(source, _shared_shape(source.shape, source.chunks, source.dtype.itemsize), of_view=True)
     if blocks.nbytes > Budget(cache.memory).shared_block:
         return source.read(box)
-    return _joined(blocks, box, max(1, _LARGEST_READ // blocks.nbytes), partial(cache.read_here, blocks))
+    return _joined(blocks, box, max(1, _LARGEST_READ // blocks.nbytes), cache)
 
 
 @lru_cache(256)
@@ -279,13 +263,14 @@ def _shared_shape(shape: Shape, chunks: Shape, itemsize: int) -> Shape:
     return tuple(map(min, grow(tuple(map(min, chunks, shape)), shape, _LEAST_SHARED // itemsize), shape))
 
 
-def _joined(blocks: Blocks, box: Box, at_once: int, get: Callable[[list[int]], list[Block]]) -> np.ndarray:
-    """The cells of `box`, from the blocks that `get` gives by their numbers."""
+def _joined(blocks: Blocks, box: Box, at_once: int, cache: BlockCache) -> np.ndarray:
+    """The cells of `box`, from `at_once` of its blocks at a time."""
     out, side = np.empty(box_shape(box), blocks.source.dtype), blocks.shape
     counts, touched = tuple(map(ceil_div, blocks.source.shape, side)), list(tile_parts(box, side))
     for first in range(0, len(touched), at_once):
         some = touched[first : first + at_once]
-        found = get([int(np.ravel_multi_index(at, counts)) for at, _, _ in some])
+        numbers = [int(np.ravel_multi_index(at, counts)) for at, _, _ in some]
+        found, _ = cache.request(blocks, numbers, now=blocks.of_view)
         for (_, in_block, in_box), block in zip(some, found, strict=True):
             out[in_box] = block.array[in_block]
     return out

@@ -57,10 +57,8 @@ class PlainChunks:
             first, *others = settings["index_codecs"]
             if first != _LITTLE or [codec["name"] for codec in others] not in ([], ["crc32c"]):
                 return None
-            codecs, index = (
-                list(settings["codecs"]),
-                (settings.get("index_location") == "start", bool(others)),
-            )
+            codecs = list(settings["codecs"])
+            index = (settings.get("index_location") == "start", bool(others))
         if codecs[0]["name"] == "transpose":
             order = codecs.pop(0)["configuration"]["order"]
         names = [codec["name"] for codec in codecs]

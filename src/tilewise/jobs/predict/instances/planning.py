@@ -90,10 +90,8 @@ def _arrange(
     driver.settle(options, held, least_to_join(fixed + each * math.prod(sink.shard)), result.at_end)
     overviews = overview_stages(result)
     tile = choose_tile(geometry.shape, sink.shard, (1,) * len(sink.shard), each, fixed, options)
-    tasks, need = (
-        Tiling(whole(geometry.shape), tile),
-        fixed + int(each * math.prod(map(min, tile, geometry.shape))),
-    )
+    tasks = Tiling(whole(geometry.shape), tile)
+    need = fixed + int(each * math.prod(map(min, tile, geometry.shape)))
     joining = joining_stages(
         "join objects", tasks, Instances(geometry, packs, min_iou), SharedNodes(), 1, sink, need, options
     )
@@ -165,10 +163,8 @@ def _geometry(signature: Signature, settings: Settings) -> OutputGeometry:
         raise TypeError(
             f'blend="instances" needs a model that returns one array of integer ids, not {found}.'
         )
-    geometry, placement = (
-        OutputGeometry(key, shape, dtype, settings, settings.choices(key, [key])),
-        settings.placement,
-    )
+    geometry = OutputGeometry(key, shape, dtype, settings, settings.choices(key, [key]))
+    placement = settings.placement
     lacking = [
         a
         for a in geometry.stitched_axes.values()

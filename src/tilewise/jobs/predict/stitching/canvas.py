@@ -220,10 +220,8 @@ class Canvas:
             # Copies go as unsigned integers, so that one kernel serves each width.
             if layer.operation in (blend.COPY, blend.NEAREST) and cells.itemsize <= 8:
                 cells, values = cells.view(f"u{cells.itemsize}"), values.view(f"u{cells.itemsize}")
-            paint, constants = (
-                blend.painter(layer.operation),
-                (layer.layout, layer.tapers, self._totals, keys, ranks),
-            )
+            paint = blend.painter(layer.operation)
+            constants = (layer.layout, layer.tapers, self._totals, keys, ranks)
             all_at_once(
                 [
                     partial(

@@ -101,10 +101,8 @@ def require_alike(titles: Sequence[str], inputs: Sequence[Input], free: Sequence
             "the members": sorted(map(str, data.variables)) if data.several else "of one array"
         }
         for name, variable in data.variables.items():
-            own, sizes = (
-                f" of {name!r}" if data.several else "",
-                zip(variable.dims, variable.source.shape, strict=True),
-            )
+            own = f" of {name!r}" if data.several else ""
+            sizes = zip(variable.dims, variable.source.shape, strict=True)
             found[f"the dtype{own}"] = str(variable.source.dtype)
             found[f"the dimensions{own}"] = [(dim, "any" if dim in free else n) for dim, n in sizes]
         return found

@@ -182,9 +182,7 @@ def _move(
     points = points.round(3)
     for axis, dim in enumerate(plane):
         if dim in dims:
-            lows[:, dims.index(dim)], highs[:, dims.index(dim)] = (
-                points[:, axis].min(0),
-                points[:, axis].max(0),
-            )
+            lows[:, dims.index(dim)] = points[:, axis].min(0)
+            highs[:, dims.index(dim)] = points[:, axis].max(0)
     corner = own.cells_in(first, np.array([0, 1, 0]), np.array([0, 0, 1]))
     return float(np.abs(corner[:, 1:] - corner[:, :1]).sum(axis=1).max().round(3))

@@ -14,7 +14,7 @@ from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats.rasters import reading as gdal
 from tilewise.storage.formats.rasters.cells import RasterCells, open_raster
 from tilewise.storage.formats.rasters.header import is_placed_by_sidecar, read_header
-from tilewise.storage.formats.tiff.segments import PlainCodec, Segments
+from tilewise.storage.formats.tiff.segments import Segments, is_plain
 from tilewise.storage.sources.arrays import MappedSource
 from tilewise.storage.sources.base import Source
 from tilewise.storage.stores.location import Location
@@ -102,7 +102,7 @@ def cells_without_gdal(location: Location, file: Any) -> Source | None:
     if (mapped := _mapped(location, file)) is not None:
         return mapped
     # GDAL knows what the tiles that a sparse file leaves out stand for.
-    if PlainCodec.of(page) is None or not all(page.databytecounts):
+    if not is_plain(page) or not all(page.databytecounts):
         return None
     return Segments.of_page(location, page, True, page.dtype, 0)
 

@@ -31,10 +31,8 @@ _COLOUR_MAP = 320
 
 def read_record(location: Location) -> str | None:
     with open_tiff(location) as file:
-        notes, by_gdal = (
-            reading.own_notes(file),
-            georeferenced.has_tags(file.pages.first, georeferenced.GDAL_TAGS),
-        )
+        notes = reading.own_notes(file)
+        by_gdal = georeferenced.has_tags(file.pages.first, georeferenced.GDAL_TAGS)
     # The first release wrote a GeoTIFF under this suffix.
     return geotiff.read_record(location) if by_gdal else notes.get(journal.ATTRIBUTE)
 
@@ -53,10 +51,8 @@ def check(request: FileRequest) -> list[str]:
 
 def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
     lettered, (name, array) = Lettered.of(request, NAME), request.only_array(NAME)
-    letters, dtype = (
-        "".join(letter for letter in KINDS if letter in lettered.named),
-        stored_dtype(array.dtype),
-    )
+    letters = "".join(letter for letter in KINDS if letter in lettered.named)
+    dtype = stored_dtype(array.dtype)
     flipped = [letter for letter, ruler in lettered.rulers.items() if ruler.flipped]
     notes = {journal.ATTRIBUTE: record, **lettered.notes(request, array, letters, flipped)}
     first = {

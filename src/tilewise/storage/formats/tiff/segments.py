@@ -3,13 +3,11 @@
 import itertools
 import math
 import operator
-import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, lru_cache, partial
-from importlib.util import find_spec
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,15 +23,8 @@ PLANES, ROWS, COLUMNS, SAMPLES = 0, 2, 3, 4
 #: For an axis that is none of those: it counts pages.
 PAGES = -1
 _PALETTE = 3
-_HAS_CODECS = find_spec("imagecodecs") is not None
-_LOSSLESS = {
-    1: None,
-    5: "lzw_decode",
-    8: "deflate_decode",
-    32946: "deflate_decode",
-    32773: "packbits_decode",
-    50000: "zstd_decode",
-}
+#: None, LZW, deflate under both its codes, PackBits and zstd.
+_LOSSLESS = (1, 5, 8, 32946, 32773, 50000)
 
 
 @contextmanager
@@ -43,81 +34,57 @@ def open_tiff(location: Location, header: RemoteHeader | None = None) -> Iterato
         yield file
 
 
-@lru_cache(16)
-def _decoder(location: Location, offset: int, opening: uuid.UUID) -> Any:
-    """For the page at `offset`. It holds no handle. `opening` keeps it from serving a new file of that name."""
-    with open_tiff(location) as file:
-        file.filehandle.seek(offset)
+def is_plain(page: Any) -> bool:
+    """Whether every reader gives the same cells for it: numbers of whole bytes, in a usual lossless codec."""
+    numbers = (
+        page.dtype is not None and page.dtype.kind in "iuf" and page.bitspersample == 8 * page.dtype.itemsize
+    )
+    as_stored = page.photometric <= _PALETTE and page.fillorder == 1 and page.imagedepth == 1
+    predicted = page.predictor == 1 or (page.predictor == 2 and page.compression != 1)
+    return bool(numbers and as_stored and page.compression in _LOSSLESS and predicted)
+
+
+@dataclass(frozen=True)
+class _Codec:
+    """Decodes the strips or tiles of the page at `offset`. Pages with one `key` are decoded alike, and share a decoder.
+
+    Attributes:
+        differences: Whether the predictor is undone here. That is quicker than tifffile for several samples of a
+            pixel, since it also sorts them into planes.
+    """
+
+    location: Location = field(compare=False)
+    offset: int = field(compare=False)
+    key: Any
+    differences: bool
+
+    def __call__(self, data: bytes, index: int) -> np.ndarray:
+        """With the five axes of a page."""
+        cells = _decoder(self)(data, index)[0]
+        if not self.differences:
+            return cells[None]
+        from tilewise.kernels.differences import undo_differences  # Opening a file must not import Numba.
+
+        differences = cells[0].view(f"u{cells.itemsize}")
+        planes = np.empty((cells.shape[-1], *cells.shape[1:3]), differences.dtype)
+        undo_differences(differences, planes)
+        return planes.view(cells.dtype).transpose(1, 2, 0)[None, None]
+
+
+@lru_cache(256)
+def _decoder(codec: _Codec) -> Any:
+    """It holds no handle."""
+    with open_tiff(codec.location) as file:
+        file.filehandle.seek(codec.offset)
         page = require("tifffile", "tiff").TiffPage(file, 0)
+        page.predictor = 1 if codec.differences else page.predictor
         return partial(page.decode, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
-
-
-@cache
-def _codecs() -> Any:
-    return require("imagecodecs", "tiff")
 
 
 def _can_stand_for(cells: np.ndarray, chunk: np.ndarray, result: np.ndarray) -> bool:
     """Whether these cells of a decoded chunk can be handed on as `result`, without a copy."""
     fits = result.shape == cells.shape == chunk.shape and cells.dtype == result.dtype
     return fits and cells.flags.c_contiguous and cells.flags.writeable
-
-
-@dataclass(frozen=True)
-class PlainCodec:
-    """Decodes the usual lossless pages. It needs no open file, and takes fewer steps in Python than tifffile does."""
-
-    compression: int
-    predictor: int
-    #: As stored.
-    dtype: np.dtype
-    #: The columns and the samples of a strip or tile.
-    row: tuple[int, int]
-
-    @classmethod
-    def of(cls, page: Any) -> "PlainCodec | None":
-        whole_numbers = (
-            page.dtype is not None
-            and page.dtype.kind in "iuf"
-            and page.bitspersample == 8 * page.dtype.itemsize
-        )
-        as_stored = page.photometric <= _PALETTE and page.fillorder == 1 and page.imagedepth == 1
-        if not (whole_numbers and as_stored and page.compression in _LOSSLESS and page.predictor in (1, 2)):
-            return None
-        if page.compression == 1 and page.predictor != 1:
-            return None
-        dtype = page.dtype.newbyteorder(page.parent.byteorder)
-        return cls(
-            int(page.compression),
-            int(page.predictor),
-            dtype,
-            (page.tilewidth or page.imagewidth, page.shaped[SAMPLES]),
-        )
-
-    def __call__(self, data: bytes, rows: int, planar: bool) -> np.ndarray:
-        """Rows, columns and samples. `rows` is the most that it can have: the last strip may be shorter.
-
-        `planar` says that each sample's cells are wanted side by side in memory.
-        """
-        codecs, row = _codecs(), math.prod(self.row) * self.dtype.itemsize
-        decode = _LOSSLESS[self.compression]
-        stored = getattr(codecs, decode)(data, out=np.empty(rows * row, np.uint8)) if decode else data
-        cells = np.frombuffer(stored, self.dtype, min(len(stored) // row, rows) * math.prod(self.row))
-        cells = cells.reshape(-1, *self.row)
-        if not self.dtype.isnative:
-            cells = cells.astype(native(self.dtype))
-        if self.predictor == 2:
-            differences = cells.view(f"u{cells.itemsize}")
-            if not planar and self.row[1] > 1:
-                codecs.delta_decode(differences, axis=1, out=differences)
-                return cells
-            from tilewise.kernels.differences import undo_differences  # Opening a file must not import Numba.
-
-            shape = (self.row[1], *cells.shape[:2])
-            planes = differences.reshape(shape) if self.row[1] == 1 else np.empty(shape, differences.dtype)
-            undo_differences(differences, planes)
-            return planes.view(cells.dtype).transpose(1, 2, 0)
-        return cells
 
 
 class Segments(Source):
@@ -141,14 +108,14 @@ class Segments(Source):
         dtype: np.dtype | None = None,
         fill: Any = 0,
     ) -> None:
-        self._location, self._key, self._axes, self._fill = location, (key.offset, uuid.uuid4()), axes, fill
+        self._location, self._axes, self._fill = location, axes, fill
         self.shape, self.dtype, self.waits = shape, native(dtype or key.dtype), location.local is None
         strip = (1, min(key.rowsperstrip or key.imagelength, key.imagelength), key.imagewidth)
         sides = (key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else strip
-        self._rows = key.imagelength
         self._segment = (1, *sides, key.shaped[SAMPLES])
         self.chunks = tuple(1 if axis == PAGES else self._segment[axis] for axis in axes)
-        self._plain = PlainCodec.of(key) if _HAS_CODECS else None
+        differences = is_plain(key) and key.predictor == 2 and key.shaped[SAMPLES] > 1 and axes[-1] != SAMPLES
+        self._codec = _Codec(location, key.offset, key.hash if is_plain(key) else uuid.uuid4(), differences)
         self._grid = tuple(map(ceil_div, key.shaped, self._segment))
         self._counts_pages = [axis == PAGES for axis in axes]
         self._ranges = ranges.reshape(*itertools.compress(shape, self._counts_pages), 2, -1)
@@ -232,13 +199,7 @@ class Segments(Source):
         if len(data) < length:
             raise OSError(f"{self._location} cannot be read: it is truncated.")
         try:
-            if self._plain is None:
-                values = _decoder(self._location, *self._key)(data, index)[0][None]
-            else:
-                values = self._plain(data, self._segment[ROWS], planar=self._axes[-1] != SAMPLES)[None, None]
-                first_row = index // self._grid[COLUMNS] % self._grid[ROWS] * self._segment[ROWS]
-                if values.shape[ROWS] < min(self._segment[ROWS], self._rows - first_row):
-                    raise ValueError("it is cut short")
+            values = self._codec(data, index)
         except (RuntimeError, ValueError, NotImplementedError, zlib.error) as error:
             raise OSError(f"{self._location} cannot be read: strip or tile {index}: {error}") from error
         return values[self._picks].transpose(self._turn)

@@ -1,6 +1,7 @@
 """Telling, from a TIFF's raw tags, that it is like another in all but its cells, its size and its corner.
 
 Reading a header through GDAL and rioxarray takes about 10 ms. Of thousands of files, only one of each kind needs that.
+The tags are parsed here, since tifffile takes 0.2 ms a file, which would make opening many files 1.6 times as slow.
 """
 
 import math
@@ -23,24 +24,7 @@ from tilewise.storage.sources.base import Source
 from tilewise.storage.stores.location import Location
 
 #: Bytes of a value, by its TIFF type.
-_SIZES = {
-    1: 1,
-    2: 1,
-    3: 2,
-    4: 4,
-    5: 8,
-    6: 1,
-    7: 1,
-    8: 2,
-    9: 4,
-    10: 8,
-    11: 4,
-    12: 8,
-    13: 4,
-    16: 8,
-    17: 8,
-    18: 8,
-}
+_SIZES = dict(enumerate((1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8, 4), 1)) | dict.fromkeys((16, 17, 18), 8)
 _SUBFILE, _WIDTH, _LENGTH, _ROWS_PER_STRIP, _TILE_WIDTH, _TILE_LENGTH = 254, 256, 257, 278, 322, 323
 _DATE, _PIXEL_SCALE, _TIE_POINTS, _GDAL_METADATA = 306, 33550, 33922, 42112
 _OFFSETS, _COUNTS = (273, 324), (279, 325)

@@ -6,9 +6,7 @@ reads each chunk of the result once.
 
 import math
 import struct
-from collections import deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,7 +17,7 @@ import numpy as np
 from tilewise.geometry.boxes import Box, Shape, Tiling, ceil_div, relative, whole
 from tilewise.runtime.extras import require
 from tilewise.runtime.machine import cpu_count
-from tilewise.runtime.prefetch import DECODERS
+from tilewise.runtime.prefetch import in_order
 from tilewise.storage.formats.files import FileRequest
 from tilewise.storage.sources.zarr import ZarrArray
 
@@ -29,16 +27,8 @@ Tags = dict[int, tuple[int, int, bytes]]
 MEMORY = 2**25
 
 SUBFILE, BITS, PHOTOMETRIC, DESCRIPTION, SAMPLES, PLANAR, SAMPLE_FORMAT = 254, 258, 262, 270, 277, 284, 339
-_WIDTH, _LENGTH, _COMPRESSION, _TILE_WIDTH, _TILE_LENGTH, _OFFSETS, _COUNTS = (
-    256,
-    257,
-    259,
-    322,
-    323,
-    324,
-    325,
-)
-_PREDICTOR = 317
+_WIDTH, _LENGTH, _COMPRESSION, _PREDICTOR = 256, 257, 259, 317
+_TILE_WIDTH, _TILE_LENGTH, _OFFSETS, _COUNTS = 322, 323, 324, 325
 _TYPES = {"<u2": 3, "<u4": 4, "<u8": 16}
 _SCHEMES = {None: 1, "gzip": 8, "zstd": 50000}
 _TILE, _LEAST_BLOCK, _MOST_IN_FLIGHT = 256, 2**21, 2**23
@@ -186,25 +176,10 @@ def _header(
 def _append_tiles(file: BinaryIO, image: Image, encoding: Encoding, ranges: np.ndarray) -> None:
     block = _block(image, encoding.tile)
     at_once = max(1, min(2 * cpu_count() + 1, _MOST_IN_FLIGHT // (math.prod(block) * image.dtype.itemsize)))
-    for tiles in _side_by_side(
-        partial(_encoded, image, encoding), Tiling(whole(image.shape), block), at_once
-    ):
+    for tiles in in_order(partial(_encoded, image, encoding), Tiling(whole(image.shape), block), at_once):
         for at, data in tiles:
-            ranges[(slice(None), *at)] = file.tell(), len(data)
+            ranges[:, *at] = file.tell(), len(data)
             file.write(data)
-
-
-def _side_by_side(fn: Any, boxes: Tiling, at_once: int) -> Iterator[Any]:
-    running: deque[Future[Any]] = deque()
-    try:
-        for box in boxes:
-            if len(running) == at_once:
-                yield running.popleft().result()
-            running.append(DECODERS.get().submit(fn, box))
-        while running:
-            yield running.popleft().result()
-    finally:
-        wait(running)
 
 
 def _block(image: Image, tile: tuple[int, int]) -> Shape:
