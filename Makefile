@@ -14,12 +14,22 @@ INSTALL = $(UV) pip install --quiet --python $(@D)/bin/python
 # In the side environments, other packages warn of one another.
 OTHER_VERSIONS = -W default::DeprecationWarning -W default::FutureWarning -W default::pytest.PytestDeprecationWarning
 
-.PHONY: test lint docs demo bench test-tensorflow test-webknossos test-oldest test-packaging test-s3 test-all
+.PHONY: test test-quick test-full lint docs demo bench test-tensorflow test-webknossos test-oldest test-packaging test-s3 test-all
 
-test: lint docs
-	.venv/bin/pytest --numprocesses 2 --dist loadfile --timeout 600
+# The tests' files go to memory where there is a folder for that, since every shard is synced to its disk.
+IN_MEMORY = $(if $(wildcard /dev/shm/.),PYTEST_DEBUG_TEMPROOT=/dev/shm)
+PARALLEL = --numprocesses 2 --dist worksteal --timeout 600 -o tmp_path_retention_policy=failed
 
-test-all: test test-webknossos test-tensorflow test-oldest test-packaging test-s3
+test: .venv/ready
+	$(MAKE) --jobs 2 --output-sync=target --no-print-directory test-quick lint docs
+
+test-quick: .venv/ready
+	$(IN_MEMORY) .venv/bin/pytest $(PARALLEL) -m "not slow"
+
+test-full: .venv/ready
+	HYPOTHESIS_PROFILE=full .venv/bin/pytest $(PARALLEL)
+
+test-all: lint docs test-full test-webknossos test-tensorflow test-oldest test-packaging test-s3
 
 lint: .venv/ready
 	.venv/bin/ruff check
@@ -47,7 +57,7 @@ test-webknossos: .venv-webknossos/ready
 	.venv-webknossos/bin/pytest $(OTHER_VERSIONS) tests/jobs/pyramid/test_webknossos_package.py
 
 test-oldest: .venv-oldest/ready
-	.venv-oldest/bin/pytest $(OTHER_VERSIONS) --numprocesses 2 --dist loadfile --timeout 600 --ignore tests/test_docs.py
+	.venv-oldest/bin/pytest $(OTHER_VERSIONS) $(PARALLEL) --ignore tests/test_docs.py
 
 test-s3: .venv/ready .venv-s3/bin/weed
 	TILEWISE_WEED=$(abspath .venv-s3/bin/weed) .venv/bin/pytest --timeout 120 tests/storage/stores tests/runtime/executors -k "stores or s3"

@@ -1,8 +1,11 @@
+import gc
 import os
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
+import scripts  # noqa: F401  It sets up the fork server before anything starts that.
 from counting import count_traffic
 from hypothesis import HealthCheck, settings
 
@@ -12,10 +15,36 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["MPLBACKEND"] = "Agg"
 
 settings.register_profile(
-    "quick", max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    "quick", max_examples=20, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("full", settings.get_profile("quick"), max_examples=60)
 settings.register_profile("thorough", settings.get_profile("quick"), max_examples=1500, derandomize=False)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test marked `each_value_once`, the quick cases take every value of every parameter. The rest are slow."""
+    cases = {}
+    for item in items:
+        if item.get_closest_marker("each_value_once"):
+            cases.setdefault(item.function, []).append(item)
+    for left in cases.values():
+        values = {
+            item: {(name, repr(value)) for name, value in item.callspec.params.items()} for item in left
+        }
+        seen = set()
+        while left and values[best := max(left, key=lambda item: len(values[item] - seen))] - seen:
+            seen |= values[best]
+            left.remove(best)
+        for item in left:
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """The libraries' objects would otherwise be gone through at every collection of garbage."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")
@@ -44,6 +73,7 @@ def stored_fixture(tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def cutting_with_kernels(monkeypatch):
-    """A process's first windows are cut by NumPy. No test may depend on its place in the run."""
-    monkeypatch.setattr("tilewise.jobs.windows.reading.cutter.Cutter._cut_so_far", 2.0)
+def first_windows_or_later(request, monkeypatch):
+    """NumPy cuts a process's first windows, and kernels the rest. By its name, a test starts with one or the other."""
+    later = zlib.crc32(request.node.name.encode()) % 2
+    monkeypatch.setattr("tilewise.jobs.windows.reading.cutter.Cutter._cut_so_far", 2.0 * later)

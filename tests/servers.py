@@ -25,9 +25,14 @@ AWS_ENVIRONMENT = {
 
 @contextmanager
 def dask_cluster(workers=2, threads=1):
+    import dask
     from distributed import Client, LocalCluster
 
     with (
+        mock.patch(
+            "distributed.utils._forkserver_preload_set", True
+        ),  # It would replace that of `scripts.py`.
+        dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}),
         LocalCluster(
             n_workers=workers,
             threads_per_worker=threads,

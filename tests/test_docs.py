@@ -6,6 +6,7 @@ need a cluster, a bucket or the reader's own files, and are only shown.
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from scripts import run_script
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```(python|bash)\b[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
@@ -21,25 +23,45 @@ PAGES = [
 ]
 
 
-def run(script, folder):
+#: These train or download a network. The third tutorial is quick.
+SLOW = ("land-cover.md", "tutorial.md")
+COMMAND = re.compile(r"^tilewise (.*)$", re.MULTILINE)
+
+
+def shell(code):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    done = subprocess.run(
-        [sys.executable, script], cwd=folder, env=os.environ | {"PATH": path}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
-    return done.stdout
+    return f"__import__('subprocess').run(['bash', '-e', '-c', {f'PATH={shlex.quote(path)}; {code}'!r}], check=True)"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def in_one_process(code):
+    """Lines that are one command of ours are called as a function, which saves starting Python for each."""
+    for i, part in enumerate(COMMAND.split(code)):
+        if i % 2:
+            yield f"assert not __import__('tilewise.cli').cli.main({shlex.split(part)})"
+        elif part.strip():
+            yield shell(part)
+
+
+def script_of(page, commands):
+    steps = []
+    for _, language, code in BLOCK.findall(page.read_text("utf-8")):
+        steps += [textwrap.dedent(code)] if language == "python" else commands(textwrap.dedent(code))
+    return "\n".join(steps)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name not in SLOW], ids=lambda page: page.name
+)
 def test_page(page, tmp_path):
-    steps = [
-        textwrap.dedent(code)
-        if language == "python"
-        else f"__import__('subprocess').run(['bash', '-e', '-c', {textwrap.dedent(code)!r}], check=True)\n"
-        for _, language, code in BLOCK.findall(page.read_text("utf-8"))
-    ]
-    (tmp_path / "page.py").write_text("\n".join(steps), "utf-8")
-    run("page.py", tmp_path)
+    run_script(script_of(page, in_one_process), cwd=tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page_in_a_new_python_and_a_shell(page, tmp_path):
+    (tmp_path / "page.py").write_text(script_of(page, lambda code: [shell(code)]), "utf-8")
+    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-6000:]
 
 
 def test_the_notebook_is_the_tutorial():
@@ -69,7 +91,7 @@ def tutorial_as_notebook():
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.name)
 def test_example(script, tmp_path):
-    assert run(script, tmp_path).strip()
+    assert run_script(script.read_text("utf-8"), cwd=tmp_path).strip()
 
 
 if __name__ == "__main__":

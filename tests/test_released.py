@@ -42,8 +42,12 @@ SCENE = SCENE.rio.write_crs(32618)
 
 
 @pytest.fixture(params=RELEASES)
-def release(request, stored_fixture):
-    return stored_fixture(request.param)
+def release(request, tmp_path_factory):
+    """Each of its outputs is resumed by one test alone."""
+    folder = tmp_path_factory.getbasetemp() / request.param
+    if not folder.exists():
+        shutil.unpack_archive(Path(__file__).parent / "fixtures" / f"{request.param}.zip", folder)
+    return folder
 
 
 def parameters(function):
@@ -192,6 +196,10 @@ FIRST_JOBS = list(JOBS)
 JOBS |= {job.__name__: (job, {}, None) for job in (masked, instances, label_a_file, crops_to_table)}
 
 
+#: By name, the result of a run that was not stopped, and the shards that it wrote.
+UNBROKEN = {}
+
+
 def run(name, folder, running=suppress):
     job, keywords, before = JOBS[name]
     folder.mkdir(exist_ok=True)
@@ -208,9 +216,14 @@ def run(name, folder, running=suppress):
     [(release, name) for release, names in zip(RELEASES, (FIRST_JOBS, JOBS), strict=True) for name in names],
     indirect=["release"],
 )
-def test_outputs_resume(release, tmp_path, traffic, name, state):
-    expected = run(name, tmp_path / "unbroken")
-    shards = sum(f"/unbroken/{name}" in url or f".{name}." in url for url, _ in traffic.written)
+def test_outputs_resume(release, tmp_path_factory, traffic, name, state):
+    if name not in UNBROKEN:
+        arrays = run(name, tmp_path_factory.getbasetemp() / "unbroken")
+        UNBROKEN[name] = (
+            arrays,
+            sum(f"/unbroken/{name}" in url or f".{name}." in url for url, _ in traffic.written),
+        )
+    expected, shards = UNBROKEN[name]
     traffic.clear()
     job, keywords, _ = JOBS[name]
     resumed = job(release / state / name, **keywords | {"if_exists": "resume"})
@@ -218,6 +231,7 @@ def test_outputs_resume(release, tmp_path, traffic, name, state):
         np.testing.assert_array_equal(np.asarray(array), np.asarray(unbroken), strict=True)
         if isinstance(array, xr.DataArray):
             if "spatial_ref" in array.coords and "GeoTransform" not in array.spatial_ref.attrs:
+                unbroken = unbroken.copy()
                 unbroken.spatial_ref.attrs.pop("GeoTransform", None)  # The release gave pyramids none.
             xr.testing.assert_identical(array, unbroken)
     if state == "finished":

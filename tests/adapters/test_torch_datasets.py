@@ -11,7 +11,7 @@ CELLS = np.random.default_rng(0).random((2, 40, 40), "float32")
 WINDOWS = CELLS.reshape(2, 5, 8, 5, 8).transpose(1, 3, 0, 2, 4).reshape(25, 2, 8, 8)
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("start", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
 def test_workers_read_every_source_after_the_parent_has(tmp_path, start):
     members = {kind: make(CELLS, tmp_path / kind) for kind, make in SOURCES.items()}
     members["table"] = tw.transform(None, ({"w": window} for window in WINDOWS), tmp_path / "table")
@@ -22,7 +22,9 @@ def test_workers_read_every_source_after_the_parent_has(tmp_path, start):
     for dataset in datasets:
         np.testing.assert_array_equal(dataset[7], WINDOWS[7])
     together = torch.utils.data.ConcatDataset(datasets)
-    loader = DataLoader(together, 5, num_workers=2, multiprocessing_context=start, timeout=120)
+    loader = DataLoader(
+        together, 5, num_workers=1 + (start != "spawn"), multiprocessing_context=start, timeout=120
+    )
     read = torch.cat(list(loader)).reshape(-1, *WINDOWS.shape)
     assert [kind for kind, got in zip(members, read, strict=True) if not np.array_equal(got, WINDOWS)] == []
 

@@ -30,6 +30,7 @@ def as_geotiff(result, folder, out):
 @pytest.mark.parametrize("out", OUTS)
 @pytest.mark.parametrize("job", SHRINKING)
 @pytest.mark.parametrize("picked", [[0, 1, 2], [2, 1, 0], [2, 0], [1]])
+@pytest.mark.each_value_once
 def test_each_band_keeps_its_own_description(tmp_path, job, out, picked):
     facts = {
         "descriptions": ("rouge é", "<b> & c", "nir"),

@@ -56,6 +56,7 @@ def ground(path, rows, columns):
 @pytest.mark.parametrize("out", OUTS)
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("placing", PLACINGS)
+@pytest.mark.each_value_once
 def test_a_slice_of_a_raster_halved_lies_on_the_same_ground(tmp_path, placing, job, out):
     source = write(tmp_path / "in.tif", **PLACINGS[placing])
     result = halved(job, tw.open(source)[:, 8:, 16:], tmp_path, out)
@@ -115,6 +116,7 @@ def test_scan_angles_become_metres(tmp_path):
 @pytest.mark.parametrize("out", OUTS)
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize(("first", "west"), [(359.25, 0), (179.25, -180)])
+@pytest.mark.each_value_once
 def test_longitudes_that_pass_the_end_of_their_range(tmp_path, job, out, first, west):
     longitudes = ((first + 0.1 * np.arange(16) - west) % 360 + west).astype("f4")
     grid = xr.DataArray(np.ones((8, 16), "f4"), {"lat": np.arange(8.0), "lon": longitudes}, name="a")
@@ -167,6 +169,7 @@ def test_statistics_in_a_sidecar_change_nothing(tmp_path):
 
 @pytest.mark.parametrize("out", [None, "o.nc", "o.zarr", "o.ome.zarr"])
 @pytest.mark.parametrize("job", JOBS)
+@pytest.mark.each_value_once
 def test_two_dimensional_latitudes_and_longitudes(tmp_path, job, out):
     source = tw.open(f"{iris_sample_data.path}/toa_brightness_stereographic.nc")
     result, expected = halved(job, source, tmp_path, out), source.coarsen(y=2, x=2).mean()

@@ -85,7 +85,8 @@ def test_any_chunks_are_decoded_about_once(job, case):
                 source, laid, Path(folder, "out"), memory=int(re.search(r"works is (\d+)", str(refusal))[1])
             )
         assert decodes(traffic, source) <= (2 if job is shuffled and laid["overlap"] else 1.5)
-        np.testing.assert_array_equal(result, job(CELLS, laid, Path(folder, "expected")), strict=True)
+        expected = job(CELLS, laid, None if job is predict else Path(folder, "expected"))
+        assert result.dtype == expected.dtype and np.array_equal(result, expected)
         assert not list(Path(folder).glob("*scratch*"))
 
 
@@ -99,14 +100,16 @@ def test_scratch_spares_decodes_and_changes_no_bit(job, tmp_path, traffic):
     # A transform reads one window before it knows what to plan for.
     assert decodes(traffic, source) == (2 if job is transform else 1)
     traffic.clear()
-    np.testing.assert_array_equal(
-        with_copy, job(source, laid, tmp_path / "b", scratch=False, **how), strict=True
-    )
+    # Without a copy each window decodes every slice, so a transform is given only the first ten.
+    first = {"where": np.arange(256)[:, None] < 32} if job is transform else {}
+    direct = job(source, laid | first, tmp_path / "b", scratch=False, **how)
+    np.testing.assert_array_equal(with_copy[: 10 if first else None], direct, strict=True)
     assert decodes(traffic, source) > 2
 
 
 @pytest.mark.parametrize("chunks", [(256, 256), (16, 2048), (1920, 32)])
 @pytest.mark.parametrize("job", [ordered, shuffled, predict])
+@pytest.mark.each_value_once
 def test_scattered_points_come_back_in_the_callers_order(job, chunks, tmp_path, traffic):
     at = np.random.default_rng(1).integers(0, PLANE.shape, (1500, 2))
     source = stored(tmp_path / "in", PLANE, chunks)

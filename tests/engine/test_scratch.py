@@ -4,8 +4,6 @@ import gc
 import pickle
 import shutil
 import signal
-import subprocess
-import sys
 import tempfile
 from types import SimpleNamespace
 
@@ -15,6 +13,7 @@ import torch
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
+from scripts import run_script
 
 import tilewise as tw
 from tilewise.cli import main
@@ -108,7 +107,7 @@ write, count = RawArray.write, itertools.count()
 RawArray.write = lambda *given: write(*given) if next(count) < 2 else os.kill(os.getpid(), signal.SIGKILL)
 tw.pyramid({str(tmp_path / "in")!r}, {str(tmp_path / "o")!r}, workers=1, **{TALL})
 """
-    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    run_script(script, status=-signal.SIGKILL)
     resumed = tw.pyramid(tmp_path / "in", tmp_path / "o", if_exists="resume", workers=1, **TALL)
     np.testing.assert_array_equal(resumed[0], CELLS)
     assert 0 < len(traffic.of(traffic.decoded, tmp_path / "in")) < 48
@@ -148,7 +147,7 @@ def test_all_epochs_share_one_copy_until_the_windows_go(slices, tmp_path, tempor
     assert not list(temporary.iterdir())
 
 
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", "forkserver"])
 def test_dataloader_workers_share_one_copy(slices, tmp_path, start):
     windows = tw.windows(slices, (48, 32, 32))
     dataset = IterableDataset(windows, shuffle=True, seed=0, memory="8MB", scratch=tmp_path / "fast")

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -11,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
+from scripts import run_script
 
 import tilewise as tw
 from tilewise.engine.inputs import take_input
@@ -91,8 +90,8 @@ STORED = {"chunks": 10, "shards": None, "workers": 1, "if_exists": "resume"}
 @pytest.mark.parametrize(("side", "calls"), [(10, 20 - 7), (20, 6)])
 def test_values_survive_a_kill(tmp_path, capsys, side, calls):
     """With other tasks than before, no value is of use, and none is counted twice."""
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
-    assert subprocess.run([sys.executable, __file__, tmp_path / "o"], env=env).returncode == -signal.SIGKILL
+    script = "import sys, test_stages; test_stages.killed_after_seven_tasks(sys.argv[1])"
+    run_script(script, tmp_path / "o", cwd=Path(__file__).parent, status=-signal.SIGKILL)
     fn = stopping_after(calls, lambda: 1 / 0)
     result = centred(fn, CELLS, side, out=tmp_path / "o", progress=True, **STORED)
     np.testing.assert_array_equal(result, CELLS**2 - np.mean(CELLS**2))
@@ -145,5 +144,5 @@ def test_the_budget_is_for_each_machine_of_a_cluster(tmp_path, monkeypatch, job)
     assert cluster.slots[0] in range(10, 80, 10)
 
 
-if __name__ == "__main__":
-    centred(stopping_after(7, lambda: os.kill(os.getpid(), signal.SIGKILL)), CELLS, out=sys.argv[1], **STORED)
+def killed_after_seven_tasks(out):
+    centred(stopping_after(7, lambda: os.kill(os.getpid(), signal.SIGKILL)), CELLS, out=out, **STORED)

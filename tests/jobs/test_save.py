@@ -1,7 +1,6 @@
 """`tw.save`, and the outputs that every job shares."""
 
 import errno
-import subprocess
 import sys
 
 import netCDF4
@@ -17,6 +16,7 @@ from hypothesis import strategies as st
 from ome_zarr_models import open_ome_zarr
 from rasters import CELLS, UTM, gdal, write
 from rio_cogeo import cog_validate
+from scripts import run_script
 
 import tilewise as tw
 
@@ -65,6 +65,7 @@ def test_odd_arrays(tmp_path, cells, out):
 
 @pytest.mark.parametrize("bands", [1, 3, 5])
 @pytest.mark.parametrize("job", ["save", "predict", "downsample"])
+@pytest.mark.each_value_once
 def test_a_cloud_optimised_geotiff(tmp_path, job, bands):
     cells, out = np.resize(CLASSES, (bands, 600, 727)), tmp_path / "o.tif"
     source, how = (
@@ -122,6 +123,7 @@ def test_nifti_from_a_microscope(tmp_path):
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("overviews", [None, "mean"])
 @pytest.mark.parametrize("last", [False, True])
+@pytest.mark.each_value_once
 def test_a_prediction_as_ome_zarr_and_xarray(tmp_path, zarr_format, overviews, last):
     w, out = tw.windows(write(tmp_path / "in.tif", CLASSES, **UTM), 128), tmp_path / "o.ome.zarr"
 
@@ -260,5 +262,5 @@ def test_a_disk_that_fills_up_is_named_and_the_job_resumes(tmp_path):
             resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
             assert (tw.save(0 * cells, out, chunks=64, shards=None, if_exists="resume") == cells).all()
     """
-    lines = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).splitlines()
+    lines = run_script(code, cwd=tmp_path).splitlines()
     assert lines == [f"{errno.EFBIG} {tmp_path / out} cannot be written: File too large" for out in outs]

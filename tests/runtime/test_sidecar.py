@@ -1,9 +1,9 @@
 """Reading through tensorstore in a forked child, through its helper process."""
 
-import subprocess
 import sys
 
 import pytest
+from scripts import run_script
 
 SCRIPT = """
 import os, signal, sys, time, traceback
@@ -58,7 +58,4 @@ os._exit(0)
 @pytest.mark.skipif(sys.platform == "win32", reason="there is no fork")
 @pytest.mark.parametrize("mishap", ["interrupted", "killed", "dying_again"])
 def test_later_reads_are_right(tmp_path, mishap):
-    done = subprocess.run(
-        [sys.executable, "-c", SCRIPT, mishap], cwd=tmp_path, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    run_script(SCRIPT, mishap, cwd=tmp_path)

@@ -58,6 +58,7 @@ def test_whole_factors_equal_downsample(method, factor):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("grid", [{"spacing": 7}, {"spacing": 23}, {"crs": 32619}])
+@pytest.mark.each_value_once
 def test_boxes_equal_the_whole_and_nodata_leaves_no_fringe(monkeypatch, method, grid):
     monkeypatch.setattr(regridded, "_SLAB_CELLS", 2**12)
     cells = 1000 + noise((2, 530 if "crs" in grid else 90, 131))

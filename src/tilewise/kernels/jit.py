@@ -14,7 +14,7 @@ def kernel(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     """
     if fn is None:
         return partial(kernel, **options)
-    jit = partial(numba.njit, nogil=True, error_model="numpy", **options)
+    jit = partial(numba.njit, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
     try:
         return jit(cache=True)(fn)
     except RuntimeError:  # Neither the install folder nor the user's cache folder can be written.

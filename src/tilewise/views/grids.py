@@ -36,7 +36,10 @@ from tilewise.views.warped import Raster
 
 #: On the coordinates that `spacing` gives a dimension that had none.
 _IN_CELLS = {"comment": "in cells of the source"}
-_MOST_CELLS, _MOST_SPANS = 2**27, 2**10
+#: Along an axis. Unless it has few cells, a result is at most so many times as fine as its source.
+_MOST_CELLS, _FEW_CELLS, _MOST_FINER = 2**27, 2**20, 2**12
+#: How many times as long as the source one new cell may be.
+_MOST_SPANS = 2**12
 
 
 def like_part(like: Any, storage_options: Any) -> Part:
@@ -251,10 +254,11 @@ def spacings(spacing: Any, frame: Frame) -> dict[Hashable, float]:
     return {dim: float(step) for dim, step in found.items()}
 
 
-def require_countable(dim: Hashable, count: float) -> int:
-    """The cells that cover a length of `count` of them."""
+def require_countable(dim: Hashable, count: float, old: float = math.inf) -> int:
+    """The cells that cover a length of `count` of them, where the source has about `old`."""
     fix = "Check the CRS, and that spacing is in its units."
-    require_at_most(count, _MOST_CELLS, f"Along {dim!r}, the result would have", fix, "cells")
+    most = int(min(max(_MOST_FINER * old, _FEW_CELLS), _MOST_CELLS))
+    require_at_most(count, most, f"Along {dim!r}, the result would have", fix, "cells")
     require_at_most(
         1 / max(count, 1e-300),
         _MOST_SPANS,
@@ -275,7 +279,7 @@ def spaced(part: Part, spacing: Any) -> tuple[Frame, dict[Hashable, Stretch]]:
     for dim, size in spacings(spacing, frame).items():
         n, (_, edges) = frame.sizes[dim], _edges(part.title, frame, dim)
         extent = edges[-1] - edges[0]
-        line = Line(edges[0], math.copysign(size, extent), require_countable(dim, abs(extent) / size))
+        line = Line(edges[0], math.copysign(size, extent), require_countable(dim, abs(extent) / size, n))
         if line_of(frame, dim) is None:
             borders = line.corner + line.step * np.arange(line.length + 1)
             stretch = _stretch(part, dim, line.centres, np.column_stack([borders[:-1], borders[1:]]))
@@ -330,8 +334,8 @@ def in_crs(part: Part, crs: Any, spacing: Any) -> Part:
         )
         steps = (given := spacings(spacing, placed)).get("y", size), given.get("x", size)
         counts = [
-            require_countable("y", (north - south) / steps[0]),
-            require_countable("x", (east - west) / steps[1]),
+            require_countable("y", (north - south) / steps[0], max(old.shape)),
+            require_countable("x", (east - west) / steps[1], max(old.shape)),
         ]
     lines: dict[Hashable, Line] = {
         "y": Line(north, -steps[0], counts[0]),

@@ -34,10 +34,12 @@ def in_order(array, order):
 
 
 @pytest.mark.parametrize("method", REDUCERS)
+@pytest.mark.parametrize("third", range(3))
+@pytest.mark.each_value_once
 @given(st.data())
-def test_general_kernels_equal_the_oracle(method, data):
+def test_general_kernels_equal_the_oracle(method, third, data):
     shape = data.draw(hnp.array_shapes(min_dims=1, max_dims=4, min_side=0, max_side=7))
-    array = few_values(data.draw(st.sampled_from(DTYPES)), shape, data.draw(st.integers(0, 99)))
+    array = few_values(data.draw(st.sampled_from(DTYPES[third::3])), shape, data.draw(st.integers(0, 99)))
     array = in_order(array, data.draw(st.permutations(range(array.ndim))))
     array = array[::-1] if data.draw(st.booleans()) else array
     factors = tuple(data.draw(st.integers(1, 5)) for _ in shape)
@@ -49,17 +51,19 @@ def test_general_kernels_equal_the_oracle(method, data):
 
 @pytest.mark.parametrize("ignore", [None, 0])
 @pytest.mark.parametrize(
-    ("method", "dtype"),
+    "case",
     [("mode", "u4"), ("mode", "u8"), ("mode", "i2"), ("median", "u1"), ("median", "i8"), ("median", "f4"),
      ("mean", "u1"), ("mean", "i2"), ("mean", "u8"), ("mean", "f4"), ("max", "u2"), ("min", "f8")],
 )  # fmt: skip
-def test_tuned_kernels_equal_the_oracle(method, dtype, ignore, monkeypatch):
+@pytest.mark.parametrize("factors", [(2, 2, 2), (1, 2, 2), (2, 2, 1)])
+@pytest.mark.each_value_once
+def test_tuned_kernels_equal_the_oracle(case, ignore, factors, monkeypatch):
+    method, dtype = case
     monkeypatch.setattr(reduce, "TUNED_FROM", 1)
     array = few_values(dtype, (5, 6, 141), 0)
-    for factors in [(2, 2, 2), (1, 2, 2), (2, 2, 1)]:
-        expected = oracle(array, factors, method, ignore)
-        for cells in (array, np.asfortranarray(array)):
-            assert_same(tw.downsample(cells, factors, method=method, ignore=ignore), expected)
+    expected = oracle(array, factors, method, ignore)
+    for cells in (array, np.asfortranarray(array)):
+        assert_same(tw.downsample(cells, factors, method=method, ignore=ignore), expected)
 
 
 @pytest.mark.parametrize("method", ["mean", "mode"])

@@ -37,6 +37,7 @@ def masked_raster(path, kind):
 @pytest.mark.parametrize("out", [None, "o.tif", "o.nc", "o.zarr", "o.ome.zarr"])
 @pytest.mark.parametrize("job", ["downsample", "pyramid"])
 @pytest.mark.parametrize("kind", ["band", "sidecar", "alpha"])
+@pytest.mark.each_value_once
 def test_hidden_cells_are_left_out(tmp_path, kind, job, out):
     result = halved(job, tw.open(masked_raster(tmp_path / "in.tif", kind))[:, 3:], tmp_path, out, "mean")
     if out != "o.tif":

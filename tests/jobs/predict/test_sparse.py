@@ -39,6 +39,7 @@ def test_it_equals_the_result_in_memory(tmp_path_factory, points, laid, how, mod
 @pytest.mark.parametrize("how", [{}, {"fill": -1}, {"fill": 9, "dtype": "u1"}])
 @pytest.mark.parametrize("name", ["v2", "v3", "o.tif", "o.nc"])
 @pytest.mark.filterwarnings("ignore:A TIFF's tiles are multiples of 16")
+@pytest.mark.each_value_once
 def test_every_format_has_the_fill_elsewhere(tmp_path, name, how):
     layout = {"chunks": 16, "zarr_format": 2} if name == "v2" else LAYOUT
     expected = tw.predict(np.sqrt, few(), **how)

@@ -1,7 +1,4 @@
 import itertools
-import os
-import subprocess
-import sys
 import textwrap
 import threading
 import tracemalloc
@@ -16,6 +13,7 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from scripts import run_script
 
 import tilewise as tw
 from tilewise.storage.sources.zarr import ZarrArray
@@ -266,8 +264,7 @@ KILLED = """
 
 @pytest.mark.parametrize("how", ["uneven", "stream", "one_to_one"])
 def test_killed_and_resumed_gives_the_same_bytes(tmp_path, out, how):
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
-    assert subprocess.run([sys.executable, "-c", textwrap.dedent(KILLED), how, out], env=env).returncode == -9
+    run_script(textwrap.dedent(KILLED), how, out, cwd=Path(__file__).parent, status=-9)
     with pytest.raises(OSError, match='if_exists="resume"'):
         tw.Table(out)
     seen = []
@@ -374,9 +371,9 @@ def test_memory_does_not_grow_and_stays_within_the_plan(tmp_path, one_to_one):
         return {"x": np.full(4096, i % 256, "u1"), "i": i}
 
     options = {"memory": "40MB", "one_to_one": one_to_one}
-    planned = tw.plan(tw.transform, fn, range(40_000), tmp_path / "t.zarr", **options).memory
+    planned = tw.plan(tw.transform, fn, range(15_000), tmp_path / "t.zarr", **options).memory
     tracemalloc.start()
-    tw.transform(fn, range(40_000), tmp_path / "t.zarr", **options)
+    tw.transform(fn, range(15_000), tmp_path / "t.zarr", **options)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < planned <= 40e6

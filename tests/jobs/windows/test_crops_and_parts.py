@@ -108,12 +108,14 @@ def test_overlapping_scenes_in_two_zones_share_no_ground(block):
             11.98 + 0.011 * (i % 5), 50 + 0.007 * (i // 5)
         )
         scenes.append(placed(np.zeros((100, 100), "u1"), x, y, crs=crs))
-    grounds = []
+    grounds, transforms = [], [scene.rio.transform() for scene in scenes]
+    to_first_zone = [pyproj.Transformer.from_crs(crs, 32632, always_xy=True) for crs in (32632, 32633)]
     for part in tw.windows(scenes, 10, halo=2).split({"train": 0.7, "val": 0.3}, block=block, gap=3).values():
         boxes = []
         for number, (y, x) in zip(part.scene, part.origins, strict=True):
-            bounds = scenes[number][max(y - 2, 0) : y + 12, max(x - 2, 0) : x + 12].rio.bounds()
-            to_first = pyproj.Transformer.from_crs(32632 + int(number) % 2, 32632, always_xy=True).transform
+            (top, bottom), (left, right) = np.clip([[y - 2, y + 12], [x - 2, x + 12]], 0, 100)
+            bounds = (*transforms[number] * (left, bottom), *transforms[number] * (right, top))
+            to_first = to_first_zone[number % 2].transform
             boxes.append(shapely.transform(shapely.box(*bounds), to_first, interleaved=False))
         grounds.append(shapely.union_all(boxes))
         assert len(part) > 100

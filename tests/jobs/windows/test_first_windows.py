@@ -10,6 +10,7 @@ from tilewise.kernels import gather
 @pytest.mark.parametrize("halo", [0, 2])
 def test_numpy_cuts_what_the_kernels_do(monkeypatch, dtype, halo):
     w = tw.windows(np.arange(99).reshape(9, 11).T[::-1].astype(dtype), 4, overlap=1, halo=halo)
+    monkeypatch.setattr(Cutter, "_cut_so_far", 2.0)
     expected = [batch.data for batch in w.batches(5)]
     monkeypatch.setattr(Cutter, "_cut_so_far", 0.0)
     if not halo:

@@ -1,4 +1,5 @@
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -65,9 +66,11 @@ def test_each_covered_cell_is_owned_once(edge, stride, halo, choice):
 
 @pytest.mark.parametrize(("memory", "most"), [("40MB", 1.05), ("12MB", 1.3)])
 @pytest.mark.parametrize("crops", [False, True])
+@pytest.mark.each_value_once
 def test_a_shuffle_mixes_scenes_and_decodes_each_chunk_about_once(tmp_path, traffic, memory, most, crops):
     cells = noise((1024, 1024), "f4")
-    stores = [zarr.create_array(tmp_path / f"{i}", data=cells + i, chunks=(256, 256)) for i in range(20)]
+    stores = [zarr.create_array(tmp_path / "0", data=cells, chunks=(256, 256), compressors=None)]
+    stores += [zarr.open_array(shutil.copytree(tmp_path / "0", tmp_path / f"{i}")) for i in range(1, 20)]
     w = tw.windows(stores, 64)
     batches = list((w.random(len(w)) if crops else w).batches(32, shuffle=True, seed=0, memory=memory))
     assert np.mean([len(set(batch.scene)) for batch in batches]) > (4.5 if memory == "40MB" else 1.9)

@@ -37,7 +37,20 @@ def s3():
         yield server
 
 
-@pytest.fixture(scope="module", params=["threads", "thread pool", "processes", "process pool", "dask", "ray"])
+EXECUTORS = ["threads", "thread pool", "processes", "process pool", "dask", "ray"]
+
+
+def quick_on(*names):
+    """The test runs on every executor, and in the quick run on these."""
+    cases = [pytest.param(name, marks=() if name in names else pytest.mark.slow) for name in EXECUTORS]
+    return pytest.mark.parametrize("executor", cases, indirect=True, scope="module")
+
+
+#: Starting Ray takes as long as all the other quick cases.
+quick_but_on_ray = quick_on(*EXECUTORS[:-1])
+
+
+@pytest.fixture(scope="module")
 def executor(request, s3):
     if request.param == "dask":
         with servers.dask_cluster() as client:
@@ -49,7 +62,7 @@ def executor(request, s3):
         with ThreadPoolExecutor(2) as pool:
             yield pool
     elif request.param == "process pool":
-        with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(2, multiprocessing.get_context("forkserver")) as pool:
             yield pool
     else:
         yield request.param
@@ -103,6 +116,7 @@ def stream(source, **how):
 
 
 @pytest.mark.parametrize("job", [predict, downsample, save, pyramid, transform, one_to_one, stream])
+@quick_on("dask")
 def test_identical_arrays_from_and_to_s3(job, executor, s3, tmp_path):
     source = f"s3://bucket/{uuid.uuid4().hex}"
     for where, options in ((tmp_path / "in", None), (source, s3.options)):
@@ -115,6 +129,7 @@ def test_identical_arrays_from_and_to_s3(job, executor, s3, tmp_path):
             np.testing.assert_array_equal(np.asarray(array), np.asarray(arrays[0]), strict=True)
 
 
+@quick_on("processes")
 def test_views(executor, tmp_path):
     paths = [saved(placed(CELLS[None], west=500_000 + 900 * i), tmp_path / f"{i}.tif") for i in range(2)]
     scene = tw.resample(tw.mosaic(paths), crs=32619)
@@ -123,6 +138,7 @@ def test_views(executor, tmp_path):
     np.testing.assert_array_equal(tw.save(view, tmp_path / "o", executor=executor, **LAYOUT), view)
 
 
+@quick_on("dask")
 def test_stats(executor):
     scenes = [CELLS, CELLS[:50] + 1]
     xr.testing.assert_identical(
@@ -131,6 +147,7 @@ def test_stats(executor):
 
 
 @pytest.mark.parametrize("stored", [False, True])
+@quick_on("processes")
 def test_objects(executor, tmp_path, monkeypatch, stored):
     monkeypatch.setattr(joining, "_LARGEST_TASK", 2048)
     truth = measure.label(CELLS > 0.5, connectivity=1)
@@ -146,6 +163,7 @@ def test_objects(executor, tmp_path, monkeypatch, stored):
 
 
 @pytest.mark.parametrize("count", [1, 3])
+@quick_on("thread pool", "processes")
 def test_many_scenes(executor, tmp_path, count):
     scenes = [placed(CELLS[9 * i :]) for i in range(count)]
     for out in (None, tmp_path / "{index}.tif"):
@@ -156,6 +174,7 @@ def test_many_scenes(executor, tmp_path, count):
             np.testing.assert_array_equal(result.squeeze(), np.sqrt(scene))
 
 
+@quick_on("ray")
 def test_ray_asks_for_a_gpu_for_a_model_on_one(executor, tmp_path):
     if executor != "ray":
         pytest.skip("only Ray is told of GPUs")
@@ -163,18 +182,21 @@ def test_ray_asks_for_a_gpu_for_a_model_on_one(executor, tmp_path):
         choose_executor("ray", None).prepare(FileModel(tmp_path / "a.onnx", "cuda"))
 
 
+@quick_on(*EXECUTORS)
 def test_results_in_memory(executor):
     w = tw.windows(CELLS, 24, overlap=7)
     np.testing.assert_array_equal(tw.predict(np.sqrt, w, executor=executor), tw.predict(np.sqrt, w))
     np.testing.assert_array_equal(tw.downsample(CELLS, 2, executor=executor), tw.downsample(CELLS, 2))
 
 
+@quick_on("dask")
 def test_the_largest_id_comes_back(executor, tmp_path):
     ids = (CELLS * 10**6).astype("u4")
     tw.pyramid(ids, tmp_path / "o", method="mode", layout="webknossos", executor=executor, **LAYOUT)
     assert f'"largestSegmentId": {ids.max()}\n' in (tmp_path / "o/datasource-properties.json").read_text()
 
 
+@quick_but_on_ray
 def test_an_exception_arrives_as_itself_and_stops_the_rest(executor, tmp_path):
     class OddError(Exception):
         def __init__(self, a, b):
@@ -193,6 +215,7 @@ def test_an_exception_arrives_as_itself_and_stops_the_rest(executor, tmp_path):
     assert len(list(tmp_path.glob("seen*"))) < 10_000
 
 
+@quick_on("processes", "dask")
 def test_a_killed_worker_spoils_nothing(executor, tmp_path):
     if in_this_process(executor) or isinstance(executor, ProcessPoolExecutor):
         pytest.skip("the kill would end this process, or the shared pool")
@@ -218,6 +241,7 @@ def test_a_killed_worker_spoils_nothing(executor, tmp_path):
     np.testing.assert_array_equal(result, tw.predict(np.sqrt, w))
 
 
+@quick_but_on_ray
 def test_the_function_is_unpickled_once_for_each_worker(executor, tmp_path):
     def arrive():
         (tmp_path / f"{os.getpid()}-{uuid.uuid4().hex}").touch()
@@ -235,6 +259,7 @@ def test_the_function_is_unpickled_once_for_each_worker(executor, tmp_path):
     assert len(processes) == len(set(processes)) and bool(processes) != in_this_process(executor)
 
 
+@quick_but_on_ray
 def test_tasks_are_taken_lazily(executor):
     chosen, tasks = choose_executor(executor, 2), iter(range(10**9))
     results = chosen.map(abs, tasks)
@@ -317,7 +342,7 @@ def test_a_worker_in_this_process_leaves_its_thread_count_alone(monkeypatch):
 def test_a_large_task_does_not_restart_a_process():
     def hoard(i):
         globals().setdefault("hoarded", []).append(np.ones(4 * 10**8 if i == 1 else 0, "u1"))
-        time.sleep(0.6)
+        time.sleep(0.4)
         return os.getpid()
 
     assert len(set(choose_executor("processes", 1).map(hoard, range(5)))) == 1
@@ -338,6 +363,7 @@ def test_with_no_cluster_it_says_how_to_connect(name, fix, monkeypatch):
         tw.downsample(CELLS, 2, executor=name)
 
 
+@quick_on("process pool")
 def test_a_copy_in_scratch_on_s3(executor, s3, tmp_path):
     volume = np.random.default_rng(0).random((48, 256, 320), "float32")
     slices = zarr.create_array(tmp_path / "in", data=volume, chunks=(1, 256, 320), compressors=None)

@@ -128,6 +128,7 @@ AFFINES = {
 @pytest.mark.parametrize("through", [None, "o.zarr", "o.nc", "o.ome.tif", "pyramid"])
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz"])
 @pytest.mark.parametrize("affine", AFFINES)
+@pytest.mark.each_value_once
 def test_nifti_keeps_its_affine_through_slicing_and_halving(tmp_path, affine, name, through):
     image = nibabel.Nifti1Image(VOLUME.T, np.array(AFFINES[affine], float))
     image.header.set_xyzt_units("mm")

@@ -1,7 +1,6 @@
 """netCDF-C is not thread-safe. A crash would end the interpreter, so the threads run in another."""
 
-import subprocess
-import sys
+from scripts import run_script
 
 SCRIPT = """
 import pickle
@@ -37,7 +36,4 @@ assert (table["x"][:] == cells[0, 0] + np.arange(120) % 6).all()
 
 
 def test_opening_reading_and_writing_from_several_threads(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-c", SCRIPT], cwd=tmp_path, capture_output=True, text=True, timeout=200
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+    run_script(SCRIPT, cwd=tmp_path)

@@ -1,16 +1,17 @@
 """Crashes, resuming, replacing and damage."""
 
 import json
+import os
 import signal
-import subprocess
-import sys
 import time
+from contextlib import contextmanager
 
 import dask.array
 import numpy as np
 import pytest
 import xarray as xr
 import zarr
+from scripts import run_script, started
 from sources import SOURCES
 
 import tilewise as tw
@@ -81,8 +82,7 @@ def test_resume_after_a_full_disk(tmp_path, traffic, shards):
 
 
 JOBS = """
-import signal, sys, time, numpy as np, tilewise as tw
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs inherit it ignored.
+import sys, time, numpy as np, tilewise as tw
 cells = np.random.default_rng(0).random((640, 160), "float32")
 def slowly(value):
     time.sleep(float(sys.argv[3]))
@@ -101,12 +101,13 @@ else:
 """
 
 
+@contextmanager
 def start(job, out, pause, files):
     """A job in another process, once it has stored some files."""
-    process = subprocess.Popen([sys.executable, "-c", JOBS, job, out, str(pause)], stderr=subprocess.DEVNULL)
-    while process.poll() is None and stored_files(out) < files:
-        time.sleep(0.005)
-    return process
+    with started(JOBS, job, out, pause) as process:
+        while process.is_alive() and stored_files(out) < files:
+            time.sleep(0.005)
+        yield process
 
 
 def stored_files(out):
@@ -123,10 +124,10 @@ def test_killed_again_and_again(tmp_path, job):
         with start(job, out, 0.03, max(files, stored_files(out) + 1)) as process:
             time.sleep(rng.random() / 50)
             process.kill()
-        assert process.returncode == -signal.SIGKILL
+        assert process.exitcode == -signal.SIGKILL
         assert_unfinished(out)
     for path in (out, tmp_path / "whole"):
-        subprocess.run([sys.executable, "-c", JOBS, job, path, "0"], check=True)
+        run_script(JOBS, job, path, 0)
     resumed, whole = (
         dict(zarr.open(path, mode="r").members(max_depth=None)) for path in (out, tmp_path / "whole")
     )
@@ -137,14 +138,12 @@ def test_killed_again_and_again(tmp_path, job):
 
 
 def test_a_second_job_is_refused_and_ctrl_c_stops_the_first(tmp_path):
-    with start("predict", tmp_path / "o", 1, 1) as process:
-        second = subprocess.run(
-            [sys.executable, "-c", JOBS, "predict", tmp_path / "o", "0"], capture_output=True
-        )
+    with start("predict", tmp_path / "o", 0.2, 1) as process:
+        refusal = run_script(JOBS, "predict", tmp_path / "o", 0, status=1)
         before = stored_files(tmp_path / "o")
-        process.send_signal(signal.SIGINT)
-    assert b"Another job is writing" in second.stderr
-    assert process.returncode == -signal.SIGINT and stored_files(tmp_path / "o") <= before + 10 < 100
+        os.kill(process.pid, signal.SIGINT)
+    assert "Another job is writing" in refusal and "KeyboardInterrupt" in process.err
+    assert stored_files(tmp_path / "o") <= before + 10 < 100
     assert_unfinished(tmp_path / "o")
 
 

@@ -4,8 +4,6 @@ import itertools
 import os
 import pickle
 import signal
-import subprocess
-import sys
 import time
 import traceback
 import uuid
@@ -15,6 +13,7 @@ import pytest
 import servers
 import tensorstore as ts
 import xarray as xr
+from scripts import started
 from werkzeug.middleware.shared_data import SharedDataMiddleware
 from werkzeug.wrappers import Response
 
@@ -136,11 +135,11 @@ def test_a_killed_driver_resumes_with_another_executor(s3):
     def written():
         return [path for method, path in s3.requests if method == "PUT" and "/c/" in path]
 
-    with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.DEVNULL) as driver:
-        while driver.poll() is None and len(written()) < 8:
+    with started(code) as driver:
+        while driver.is_alive() and len(written()) < 8:
             time.sleep(0.01)
         driver.kill()
-    assert driver.returncode == -signal.SIGKILL
+    assert driver.exitcode == -signal.SIGKILL
     with pytest.raises(OSError, match="unfinished"):
         tw.open(how["out"], storage_options=s3.options)
     w = tw.windows(opened(s3), 16, overlap=4)

@@ -3,12 +3,15 @@
 import pickle
 import traceback
 
+import geopandas
 import numpy as np
 import pytest
 import rasterio
 import servers
+import shapely
 import tifffile
 import xarray as xr
+from commands import cli  # noqa: F401
 from rasters import CELLS, UTM, write, writing
 from werkzeug.wrappers import Response
 
@@ -112,3 +115,19 @@ def test_what_cannot_be_read_from_a_server(web, tmp_path):
     (tmp_path / "a.tif").write_bytes(content[: len(content) // 2])
     with pytest.raises(OSError, match=r"a\.tif"):
         tw.open(f"{web.url}/a.tif").load()
+
+
+def test_windows_views_and_masks_take_storage_options(tmp_path, cli):  # noqa: F811
+    with servers.s3_server() as s3:
+        Location.of("s3://bucket/in", s3.options).put("a.tif", write(tmp_path / "a.tif", **UTM).read_bytes())
+        url, how = "s3://bucket/in/a.tif", {"storage_options": s3.options}
+        shapes = geopandas.GeoSeries([shapely.box(0, 0, 1e7, 1e7)], crs=UTM["crs"])
+        np.testing.assert_array_equal(tw.windows([url, url], (40, 56), **how)[1], CELLS)
+        np.testing.assert_array_equal(tw.stack([url], "time", like=url, **how)[0], CELLS)
+        np.testing.assert_array_equal(tw.mosaic([url], like=url, **how), CELLS)
+        np.testing.assert_array_equal(tw.resample(url, like=url, method="nearest", **how), CELLS)
+        assert tw.rasterize(shapes, url, **how).all() and tw.stats(url, **how)["max"] == CELLS.max()
+        flags = [f"--storage-option={key}={value}" for key, value in s3.options.items()]
+        laid = ["--size", 8, "--where", url, "--mask", url, "--stack", "time", "--dims", "time,band,y,x"]
+        cli("predict", url, "out.zarr", "--model", "numpy:copy", *laid, *flags)
+        np.testing.assert_array_equal(tw.open("out.zarr")[0], CELLS)

@@ -83,7 +83,8 @@ class Driver:
         if not self._shrinks or self.n == 1:
             return False
         self.n = max(self.n // 4 if most is None else most, 1)
-        if self.first is not None and len(self.first[0]) > self.n:
+        kept = sum(values.nbytes for values in self.first[1].values()) if self.first else 0
+        if self.first and len(self.first[0]) > self.n and kept > self.options.budget.first_batch:
             self.first = None
         return True
 

@@ -61,6 +61,7 @@ class Laying:
         if at is not None and (self.overlap is not None or self.stride is not None):
             raise ValueError("at places each window itself. Leave out overlap and stride.")
         strides = _strides(source, sizes, self.overlap, self.stride)
+        require_at_most(max(strides.values()), 2**62, "The size or stride is", "Use a smaller one.", "cells")
         halos = whole_numbers("halo", per_windowed("halo", self.halo, frame, sizes), 0)
         pads = dict.fromkeys(dims, pad)
         if isinstance(pad, Mapping | tuple | list):

@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -178,7 +178,7 @@ def _append_tiles(file: BinaryIO, image: Image, encoding: Encoding, ranges: np.n
     at_once = max(1, min(2 * cpu_count() + 1, _MOST_IN_FLIGHT // (math.prod(block) * image.dtype.itemsize)))
     for tiles in in_order(partial(_encoded, image, encoding), Tiling(whole(image.shape), block), at_once):
         for at, data in tiles:
-            ranges[:, *at] = file.tell(), len(data)
+            ranges[0][at], ranges[1][at] = file.tell(), len(data)
             file.write(data)
 
 
