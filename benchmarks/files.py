@@ -5,6 +5,8 @@ its start-up is not counted. The server is on loopback.
 """
 
 import os
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -18,6 +20,13 @@ from benchmarks.harness import peak_above_idle, race, race_writing
 from tests import servers
 
 THREADS = os.cpu_count()
+BY_GDAL = f"""
+import sys, time, rasterio
+start = time.perf_counter()
+with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="EMPTY_DIR"), rasterio.open(sys.argv[1], num_threads={THREADS}) as file:
+    file.read()
+print(time.perf_counter() - start)
+"""
 
 
 def placed(array):
@@ -90,7 +99,11 @@ def from_tiles(report, folder):
 
         np.testing.assert_array_equal(tw.open(url)[0], scene[:4096, :4096])
         times = *race(lambda: all_batches(url), rounds=5), *race(one_by_one, rounds=1)
-        report.faster("256 tiles over HTTP, 50 ms added to each request", "one after another", *times, 8)
+        case = "256 tiles over HTTP, 50 ms added to each request"
+        report.gain(case, "asking for one after another", *times, 8)
+        # GDAL keeps what it has fetched, so it is run in new processes, which time themselves.
+        peer = min(float(subprocess.check_output([sys.executable, "-c", BY_GDAL, url])) for _ in range(5))
+        report.faster(case, "rasterio's read of the whole", times[0], peer)
 
 
 def run(report):

@@ -127,11 +127,20 @@ class Report:
         """Record these peers' versions with the figures."""
         self.packages.update(packages)
 
-    def faster(self, case: str, peer: str, ours: float, theirs: float, at_least: float | None = None) -> None:
-        """How many times as fast as `peer` we are."""
-        detail = f"{seconds(ours)} against {seconds(theirs)}"
+    def faster(
+        self, case: str, peer: str, ours: float, theirs: float, at_least: float | None = None, note: str = ""
+    ) -> None:
+        """How many times as fast as `peer`, another library, we are. `note` qualifies its time."""
+        detail = f"{seconds(ours)} against {seconds(theirs)}" + (f", {note}" if note else "")
         self.figure(
             case, f"as fast as {peer}", theirs / ours, "×", at_least=at_least, detail=detail, peer=peer
+        )
+
+    def gain(self, case: str, other: str, ours: float, slower: float, at_least: float | None = None) -> None:
+        """How many times as fast as another way of using tilewise. That is no peer, so it is not in the chart."""
+        detail = f"{seconds(ours)} against {seconds(slower)}"
+        self.figure(
+            case, f"as fast as tilewise {other}", slower / ours, "×", at_least=at_least, detail=detail
         )
 
     def within(self, case: str, floor: str, ours: float, theirs: float, at_most: float | None = None) -> None:

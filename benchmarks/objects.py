@@ -1,7 +1,8 @@
 """Connected components, tables of objects, and instances.
 
 The masks are booleans: the FlyEM image above its median, after a Gaussian of 3 cells ("smooth") or as it is
-("speckled"), and noise that is half true. The stores have zstd chunks of 128³.
+("speckled"), and noise that is half true. The stores have zstd chunks of 128³. dask-image runs on blocks
+of 256³, and on one of 512³.
 """
 
 import tempfile
@@ -55,15 +56,21 @@ def store_to_store(report, name, mask, folder):
         bulk(source).read().result()
         write_like(out, folder / "like/labels", ids)
 
-    def by_dask(out):
-        found = dask_image.ndmeasure.label(dask.array.from_zarr(source))[0]
+    def by_dask(side, out):
+        found = dask_image.ndmeasure.label(dask.array.from_zarr(source, chunks=side))[0]
         found.to_zarr(out)
 
     case = f"label, 512³ {name}, store to store"
     ours, plain = race_writing(lambda out: tw.label(source, out=out), floor, rounds=2)
     report.within(case, "tensorstore's read and write", ours, plain, 2.5)
     if name == "smooth":  # On the others, it takes many minutes.
-        report.faster(case, "dask-image", ours, *race_writing(by_dask, rounds=1), 30)
+        report.faster(
+            case,
+            "dask-image",
+            ours,
+            min(race_writing(partial(by_dask, 256), partial(by_dask, 512), rounds=1)),
+            30,
+        )
     times = race_writing(
         *(lambda out, s=s: tw.label(s, out=out, memory="256MB") for s in (large, source)), rounds=1
     )

@@ -29,6 +29,7 @@ INTRODUCTION = """# Benchmarks
 
 `make bench` runs every case and writes this page. Each case runs beside its peer in one process, and checks that
 their answers agree. A time is the best of several warm runs, taken in turns; peers that take many seconds run once.
+Where a peer has several ways or settings, those that the method names are all run, and its best counts.
 On a shared virtual machine like this one, ratios move by about a fifth from run to run, and by up to half where
 one side gains more from the second core.
 

@@ -1,6 +1,6 @@
 """Stitching in memory, beside MONAI's sliding window. Each time includes `tw.windows`.
 
-MONAI's scores go through NumPy's argmax or torch's, whichever is quicker.
+MONAI's scores go through NumPy's argmax or torch's, whichever is quicker. In 2-D it takes batches of 4 and of 32.
 """
 
 import time
@@ -21,10 +21,12 @@ def ours(image, model, overlap):
     return tw.predict(model, tw.windows(image, (256, 256), overlap=overlap), blend="gaussian")
 
 
-def monai(image, model, overlap):
+def monai(image, model, overlap, batch=32):
     with torch.inference_mode():
         tensor = torch.from_numpy(image)[None]
-        return sliding_window_inference(tensor, (256, 256), 32, model, overlap / 256, "gaussian")[0].numpy()
+        return sliding_window_inference(tensor, (256, 256), batch, model, overlap / 256, "gaussian")[
+            0
+        ].numpy()
 
 
 def identity(batch):
@@ -89,8 +91,8 @@ def run(report):
         for stitch in both:
             np.testing.assert_allclose(stitch(), image, rtol=1e-5)
         batches = tw.windows(image, (256, 256), overlap=overlap).batches(32)
-        mine, peer, cut = race(*both, partial(deque, batches, 0), rounds=15)
-        report.faster(f"{case}, identity", "MONAI", mine, peer, target)
+        mine, *peers, cut = race(*both, partial(both[1], 4), partial(deque, batches, 0), rounds=15)
+        report.faster(f"{case}, identity", "MONAI", mine, min(peers), target)
         report.within("the same", "only cutting the windows", mine, cut)
         net.spent = 0
         took, _ = timed(partial(ours, image, net, overlap))

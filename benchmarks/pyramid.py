@@ -1,6 +1,7 @@
-"""Downsampling from store to store, on two threads each."""
+"""Downsampling from store to store, on two threads each. ngff-zarr reads in blocks of 128³ and of 256³."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import dask.array
@@ -35,20 +36,24 @@ def whole_pyramid(report, folder, source):
     def ours(out):
         return tw.pyramid(source, out, method="mean", chunks=64)
 
-    def theirs(out):
-        image = ngff_zarr.to_ngff_image(dask.array.from_zarr(source, chunks=128), dims=list("zyx"))
+    def theirs(side, out):
+        image = ngff_zarr.to_ngff_image(dask.array.from_zarr(source, chunks=side), dims=list("zyx"))
         method = ngff_zarr.Methods.ITKWASM_BIN_SHRINK
         levels = ngff_zarr.to_multiscales(image, [2, 4, 8], method=method, chunks=64, cache=False)
         ngff_zarr.to_ngff_zarr(str(out), levels, version="0.5", chunks_per_shard=2)
 
     levels = ours(folder / "ours")
-    theirs(folder / "theirs")
+    theirs(128, folder / "theirs")
     assert len(levels) == 4  # It rounds in another way.
     np.testing.assert_allclose(levels[1].values.astype(int), tw.open(folder / "theirs", level=1), atol=1)
-    mine, peer, copy = race_writing(
-        ours, theirs, lambda out: write_like(out, folder / "ours/0", bulk(source)), rounds=4
+    mine, *peers, copy = race_writing(
+        ours,
+        partial(theirs, 128),
+        partial(theirs, 256),
+        lambda out: write_like(out, folder / "ours/0", bulk(source)),
+        rounds=4,
     )
-    report.faster("512³ image, OME-Zarr pyramid of means", "ngff-zarr", mine, peer, 8)
+    report.faster("512³ image, OME-Zarr pyramid of means", "ngff-zarr", mine, min(peers), 8)
     report.within("the same", "tensorstore's copy of level 0 alone", mine, copy, 1.35)
 
 

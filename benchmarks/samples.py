@@ -1,4 +1,7 @@
-"""transform, Table, rebatch and split."""
+"""transform, Table, rebatch and split.
+
+datasets maps on one process and on two.
+"""
 
 import inspect
 import itertools
@@ -56,7 +59,7 @@ def bulk_write(path, like, columns):
         write.result()
 
 
-def hugging_face(path, sample):
+def hugging_face(path, sample, processes=None):
     """An image as Array3D is its fastest form to write and to read: Image would encode a PNG."""
     import datasets
 
@@ -74,6 +77,7 @@ def hugging_face(path, sample):
         remove_columns="i",
         features=datasets.Features(features),
         cache_file_name=str(path / "data.arrow"),
+        num_proc=processes,
         new_fingerprint="samples",  # Else it would hash all the patches.
     )
 
@@ -92,7 +96,7 @@ def writing_and_reading(report, folder):
         assert np.array_equal(zarr.open_array(folder / "bulk" / name)[-100:], values[-100:])
         assert np.array_equal(theirs[-100:][name], values[-100:])
 
-    best = np.full(5, np.inf)
+    best = np.full(6, np.inf)
     for _ in range(5):
         (folder / "scratch").mkdir()
         times = race(
@@ -101,15 +105,16 @@ def writing_and_reading(report, folder):
             lambda: tw.transform(None, map(sample, range(COUNT)), next(paths)),
             lambda: bulk_write(next(paths), folder / "table.zarr", columns),
             lambda: hugging_face(next(paths), sample),
+            lambda: hugging_face(next(paths), sample, 2),
             rounds=1,
         )
         best = np.minimum(best, times)
         shutil.rmtree(folder / "scratch")
-    ours, direct, stream, bulk, peer = best
+    ours, direct, stream, bulk, *peers = best
     report.within(f"transform, {CASE}", "one bulk write of ready arrays", ours, bulk, at_most=1.2)
     report.within("transform, the same with one_to_one", "one bulk write of ready arrays", direct, bulk)
     report.within("transform, the same from a stream", "one bulk write of ready arrays", stream, bulk)
-    report.faster(f"transform, {CASE}", "datasets' map (uncompressed)", ours, peer, at_least=4)
+    report.faster(f"transform, {CASE}", "datasets' map (uncompressed)", ours, min(peers), at_least=4)
     reading(report, folder / "table.zarr", theirs, patches)
 
 
@@ -163,8 +168,8 @@ def pure_python(report, folder):
         times[workers].append(took)
         totals.append(table["total"][:].tolist())
     assert all(total == totals[0] for total in totals)
-    report.faster(
-        "transform, pure-Python fn, two processes", "one process", min(times[2]), min(times[1]), at_least=1.7
+    report.gain(
+        "transform, pure-Python fn, two processes", "on one", min(times[2]), min(times[1]), at_least=1.7
     )
 
 

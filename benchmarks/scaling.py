@@ -84,7 +84,9 @@ def slow_s3(report, folder):
 
         np.testing.assert_array_equal(ours(), one_by_one())
         times = *race(ours, rounds=5), *race(one_by_one, rounds=1)
-        report.faster("256 chunks from S3, 50 ms added to each request", "one after another", *times, 8)
+        report.gain(
+            "256 chunks from S3, 50 ms added to each request", "asking for one after another", *times, 8
+        )
 
 
 def run(report):

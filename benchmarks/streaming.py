@@ -1,4 +1,8 @@
-"""Predicting from store to store, beside tensorstore's copy and dask."""
+"""Predicting from store to store, beside tensorstore's copy and dask.
+
+dask runs on blocks of 512², which are the store's chunks, and of 1024² and 2048². It crops their margins, and blends
+nothing.
+"""
 
 import os
 import tempfile
@@ -23,21 +27,21 @@ def store_to_store(report, folder):
     def ours(out):
         return tw.predict(lambda batch: batch, tw.windows(source, 256, overlap=64), out=out)
 
-    def with_dask(out):
-        """Blocks of 192² with 32 cells on each side are the same 256² windows."""
-        blocks = dask.array.from_zarr(source, chunks=192)
+    def with_dask(side, out):
+        blocks = dask.array.from_zarr(source, chunks=side)
         blocks.map_overlap(lambda block: block, depth=32, boundary="reflect").to_zarr(out)
 
     np.testing.assert_allclose(ours(folder / "ours"), scene, rtol=1e-6)
-    with_dask(folder / "dask")
+    with_dask(2048, folder / "dask")
     np.testing.assert_array_equal(zarr.open_array(folder / "dask")[:], scene)
     like = folder / "ours/prediction"
-    mine, copy, peer = race_writing(
-        ours, lambda out: write_like(out, like, bulk(source)), with_dask, rounds=3
+    peers = [partial(with_dask, side) for side in (512, 1024, 2048)]
+    mine, copy, *theirs = race_writing(
+        ours, lambda out: write_like(out, like, bulk(source)), *peers, rounds=3
     )
     case = "8192², 256² windows, overlap 64, identity"
     report.within(case, "tensorstore's copy", mine, copy, 1.3)
-    report.faster(case, "dask's map_overlap", mine, peer, 4)
+    report.faster(case, "dask's map_overlap", mine, min(theirs), 4)
 
 
 def archive(report, folder):

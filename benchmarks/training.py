@@ -2,8 +2,9 @@
 
 The 30 scenes are 6 × 1098² uint16 in zstd tiles (434 MB), read with `memory="200MB"`, and an epoch is as many crops as
 cover the ground once. The volumes are gzipped, 192 × 192 × 160, with 16 crops each in an epoch. Each library's loader
-runs with 0 and 2 workers, and with one torch thread and all of them, and its best time counts. TorchGeo's time is
-scaled up from a part of an epoch.
+runs with 0 and 2 workers, and with one torch thread and all of them, for two whole epochs, and its best epoch counts.
+The peers draw each crop from any scene. tilewise mixes as many scenes as its budget holds, so the table says how many a
+batch has, and gives a first epoch whose budget lets all of them mix.
 """
 
 import os
@@ -41,7 +42,7 @@ def band(side, seed):
     return np.roll((terrain(side, side).values + 3000).astype("uint16"), 331 * seed, (0, 1))
 
 
-def best(loader, rounds=4, workers=(0, 2)):
+def best(loader, rounds=2, workers=(0, 2)):
     """Seconds for an epoch of `loader(workers)`."""
 
     def epoch(batches, threads):
@@ -70,13 +71,13 @@ def epochs_of(crops, batch_size=32, **how):
     return loader
 
 
-def torchgeo_epoch(make, count):
+def torchgeo_epoch(make):
     def loader(workers):
         dataset = make()  # Forked workers must not inherit the files that another loader has opened.
-        sampler = RandomGeoSampler(dataset, 128, count)
+        sampler = RandomGeoSampler(dataset, 128, CROPS)
         return DataLoader(dataset, 32, sampler=sampler, num_workers=workers, collate_fn=stack_samples)
 
-    return best(loader, 1) * CROPS / count
+    return best(loader)
 
 
 class OneReadEach(torch.utils.data.Dataset):
@@ -104,12 +105,27 @@ def scenes(report, folder):
             return file.read().size
 
     case, ours = "Random 128² crops of 30 six-band GeoTIFFs", best(epochs_of(crops, memory="200MB"))
-    report.faster(case, "TorchGeo", ours, torchgeo_epoch(partial(RasterDataset, folder), 512), 15)
+    peer = torchgeo_epoch(partial(RasterDataset, folder))
+    report.faster(case, "TorchGeo", ours, peer, 15)
+
+    def scenes_in_a_batch(memory):
+        return np.mean(
+            [len(set(batch.scene)) for batch in crops.batches(32, shuffle=True, seed=0, memory=memory)]
+        )
+
+    def all_mixed():
+        deque(epochs_of(tw.windows(paths, 128).random(CROPS), memory="1GB")(0), 0)
+
+    detail = f"{scenes_in_a_batch('1GB'):.1f} when all crops mix"
+    report.figure(case, "scenes in a batch of 32", round(scenes_in_a_batch("200MB"), 1), detail=detail)
+    report.faster(
+        "The same, all mixed in 1 GB, opening and a first epoch", "TorchGeo", *race(all_mixed, rounds=2), peer
+    )
     report.faster(
         case,
         "one rasterio read a crop",
         ours,
-        best(lambda n: DataLoader(OneReadEach(paths), 32, num_workers=n), 1),
+        best(lambda n: DataLoader(OneReadEach(paths), 32, num_workers=n)),
         3,
     )
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -133,7 +149,7 @@ def band_files(report, folder):
         "The same from band files at 10 m and 20 m",
         "TorchGeo",
         ours,
-        torchgeo_epoch(partial(BandFiles, folder), 192),
+        torchgeo_epoch(partial(BandFiles, folder)),
         30,
     )
 
@@ -180,7 +196,7 @@ def volumes(report, folder):
         return torchio.SubjectsLoader(queue, batch_size=16)
 
     crops, case = tw.windows(files, 64).random(128, balance="label"), "Balanced 64³ crops of 8 NIfTI volumes"
-    uncached = min(best(by_torchio, 1), by_monai(monai.data.Dataset(files, steps)))
+    uncached = min(best(by_torchio), by_monai(monai.data.Dataset(files, steps)))
     ours = best(epochs_of(crops, 16, memory="73MB"))
     report.faster(f"{case}, twice the budget", "TorchIO or MONAI, uncached", ours, uncached, 3)
     cached = by_monai(monai.data.CacheDataset(files, steps, progress=False))

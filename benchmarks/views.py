@@ -1,8 +1,10 @@
 """Stacks, resampling and mosaics, from files on disk. Opening is counted, for tilewise and for its peers.
 
-The slices are TIFFs, uncompressed or deflated, and both pyramids are in zstd unless a row says otherwise.
+The slices are TIFFs, uncompressed or deflated, and both pyramids are in zstd unless a row says otherwise. dask-image
+reads 1 and 32 slices at a time.
 The scene has four bands of 5490² at 10 m and two at 20 m, in deflated tiles. The monthly
-files hold days of 90 × 180 cells, and the windows step by one day. Both mosaics are tiled and deflated at level 1,
+files hold days of 90 × 180 cells, and the windows step by one day; for xbatcher they are loaded first, which is its
+quickest way. Both mosaics are tiled and deflated at level 1,
 with the predictor.
 """
 
@@ -55,8 +57,8 @@ def slices(report, folder, compression=None):
     def ours(out, **how):
         return tw.pyramid(tw.stack(pattern, "z"), out, method="mean", memory="256MB", **how)
 
-    def theirs(out):
-        volume = ngff_zarr.to_ngff_image(dask_image.imread.imread(pattern), dims="zyx")
+    def theirs(frames, out):
+        volume = ngff_zarr.to_ngff_image(dask_image.imread.imread(pattern, frames), dims="zyx")
         levels = ngff_zarr.to_multiscales(
             volume, [2, 4, 8, 16, 32], ngff_zarr.Methods.ITKWASM_BIN_SHRINK, cache=False
         )
@@ -80,7 +82,8 @@ def slices(report, folder, compression=None):
         for z in range(0, 512, 128):
             bulk(out)[z : z + 128].write(slab, can_reference_source_data_indefinitely=True).result()
 
-    own, peer, plain, blosc = race_writing(ours, theirs, floor, partial(ours, compression="blosc"), rounds=1)
+    own, plain, blosc = race_writing(ours, floor, partial(ours, compression="blosc"), rounds=1)
+    peer = min(race_writing(partial(theirs, 1), partial(theirs, 32), rounds=1))
     report.faster(case, "dask-image with ngff-zarr", own, peer, 4)
     report.faster(f'{case}, with `compression="blosc"`', "dask-image with ngff-zarr", blosc, peer)
     report.within(case, "tensorstore's write of level 0 from memory", own, plain)
@@ -141,11 +144,13 @@ def months(report, folder):
 
     def theirs():
         with xr.open_mfdataset(f"{folder}/*.nc") as joined:
-            windows = xbatcher.BatchGenerator(joined.t2m, {"time": 12, "lat": 90, "lon": 180}, {"time": 11})
+            windows = xbatcher.BatchGenerator(
+                joined.t2m.load(), {"time": 12, "lat": 90, "lon": 180}, {"time": 11}
+            )
             return sum(float(window.values[-1, 0, 0]) for window in windows)
 
     np.testing.assert_allclose(ours(), cells[11:, 0, 0].sum(), rtol=1e-5)
-    times = *race(ours, rounds=3), *race(theirs, rounds=1)
+    times = race(ours, theirs, rounds=3)
     report.faster("120 monthly NetCDF files, all 12-step windows", "open_mfdataset with xbatcher", *times, 5)
 
 

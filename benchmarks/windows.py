@@ -1,4 +1,8 @@
-"""Batches of windows beside a plain copy, a plain read and xbatcher. Each time includes `tw.windows`."""
+"""Batches of windows beside a plain copy, a plain read and xbatcher. Each time includes `tw.windows`.
+
+xbatcher is quickest with one window a batch and `np.stack`, so it runs that way. Its `MapDataset` runs with and without
+dask, on 0 and 2 workers. That shuffles all windows at once; tilewise mixes as many chunks as its budget holds.
+"""
 
 import itertools
 import os
@@ -39,20 +43,19 @@ def check(batch, values):
 
 
 def xbatcher_batches(scene):
-    """Its batches are blocks of 10 × 10 windows, and it loses those past the last whole block."""
-    generator = xbatcher.BatchGenerator(
-        scene.to_dataset(), PATCH, batch_dims={"y": 640, "x": 640}, concat_input_dims=True
-    )
-    return last(batch["a"].values for batch in generator)
+    windows = (window.values for window in xbatcher.BatchGenerator(scene, PATCH))
+    return last(map(np.stack, iter(lambda: list(itertools.islice(windows, 100)), [])))
 
 
 def scene_in_batches(report):
     scene, case = raster(8172, 8082), "8172×8082, 64² in batches of 100"
     check(all_batches(scene), scene)
-    peer, theirs = timed(partial(xbatcher_batches, scene))
-    np.testing.assert_array_equal(theirs[-1], tw.windows(scene, 64, edge="drop")[119 * 126 + 119])
-    ours, shuffled, copy = race(
-        partial(all_batches, scene), partial(all_batches, scene, shuffle=True), scene.values.copy
+    np.testing.assert_array_equal(xbatcher_batches(scene), all_batches(scene).data)
+    ours, shuffled, copy, peer = race(
+        partial(all_batches, scene),
+        partial(all_batches, scene, shuffle=True),
+        scene.values.copy,
+        partial(xbatcher_batches, scene),
     )
     report.within(case, "one copy", ours, copy, 1.5)
     report.faster(case, "xbatcher", ours, peer, 300)
@@ -101,13 +104,14 @@ def stencils(report):
         return {name: np.ascontiguousarray(view).reshape(-1, 3, 3) for name, view in views.items()}
 
     def theirs():
-        return xbatcher.BatchGenerator(ocean, {"y": 3, "x": 3}, {"y": 2, "x": 2}, concat_input_dims=True)[0]
+        windows = list(xbatcher.BatchGenerator(ocean, {"y": 3, "x": 3}, {"y": 2, "x": 2}))
+        return {name: np.stack([window.variables[name].values for window in windows]) for name in ocean}
 
     batch = ours()
     peer, expected = timed(theirs)
     for name, values in rolling().items():
         np.testing.assert_array_equal(batch[name], values, strict=True)
-        np.testing.assert_array_equal(batch[name], expected[name].values, strict=True)
+        np.testing.assert_array_equal(batch[name], expected[name], strict=True)
     del expected
     mine, copy, rolled = race(ours, lambda: [a.copy() for a in batch.values()], rolling, rounds=25)
     report.within(case, "one copy of the batch", mine, copy, 1.5)
@@ -145,26 +149,29 @@ def shuffled_from_zarr(report, folder, scene):
         dataset = tilewise.torch.IterableDataset(tw.windows(folder, 64), **how)
         assert sum(map(len, loader(dataset, num_workers=workers))) == count
 
-    def theirs(chunks):
+    def theirs(chunks, workers):
         """An epoch, from the time of its first 2,000 windows: each costs the same, one chunk's decoding."""
         stored = xr.open_zarr(os.path.dirname(folder), chunks=chunks, consolidated=False)["a"]
         dataset = xbatcher.loaders.torch.MapDataset(xbatcher.BatchGenerator(stored, PATCH))
         np.testing.assert_array_equal(dataset[129], tw.windows(folder, 64)[129])
-        return timed(lambda: last(itertools.islice(loader(dataset, shuffle=True), 20)))[0] * count / 2000
+        return (
+            timed(lambda: last(itertools.islice(loader(dataset, shuffle=True, num_workers=workers), 20)))[0]
+            * count
+            / 2000
+        )
 
-    mine, torched = race(ours, partial(through_torch, 0), rounds=5)
-    peer = theirs({})
-    report.faster(case, "xbatcher's MapDataset", mine, peer, 100)
-    report.faster("the same, through a DataLoader", "xbatcher's MapDataset", torched, peer)
-    report.faster(
-        "the same, through a DataLoader", "xbatcher's MapDataset without dask", torched, theirs(None)
-    )
-    report.faster(
-        "the same, two forked workers",
-        "xbatcher's MapDataset",
-        *race(partial(through_torch, 2), rounds=2),
-        peer,
-    )
+    torched, forked = race(partial(through_torch, 0), partial(through_torch, 2), rounds=4)
+    peer = min(theirs(chunks, workers) for chunks in ({}, None) for workers in (0, 2))
+    note = "extrapolated from 2,000 of the 16,384 windows"
+    report.faster(f"{case}, in a DataLoader", "xbatcher's MapDataset", torched, peer, 100, note)
+    report.within("the same, two forked workers", "no workers", forked, torched)
+
+    def chunks_in_a_batch(**how):
+        batches = tw.windows(folder, 64).batches(100, seed=0, **how)
+        return np.mean([len(np.unique(batch.origins // 512, axis=0)) for batch in batches])
+
+    detail = f"{chunks_in_a_batch(shuffle=True):.0f} when all windows mix"
+    report.figure(case, "chunks in a batch of 100", round(chunks_in_a_batch(**how)), detail=detail)
     report.figure(case, "decodes of each chunk", decoded_per_chunk(ours, folder), at_most=1.5)
     overlapping = partial(all_batches, folder, 32, **how)
     report.figure(

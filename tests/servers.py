@@ -23,6 +23,10 @@ AWS_ENVIRONMENT = {
 }
 
 
+def use_dummy_credentials():
+    os.environ.update(AWS_ENVIRONMENT)
+
+
 @contextmanager
 def dask_cluster(workers=2, threads=1):
     import dask

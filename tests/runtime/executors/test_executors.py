@@ -62,7 +62,9 @@ def executor(request, s3):
         with ThreadPoolExecutor(2) as pool:
             yield pool
     elif request.param == "process pool":
-        with ProcessPoolExecutor(2, multiprocessing.get_context("forkserver")) as pool:
+        with ProcessPoolExecutor(
+            2, multiprocessing.get_context("forkserver"), servers.use_dummy_credentials
+        ) as pool:
             yield pool
     else:
         yield request.param
