@@ -208,8 +208,7 @@ class Windows(Batched, Summarised):
         number, layers = item_number(scene, len(self._scenes), "scene"), []
         for colour, (name, each) in enumerate((parts or {None: self}).items()):
             name, colour = (name, colour) if parts else each._part or (None, 0)
-            drawn = "crops" in each._set.described()
-            layers.append(Layer(each._set.placements[number], name, colour, drawn))
+            layers.append(Layer(each._set.placements[number], name, colour, each._set.changes_with_epoch))
         return plot_windows(self._scenes[number].data, layers, ax)
 
     def _summary(self) -> tuple[str, dict[str, object]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import xarray as xr
@@ -27,6 +27,7 @@ class WindowSet:
     placements: Sequence[Placement]
     order: np.ndarray | None = None
     first_scene: int = 0
+    changes_with_epoch: ClassVar[bool] = False
 
     @cached_property
     def _firsts(self) -> np.ndarray:

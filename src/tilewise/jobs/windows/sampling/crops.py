@@ -40,6 +40,7 @@ class Crops(WindowSet):
     sampler: "Sampler"
     epoch: int
     picked: np.ndarray | None = None
+    changes_with_epoch = True
 
     @property
     def is_plain(self) -> bool:

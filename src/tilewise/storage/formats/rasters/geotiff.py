@@ -15,7 +15,7 @@ from tilewise.storage.formats import journal
 from tilewise.storage.formats.files import FileRequest, Levels, Traits, stored_dtype
 from tilewise.storage.formats.rasters.cells import open_raster
 from tilewise.storage.formats.rasters.header import beside
-from tilewise.storage.formats.rasters.tags import Model, model_of
+from tilewise.storage.formats.rasters.tags import Template, template_of
 from tilewise.storage.formats.tiff import reading, tiles
 from tilewise.storage.formats.tiff.tiles import Encoding, Image, numbers
 from tilewise.storage.stores.location import Location
@@ -63,9 +63,9 @@ def _is_interleaved(request: FileRequest, frame: Frame) -> bool:
     return request.overviews and 1 < math.prod(_bands(frame)) <= _MOST_INTERLEAVED
 
 
-def _model(request: FileRequest, record: str) -> Model:
+def _template(request: FileRequest, record: str) -> Template:
     _, array = request.only_array(f"A {NAME}")
-    return model_of(
+    return template_of(
         array, request.group.attrs, _plane(array.frame), _is_interleaved(request, array.frame), record
     )
 
@@ -91,7 +91,7 @@ def check(request: FileRequest) -> list[str]:
             f"The result {frame.sizes} is not on evenly spaced x and y coordinates, as a GeoTIFF must be. For one "
             'value per window use edge="drop" or edge="pad", or expand=True; otherwise write Zarr or NetCDF.'
         )
-    lacking = [*_model(request, "").lacking, *([] if _holds_mask(request, frame) else request.mask)]
+    lacking = [*_template(request, "").lacking, *([] if _holds_mask(request, frame) else request.mask)]
     return [*_encoding(request, frame).refused, *request.lacking(f"A {NAME}", lacking)]
 
 
@@ -110,17 +110,21 @@ TRAITS = Traits(tiles.MEMORY, even_cells=True, unnamed=True, overview_steps=over
 
 def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
     name, array = request.only_array(f"A {NAME}")
-    frame, model, plane = array.frame, _model(request, record), _plane(array.frame)
+    frame, template, plane = array.frame, _template(request, record), _plane(array.frame)
     planes = "interleaved" if _is_interleaved(request, frame) else "samples"
-    repeated = {code: tag for code, tag in model.tags.items() if code in _OF_CELLS}
+    repeated = {code: tag for code, tag in template.tags.items() if code in _OF_CELLS}
     bits = {tiles.BITS: numbers(1), tiles.PHOTOMETRIC: numbers(4), tiles.SAMPLES: numbers(1)}
     images = []
     for level, source in enumerate(cells[name]):
-        own = {tiles.SUBFILE: numbers(_REDUCED, dtype="<u4")} if level else model.tags
+        own = {tiles.SUBFILE: numbers(_REDUCED, dtype="<u4")} if level else template.tags
         images.append(Image(source, _order(frame, plane), stored_dtype(array.dtype), planes, repeated, own))
-        if _holds_mask(request, frame) and not model.has_alpha:
+        if _holds_mask(request, frame) and not template.has_alpha:
             own = {tiles.SUBFILE: numbers(_MASK | (_REDUCED if level else 0), dtype="<u4")}
             order = _order(request.group.arrays[MASK].frame, plane)
             images.append(Image(cells[MASK][level], order, np.dtype(bool), "samples", bits, own))
     tiles.write_tiff(path, images, _encoding(request, frame))
-    return {} if model.notes is None else {request.out.with_name(f"{request.out.name}.aux.xml"): model.notes}
+    return (
+        {}
+        if template.notes is None
+        else {request.out.with_name(f"{request.out.name}.aux.xml"): template.notes}
+    )

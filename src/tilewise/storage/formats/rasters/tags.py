@@ -1,4 +1,4 @@
-"""A result's place and meaning as GeoTIFF tags. GDAL writes them into a model of one cell, and they are copied out."""
+"""A result's place and meaning as GeoTIFF tags. GDAL writes them into a file of one cell, and they are copied out."""
 
 import json
 import re
@@ -32,7 +32,7 @@ _MOST_CATEGORIES = 2**16
 
 
 @dataclass(frozen=True)
-class Model:
+class Template:
     """
     Attributes:
         notes: The `.aux.xml` sidecar, for what the tags cannot hold: a rotated pole, or class names.
@@ -46,9 +46,9 @@ class Model:
     lacking: list[str]
 
 
-def model_of(
+def template_of(
     array: ResultArray, shared: Mapping[Any, Any], plane: tuple[Hashable, ...], interleaved: bool, record: str
-) -> Model:
+) -> Template:
     """`shared` are the attributes of the `Dataset` that the array is in."""
     rasterio, frame, dtype = require("rasterio", "geo"), array.frame, stored_dtype(array.dtype)
     others = [dim for dim in frame.dims if dim not in plane]
@@ -65,22 +65,22 @@ def model_of(
     )
     profile |= {"interleave": "pixel" if interleaved else "band", "endianness": "LITTLE"}
     with tempfile.TemporaryDirectory() as folder, quietly(), rasterio.Env(GDAL_PAM_ENABLED=True):
-        with open_raster(path := Path(folder, "model.tif"), "w", "GTiff", **profile) as file:
+        with open_raster(path := Path(folder, "template.tif"), "w", "GTiff", **profile) as file:
             file.update_tags(**tags | {journal.ATTRIBUTE: record})
             _describe_bands(file, described, lacking)
             if palette:
                 file.write_colormap(1, palette)
-        with require("tifffile", "geo").TiffFile(path) as model:
+        with require("tifffile", "geo").TiffFile(path) as template:
             stored = path.read_bytes()
             copied = {
                 tag.code: (tag.dtype, tag.count, stored[tag.valueoffset :][: tag.valuebytecount])
-                for tag in model.pages.first.tags
+                for tag in template.pages.first.tags
                 if tag.code not in _OF_STRIPS
             }
         notes = _notes(
-            path.with_name("model.tif.aux.xml"), meaning.class_names(array.attrs) if count == 1 else {}
+            path.with_name("template.tif.aux.xml"), meaning.class_names(array.attrs) if count == 1 else {}
         )
-    return Model(
+    return Template(
         copied,
         notes,
         colours[-1] == "alpha" and count in (2, 4) and dtype.name in ("uint8", "uint16"),
@@ -187,7 +187,7 @@ def _describe_bands(file: Any, described: bands.Bands, lacking: list[str]) -> No
 
 
 def _notes(path: Path, names: Mapping[int, str]) -> bytes | None:
-    """GDAL's sidecar for the model, with class names added, as GIS programs look for them there."""
+    """GDAL's sidecar for the template, with class names added, as GIS programs look for them there."""
     root = ElementTree.parse(path).getroot() if path.exists() else ElementTree.Element("PAMDataset")
     if names and 0 <= min(names) <= max(names) < _MOST_CATEGORIES:
         band = root.find("PAMRasterBand")
