@@ -1,7 +1,7 @@
 """Stacks, resampling and mosaics, from files on disk. Opening is counted, for tilewise and for its peers.
 
 The slices are TIFFs, uncompressed or deflated, and both pyramids are in zstd unless a row says otherwise. dask-image
-reads 1 and 32 slices at a time.
+reads a file at a time; with more, it gives blocks of the wrong shape.
 The scene has four bands of 5490² at 10 m and two at 20 m, in deflated tiles. The monthly
 files hold days of 90 × 180 cells, and the windows step by one day; for xbatcher they are loaded first, which is its
 quickest way. Both mosaics are tiled and deflated at level 1,
@@ -57,8 +57,8 @@ def slices(report, folder, compression=None):
     def ours(out, **how):
         return tw.pyramid(tw.stack(pattern, "z"), out, method="mean", memory="256MB", **how)
 
-    def theirs(frames, out):
-        volume = ngff_zarr.to_ngff_image(dask_image.imread.imread(pattern, frames), dims="zyx")
+    def theirs(out):
+        volume = ngff_zarr.to_ngff_image(dask_image.imread.imread(pattern), dims="zyx")
         levels = ngff_zarr.to_multiscales(
             volume, [2, 4, 8, 16, 32], ngff_zarr.Methods.ITKWASM_BIN_SHRINK, cache=False
         )
@@ -83,7 +83,7 @@ def slices(report, folder, compression=None):
             bulk(out)[z : z + 128].write(slab, can_reference_source_data_indefinitely=True).result()
 
     own, plain, blosc = race_writing(ours, floor, partial(ours, compression="blosc"), rounds=1)
-    peer = min(race_writing(partial(theirs, 1), partial(theirs, 32), rounds=1))
+    peer = race_writing(theirs, rounds=1)[0]
     report.faster(case, "dask-image with ngff-zarr", own, peer, 4)
     report.faster(f'{case}, with `compression="blosc"`', "dask-image with ngff-zarr", blosc, peer)
     report.within(case, "tensorstore's write of level 0 from memory", own, plain)

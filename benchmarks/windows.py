@@ -1,7 +1,7 @@
 """Batches of windows beside a plain copy, a plain read and xbatcher. Each time includes `tw.windows`.
 
-xbatcher is quickest with one window a batch and `np.stack`, so it runs that way. Its `MapDataset` runs with and without
-dask, on 0 and 2 workers. That shuffles all windows at once; tilewise mixes as many chunks as its budget holds.
+xbatcher is quickest with one window a batch and `np.stack`, so it runs that way. Its `MapDataset` runs with dask, and
+without on 0 and 2 workers. That shuffles all windows at once; tilewise mixes as many chunks as its budget holds.
 """
 
 import itertools
@@ -161,7 +161,8 @@ def shuffled_from_zarr(report, folder, scene):
         )
 
     torched, forked = race(partial(through_torch, 0), partial(through_torch, 2), rounds=4)
-    peer = min(theirs(chunks, workers) for chunks in ({}, None) for workers in (0, 2))
+    # dask's thread pool hangs in a forked worker.
+    peer = min(theirs({}, 0), theirs(None, 0), theirs(None, 2))
     note = "extrapolated from 2,000 of the 16,384 windows"
     report.faster(f"{case}, in a DataLoader", "xbatcher's MapDataset", torched, peer, 100, note)
     report.within("the same, two forked workers", "no workers", forked, torched)
