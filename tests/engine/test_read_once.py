@@ -90,7 +90,9 @@ def test_any_chunks_are_decoded_about_once(job, case):
         assert not list(Path(folder).glob("*scratch*"))
 
 
-@pytest.mark.parametrize("job", [ordered, shuffled, predict, pyramid, transform])
+@pytest.mark.parametrize(
+    "job", [ordered, shuffled, pytest.param(predict, marks=pytest.mark.slow), pyramid, transform]
+)
 def test_scratch_spares_decodes_and_changes_no_bit(job, tmp_path, traffic):
     source, laid = stored(tmp_path / "in", CELLS, (1, 256, 320)), {"size": (48, 32, 32)}
     how = {"memory": "16MB" if job is predict else "14MB"} | (

@@ -56,6 +56,8 @@ os._exit(0)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="there is no fork")
-@pytest.mark.parametrize("mishap", ["interrupted", "killed", "dying_again"])
+@pytest.mark.parametrize(
+    "mishap", ["interrupted", pytest.param("killed", marks=pytest.mark.slow), "dying_again"]
+)
 def test_later_reads_are_right(tmp_path, mishap):
     run_script(SCRIPT, mishap, cwd=tmp_path)

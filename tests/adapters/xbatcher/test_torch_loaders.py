@@ -115,7 +115,12 @@ def test_iterable_dataset(data):
 
 @pytest.mark.parametrize(
     ("context", "chunks", "preload"),
-    [("fork", None, True), ("fork", {}, True), ("fork", {}, False), ("forkserver", {}, True)],
+    [
+        ("fork", None, True),
+        ("fork", {}, True),
+        ("fork", {}, False),
+        pytest.param("forkserver", {}, True, marks=pytest.mark.slow),
+    ],
 )
 def test_workers_read_a_file_that_the_parent_has_used(data, tmp_path, context, chunks, preload):
     data.chunk(case=7).to_zarr(tmp_path / "data.zarr", consolidated=False)

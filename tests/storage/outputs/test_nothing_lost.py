@@ -117,7 +117,7 @@ def stored_files(out):
         return 0
 
 
-@pytest.mark.parametrize("job", ["predict", "pyramid", "transform"])
+@pytest.mark.parametrize("job", ["predict", "pyramid", pytest.param("transform", marks=pytest.mark.slow)])
 def test_killed_again_and_again(tmp_path, job):
     out, rng = tmp_path / "o", np.random.default_rng(0)
     for files in np.sort(rng.integers(1, 50, 2)):

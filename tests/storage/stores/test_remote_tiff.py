@@ -75,7 +75,7 @@ def test_a_plain_stack_and_a_world_file(web, tmp_path):
     assert tw.open(f"{web.url}/b.tif").rio.transform() == UTM["transform"]
 
 
-@pytest.mark.parametrize("executor", ["threads", "processes"])
+@pytest.mark.parametrize("executor", ["threads", pytest.param("processes", marks=pytest.mark.slow)])
 def test_a_geotiff_on_s3(tmp_path, executor):
     path = write(tmp_path / "a.tif", SCENE, compress="deflate", **TILED, **UTM)
     with servers.s3_server() as s3:

@@ -3,11 +3,10 @@
 import itertools
 import math
 import operator
-import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -46,39 +45,58 @@ def is_plain(page: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _Codec:
-    """Decodes the strips or tiles of the page at `offset`. Pages with one `key` are decoded alike, and share a decoder.
+class _PlainCodec:
+    """For a page that `is_plain`. tifffile would copy the cells once more, which for one huge strip is 44% more memory.
 
     Attributes:
-        differences: Whether the predictor is undone here. That is quicker than tifffile for several samples of a
-            pixel, since it also sorts them into planes.
+        row: The columns and the samples of a strip or tile, which has at most `rows`.
+        planar: Whether each sample's cells are wanted side by side in memory.
     """
 
-    location: Location = field(compare=False)
-    offset: int = field(compare=False)
-    key: Any
-    differences: bool
+    compression: int
+    predictor: int
+    dtype: np.dtype
+    rows: int
+    row: Shape
+    planar: bool
 
     def __call__(self, data: bytes, index: int) -> np.ndarray:
         """With the five axes of a page."""
-        cells = _decoder(self)(data, index)[0]
-        if not self.differences:
-            return cells[None]
+        size = math.prod(self.row) * self.dtype.itemsize
+        decode = require("tifffile", "tiff").TIFF.DECOMPRESSORS[self.compression]
+        stored = decode(data, out=np.empty(self.rows * size, np.uint8))
+        cells = np.frombuffer(stored, self.dtype, min(len(stored) // size, self.rows) * math.prod(self.row))
+        cells = cells.reshape(-1, *self.row).astype(native(self.dtype), copy=False)
+        if self.predictor == 1:
+            return cells[None, None]
+        differences = cells.view(f"u{cells.itemsize}")
+        if self.row[1] == 1 or not self.planar:
+            require("imagecodecs", "tiff").delta_decode(differences, axis=1, out=differences)
+            return cells[None, None]
         from tilewise.kernels.differences import undo_differences  # Opening a file must not import Numba.
 
-        differences = cells[0].view(f"u{cells.itemsize}")
-        planes = np.empty((cells.shape[-1], *cells.shape[1:3]), differences.dtype)
+        planes = np.empty((self.row[1], *cells.shape[:2]), differences.dtype)
         undo_differences(differences, planes)
         return planes.view(cells.dtype).transpose(1, 2, 0)[None, None]
 
 
+@dataclass(frozen=True, eq=False)
+class _AnyCodec:
+    """Decodes the strips or tiles of the page at `offset` with tifffile."""
+
+    location: Location
+    offset: int
+
+    def __call__(self, data: bytes, index: int) -> np.ndarray:
+        return _decoder(self)(data, index)[0][None]
+
+
 @lru_cache(256)
-def _decoder(codec: _Codec) -> Any:
+def _decoder(codec: _AnyCodec) -> Any:
     """It holds no handle."""
     with open_tiff(codec.location) as file:
         file.filehandle.seek(codec.offset)
         page = require("tifffile", "tiff").TiffPage(file, 0)
-        page.predictor = 1 if codec.differences else page.predictor
         return partial(page.decode, jpegtables=page.jpegtables, jpegheader=page.jpegheader)
 
 
@@ -115,8 +133,17 @@ class Segments(Source):
         sides = (key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else strip
         self._segment = (1, *sides, key.shaped[SAMPLES])
         self.chunks = tuple(1 if axis == PAGES else self._segment[axis] for axis in axes)
-        differences = is_plain(key) and key.predictor == 2 and key.shaped[SAMPLES] > 1 and axes[-1] != SAMPLES
-        self._codec = _Codec(location, key.offset, key.hash if is_plain(key) else uuid.uuid4(), differences)
+        self._codec: _AnyCodec | _PlainCodec = _AnyCodec(location, key.offset)
+        if is_plain(key):
+            stored = key.dtype.newbyteorder(key.parent.byteorder)
+            self._codec = _PlainCodec(
+                int(key.compression),
+                int(key.predictor),
+                stored,
+                sides[1],
+                self._segment[3:],
+                axes[-1] != SAMPLES,
+            )
         self._grid = tuple(map(ceil_div, key.shaped, self._segment))
         self._counts_pages = [axis == PAGES for axis in axes]
         self._ranges = ranges.reshape(*itertools.compress(shape, self._counts_pages), 2, -1)
