@@ -19,8 +19,8 @@ from .jobs.windows.api import Windows as Windows
 from .jobs.windows.api import windows as windows
 from .storage.opening import open as open
 from .views.mosaic import mosaic as mosaic
-from .views.rasterize import rasterize as rasterize
 from .views.resample import resample as resample
+from .views.shapes.rasterize import rasterize as rasterize
 from .views.stack import stack as stack
 
 __version__: str

@@ -6,17 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.coords.frame import Frame
+from tilewise.coords.axes import orientation
+from tilewise.coords.axes.units import METERS, unit_name
+from tilewise.coords.earth import sphere
+from tilewise.coords.earth.crs import crs_of, ground_transform, units_per_coordinate
+from tilewise.coords.earth.ground import applied, is_rotated, line_of
+from tilewise.coords.frame import CONTROL_KEYS, Frame
 from tilewise.runtime.extras import require
+from tilewise.runtime.warning import warn_user
+
+#: Two arrays lie on the same grid if no cell of one is farther than this share of a cell from its twin.
+SAME_PLACE = 0.01
+RESAMPLE = "Put one on the other's grid, with tw.resample(one, like=other)."
 
 
-def same_values(a: np.ndarray, b: np.ndarray) -> bool:
+def same_values(a: np.ndarray, b: np.ndarray, share: float = 1e-3, least_step: float = 0) -> bool:
+    """Two files of one grid differ by rounding: a `share` of a step, or the last digits of a float32."""
     if a.dtype.kind not in "iuf" or b.dtype.kind not in "iuf" or not a.size:
         return bool(np.array_equal(a, b))
-    # Two files of one grid differ by rounding: a thousandth of a cell, or the last digits of a float32.
-    step = np.abs(np.diff(a.astype(float))).min() if len(a) > 1 else 0
+    step = np.abs(np.diff(a.astype(float))).min() if len(a) > 1 else least_step
     rounding = max(float(np.spacing(np.abs(v).max())) if v.dtype.kind == "f" else 0 for v in (a, b))
-    return bool(np.allclose(a, b, rtol=0, atol=max(step * 1e-3, 2 * rounding), equal_nan=True))
+    return bool(np.allclose(a, b, rtol=0, atol=max(step * share, 2 * rounding), equal_nan=True))
 
 
 def _same_crs(a: Frame, b: Frame) -> bool:
@@ -43,27 +53,127 @@ def is_time(frame: Frame, dim: Hashable) -> bool:
     return dated or str(dim).lower() in ("t", "time") or index.attrs.get("axis") == "T"
 
 
+def unit_factor(frame: Frame, dim: Hashable, other: Frame, twin: Hashable) -> float:
+    """The units of `frame` along `dim` in one of `other` along `twin`."""
+    if frame.has_crs and dim in (frame.plane or ()):
+        row, crs = int(frame.direction(dim) == "Y"), crs_of(frame)
+        return float(units_per_coordinate(other, crs)[row] / units_per_coordinate(frame, crs)[row])
+    own, its = (
+        unit_name(getattr(i, "attrs", {}).get("units"), "space")
+        for i in (frame.index(dim), other.index(twin))
+    )
+    return METERS[its] / METERS[own] if own and its else 1.0
+
+
+def _finest_step(frame: Frame) -> float:
+    return min((abs(line.step) for dim in frame.spatial if (line := line_of(frame, dim))), default=0)
+
+
+def _same_along(a: Frame, b: Frame, dim: Hashable) -> bool:
+    first, second = a.index(dim), b.index(dim)
+    if first is None or second is None or same_values(first.values, second.values):
+        return True
+    if dim not in a.spatial or first.dtype.kind not in "iuf" or second.dtype.kind not in "iuf":
+        return False
+    moved = sphere.nearest_turn(
+        second.values * unit_factor(a, dim, b, dim), first.values, sphere.turn_of(a, dim)
+    )
+    return same_values(first.values, moved, SAME_PLACE, _finest_step(a))
+
+
+def _same_in_scanner(a: Frame, b: Frame, dims: list[Hashable]) -> bool | None:
+    """Whether the corner cells of two volumes lie in the same places. None unless both have directions."""
+    if orientation.directions_of(a) is None or orientation.directions_of(b) is None:
+        return None
+    dims = [dim for dim in dims if a.direction(dim)]
+    ends = [[frame.index(dim) for dim in dims] for frame in (a, b)]
+    if not dims or any(index is None or not index.size for own in ends for index in own):
+        return None
+    first, second = (
+        orientation.world_of(
+            frame, dict(zip(dims, np.ix_(*(i.values[[0, -1]] for i in own if i is not None)), strict=True))
+        )
+        for frame, own in zip((a, b), ends, strict=True)
+    )
+    away = np.linalg.norm(first - second * unit_factor(a, dims[0], b, dims[0]), axis=0)
+    return bool(away.max() <= SAME_PLACE * _finest_step(a))
+
+
 def disagreement(a: Frame, b: Frame, dims: Iterable[Hashable]) -> tuple[Hashable, str] | None:
-    """The first of `dims` along which the frames differ, and how. The dimension is None for the CRS or the tilt."""
+    """The first of `dims` along which the frames differ, and how. The dimension is None for the CRS."""
     dims = list(dims)
     if not _same_crs(a, b):
         return None, f"have different CRSs: {crs_name(a.placing)} and {crs_name(b.placing)}"
     for dim in dims:
         if a.sizes[dim] != b.sizes[dim]:
             return dim, f"disagree in the size of {dim!r}: {a.sizes[dim]} and {b.sizes[dim]}"
-        first, second = a.index(dim), b.index(dim)
-        if first is not None and second is not None and not same_values(first.values, second.values):
-            spans = " and ".join(f"{coord.values[0]} to {coord.values[-1]}" for coord in (first, second))
+        # The coordinates of a tilted volume show any rounding of its directions, many times over.
+        if not _same_along(a, b, dim) and not (
+            line_of(a, dim) and line_of(b, dim) and _same_in_scanner(a, b, dims)
+        ):
+            spans = " and ".join(f"{f.coords[dim].values[0]} to {f.coords[dim].values[-1]}" for f in (a, b))
             return dim, f"disagree in the coordinates of {dim!r}: {spans}"
     return None
 
 
-def require_agreement(names: tuple[str, str], a: Frame, b: Frame, dims: Iterable[Hashable]) -> None:
-    """Refuse frames that differ along `dims` in size, coordinates or CRS."""
+def misplacement(a: Frame, b: Frame, dims: Iterable[Hashable]) -> str | None:
+    """For frames with no `disagreement`: how something other than their coordinates puts their cells apart."""
+    dims = list(dims)
+    if orientation.turn_between(a, b) is not None and not _same_in_scanner(a, b, dims):
+        return "have axes that point in different directions"
+    if a.grid_mapping is None or b.grid_mapping is None or not set(dims) & set(a.plane or ()):
+        return None
+    if key := next((key for key in CONTROL_KEYS if a.placing.get(key) != b.placing.get(key)), None):
+        return f"are placed differently, by {key}"
+    if is_rotated(a) or is_rotated(b):
+        first, second = (ground_transform(frame, crs_of(frame)) for frame in (a, b))
+        if first is not None and second is not None:
+            corners = np.ix_(*([0, a.sizes[dim]] for dim in reversed(a.plane or ())))
+            if (
+                np.hypot(*applied(first - second, *corners)).max()
+                > SAME_PLACE * np.hypot(*first[:, 1:]).min()
+            ):
+                return "are placed differently, by GeoTransform"
+    return None
+
+
+def doubt(a: Frame, b: Frame, dims: Iterable[Hashable]) -> str | None:
+    """`misplacement`, or else a coordinate with the same numbers in other units, or other longitudes for each cell."""
+    dims = list(dims)
+    if how := misplacement(a, b, dims):
+        return how
+    for dim in dims:
+        first, second = a.index(dim), b.index(dim)
+        if first is None or second is None or first.attrs.get("units") == second.attrs.get("units"):
+            continue
+        if unit_factor(a, dim, b, dim) != 1 and same_values(first.values, second.values, SAME_PLACE):
+            return f"have the same numbers along {dim!r}, but in {first.attrs.get('units')} and {second.attrs.get('units')}"
+    for name, coord in a.coords.items():
+        twin = b.coords.get(name)
+        if coord.ndim == 2 and set(coord.dims) <= set(dims) and a.is_longitude(name) and twin is not None:
+            own, its = (
+                v.transpose(*coord.dims)[::32, ::32].values for v in (coord, twin.set_dims(coord.sizes))
+            )
+            if (np.abs(sphere.nearest_turn(own - its, 0)) > 1e-4).any():
+                return f"disagree in the coordinate {name!r}"
+    return None
+
+
+def require_agreement(
+    names: tuple[str, str], a: Frame, b: Frame, dims: Iterable[Hashable], strict: bool = False
+) -> None:
+    """Refuse frames that differ along `dims` in size, coordinates or CRS. A `doubt` is a warning, unless `strict`."""
+    dims = list(dims)
     if (found := disagreement(a, b, dims)) is None:
+        if (how := doubt(a, b, dims)) and strict:
+            raise ValueError(f"{names[0]} and {names[1]} {how}. {RESAMPLE}")
+        if how:
+            warn_user(
+                f"{names[0]} and {names[1]} {how}, so the cells that are paired lie in different places. {RESAMPLE}"
+            )
         return
     dim, how = found
-    fix = "Put one on the other's grid, with tw.resample(one, like=other)."
+    fix = RESAMPLE
     if (
         dim is not None
         and a.sizes[dim] != b.sizes[dim]

@@ -40,7 +40,8 @@ class Stretch:
     Attributes:
         ends: `(new cells, 2)`, the lower first.
         widths: Of the old cells, if they differ.
-        periodic: Whether the last old cell borders on the first.
+        period: If the axis closes on itself, after how many old cells. Places and taps may then lie beyond its ends.
+        latitudes: Of the old cells' edges, if their areas shrink towards the poles.
         covered: Whether to count every new cell as inside, although the last one's centre may not be.
     """
 
@@ -48,7 +49,8 @@ class Stretch:
     centres: np.ndarray
     ends: np.ndarray
     widths: np.ndarray | None = None
-    periodic: bool = False
+    period: int = 0
+    latitudes: np.ndarray | None = None
     covered: bool = False
 
     @classmethod
@@ -73,7 +75,7 @@ class Stretch:
 
     def inside(self, method: str) -> np.ndarray:
         """For each new cell, whether the source has its ground."""
-        if self.covered or self.periodic:
+        if self.covered or self.period:
             return np.ones(len(self.centres), bool)
         if method in BY_AREA:
             return (self.ends[:, 1] > 0) & (self.ends[:, 0] < self.length)
@@ -82,24 +84,39 @@ class Stretch:
     def taps(self, method: str) -> Taps:
         """Past an edge, interpolation repeats the last cell."""
         if method in BY_AREA and not self.is_shift:
-            cells, weights = self._by_area()
+            cells, weights = self._by_area(method)
         elif method == "nearest" or self.is_shift:
             cells, weights = np.floor(self.centres)[:, None], np.ones((len(self.centres), 1))
         else:
             cells = np.floor(self.centres - 0.5)[:, None] + ([0, 1] if method == "linear" else [-1, 0, 1, 2])
             away = np.abs(cells + 0.5 - self.centres[:, None])
             weights = 1 - away if method == "linear" else _cubic(away)
-        cells = cells % self.length if self.periodic else cells.clip(0, self.length - 1)
+        cells = cells if self.period else cells.clip(0, self.length - 1)
         return Taps.of(cells.astype(np.int64), weights)
 
-    def _by_area(self) -> tuple[np.ndarray, np.ndarray]:
-        low, high = np.hsplit(self.ends if self.periodic else self.ends.clip(0, self.length), 2)
+    def _by_area(self, method: str) -> tuple[np.ndarray, np.ndarray]:
+        low, high = np.hsplit(self.ends if self.period else self.ends.clip(0, self.length), 2)
         cells = np.floor(low) + np.arange(max(int((np.ceil(high) - np.floor(low)).max(initial=1)), 1))
-        weights = np.maximum(np.minimum(cells + 1, high) - np.maximum(cells, low), 0)
+        starts, stops = np.clip(cells, low, high), np.clip(cells + 1, low, high)
+        weights = stops - starts
         if self.widths is not None:
-            weights = weights * self.widths[cells.astype(np.int64) % self.length]
-        totals = weights.sum(axis=1, keepdims=True)
-        return cells, np.divide(weights, totals, out=np.zeros_like(weights), where=totals > 0)
+            weights = weights * self.widths[cells.astype(np.int64) % (self.period or self.length)]
+        weights = _as_shares(weights)
+        if self.latitudes is None:
+            return cells, weights
+        ends = np.radians(
+            np.interp([starts, stops], np.arange(self.length + 1), self.latitudes).clip(-90, 90)
+        )
+        areas = _as_shares(np.abs(np.sin(ends[1]) - np.sin(ends[0])))
+        # Where the areas are all but equal, a tie between classes stays a tie, and does not go to the equator's side.
+        slack = 0.005 if method == "mode" else 0
+        same = (np.abs(areas - weights) <= slack * weights).all(axis=1) | ~areas.any(axis=1)
+        return cells, np.where(same[:, None], weights, areas)
+
+
+def _as_shares(weights: np.ndarray) -> np.ndarray:
+    totals = weights.sum(axis=1, keepdims=True)
+    return np.divide(weights, totals, out=np.zeros_like(weights), where=totals > 0)
 
 
 def _cubic(away: np.ndarray) -> np.ndarray:

@@ -125,27 +125,35 @@ def most_common(
     """
     out, places, shares = np.empty(shape.prod(), np.int64), np.empty(most, np.int64), np.empty(most)
     for cell in range(len(out)):
-        count = _list_taps(cell, shape, offsets, weights, places, shares)
-        if count > _FEW_VOTES:  # Sorted, a value is found at the end of those seen, or is new.
-            order = np.argsort(values[places[:count]])
-            places[:count], shares[:count] = places[order], shares[order]
-        kinds = 0
-        for tap in range(count):
-            place, share = places[tap], shares[tap]
-            if not share or (len(valid) and not valid[place]):
-                continue
-            kind, stop = kinds - 1, max(kinds - 2, -1) if count > _FEW_VOTES else -1
-            while kind > stop and values[places[kind]] != values[place]:
-                kind -= 1
-            if kind > stop:
-                shares[kind] += share
-            else:
-                places[kinds], shares[kinds] = place, share
-                kinds += 1
-        best = 0
-        for kind in range(1, kinds):
-            lead = shares[kind] - shares[best]
-            if lead > 1e-9 or (lead > -1e-9 and values[places[kind]] < values[places[best]]):
-                best = kind
-        out[cell] = places[best] if kinds else -1
+        kept = 0
+        for tap in range(_list_taps(cell, shape, offsets, weights, places, shares)):
+            if shares[tap] and (not len(valid) or valid[places[tap]]):
+                places[kept], shares[kept] = places[tap], shares[tap]
+                kept += 1
+        out[cell] = vote(values, places, shares, kept) if kept else -1
     return out
+
+
+@kernel
+def vote(values: np.ndarray, places: np.ndarray, shares: np.ndarray, count: int) -> int:
+    """One of the first `count` places whose value has the most weight, or the smallest of those. Both are used up."""
+    if count > _FEW_VOTES:  # Sorted, a value is found at the end of those seen, or is new.
+        order = np.argsort(values[places[:count]])
+        places[:count], shares[:count] = places[order], shares[order]
+    kinds = 0
+    for tap in range(count):
+        place, share = places[tap], shares[tap]
+        kind, stop = kinds - 1, max(kinds - 2, -1) if count > _FEW_VOTES else -1
+        while kind > stop and values[places[kind]] != values[place]:
+            kind -= 1
+        if kind > stop:
+            shares[kind] += share
+        else:
+            places[kinds], shares[kinds] = place, share
+            kinds += 1
+    best = 0
+    for kind in range(1, kinds):
+        lead = shares[kind] - shares[best]
+        if lead > 1e-9 or (lead > -1e-9 and values[places[kind]] < values[places[best]]):
+            best = kind
+    return places[best]

@@ -9,30 +9,28 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.coords.agreement import crs_name, is_time, same_crs, same_values
+from tilewise.coords.agreement import crs_name, is_time, same_crs, same_values, unit_factor
 from tilewise.coords.axes import orientation
 from tilewise.coords.axes.rulers import letter_of
 from tilewise.coords.axes.units import METERS, unit_name
-from tilewise.coords.earth.crs import crs_of, ground_transform, units_per_coordinate
+from tilewise.coords.earth import sphere
+from tilewise.coords.earth.crs import crs_of, ground_transform
 from tilewise.coords.earth.ground import (
     Line,
-    applied,
-    bounds_in,
     has_control,
     is_rotated,
     line_of,
-    nearest_turn,
     on_lines,
     raster_frame,
-    transformer,
 )
+from tilewise.coords.earth.lattice import Lattice, reprojected
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import Move, bare, regrid
 from tilewise.geometry.taps import Stretch, snapped
 from tilewise.runtime.checks import by_name, is_sequence, require_at_most
 from tilewise.runtime.extras import require
+from tilewise.runtime.warning import warn_user
 from tilewise.views.parts import Part
-from tilewise.views.warped import Raster
 
 #: On the coordinates that `spacing` gives a dimension that had none.
 _IN_CELLS = {"comment": "in cells of the source"}
@@ -99,20 +97,44 @@ def require_comparable(titles: tuple[str, str], a: Frame, b: Frame) -> None:
             f"{lacking} has no CRS, but {having} has {crs_name(placed.placing)}. Give it its own, as in "
             ".rio.write_crs(4326) for latitudes and longitudes, or with gdal_edit -a_srs."
         )
-    first, second = (np.eye(3) if (d := orientation.directions_of(f)) is None else d for f in (a, b))
-    if not np.allclose(first, second, atol=1e-5):
-        raise ValueError(
-            f"The axes of {titles[0]} and {titles[1]} point in different directions, {first.round(4).tolist()} and "
-            f"{second.round(4).tolist()}, and volumes are resampled only along their axes. Turn one first, with "
-            "nibabel.processing.resample_from_to."
-        )
 
 
 def needs_warping(a: Frame, b: Frame) -> bool:
     return (a.has_crs and not same_crs(a.placing, b.placing)) or is_rotated(a) or is_rotated(b)
 
 
-def raster_of(title: str, frame: Frame) -> Raster:
+def is_turned(a: Frame, b: Frame) -> bool:
+    """Whether they are volumes whose axes point in different directions."""
+    return orientation.turn_between(a, b) is not None
+
+
+def volume_of(title: str, frame: Frame) -> tuple[Lattice, tuple[Hashable, ...]]:
+    """Its voxels in the scanner's millimetres, and their three dimensions."""
+    dims = tuple(dim for dim in frame.dims if frame.direction(dim))
+    flat = getattr(frame.coords.get(orientation.NAME), "attrs", {}).get("flat_steps", np.zeros(3))
+    corner, steps = {}, {}
+    for dim in dims:
+        line, values = line_of(frame, dim), frame.along(dim)
+        if line is None and values is not None and len(values) == 1:
+            step = flat["XYZ".index(str(frame.direction(dim)))] or 1.0
+            line = Line(float(values[0]) - step / 2, step, 1)
+        if line is not None:
+            corner[dim], steps[dim] = line.corner, line.step
+    if len(steps) != 3:
+        raise ValueError(
+            f"{title}, {frame.sizes}, needs evenly spaced x, y and z coordinates for this, since the two volumes' axes "
+            "point in different directions. Keep a single slice as an axis, as in .isel(z=[5])."
+        )
+    origin = orientation.world_of(frame, corner)
+    columns = [
+        orientation.world_of(frame, corner | {d: corner[d] + steps[d]}) - origin for d in reversed(dims)
+    ]
+    unit = unit_name(frame.coords[dims[0]].attrs.get("units"), "space") or "millimeter"
+    transform = np.column_stack([origin, *columns]) * METERS[unit] * 1000
+    return Lattice(None, transform, tuple(frame.sizes[dim] for dim in dims)), dims
+
+
+def raster_of(title: str, frame: Frame) -> Lattice:
     crs = crs_of(frame)
     if frame.has_crs and crs is None:
         raise ValueError(f"PROJ does not understand the CRS of {title}. Set it with .rio.write_crs.")
@@ -121,7 +143,7 @@ def raster_of(title: str, frame: Frame) -> Raster:
             f"{title}, {frame.sizes}, needs evenly spaced x and y coordinates for this. Give it some, or even them "
             "out with tw.resample(data, spacing=…)."
         )
-    return Raster.of(crs, transform, tuple(frame.sizes[dim] for dim in frame.plane))
+    return Lattice.of(crs, transform, tuple(frame.sizes[dim] for dim in frame.plane))
 
 
 def _edges(title: str, frame: Frame, dim: Hashable) -> tuple[np.ndarray, np.ndarray]:
@@ -142,24 +164,6 @@ def _edges(title: str, frame: Frame, dim: Hashable) -> tuple[np.ndarray, np.ndar
     return centres, np.concatenate(
         [[centres[0] - steps[0] / 2], centres[1:] - steps / 2, [centres[-1] + steps[-1] / 2]]
     )
-
-
-def unit_factor(frame: Frame, dim: Hashable, other: Frame, twin: Hashable) -> float:
-    """The units of `frame` along `dim` in one of `other` along `twin`."""
-    if frame.has_crs and dim in (frame.plane or ()):
-        row, crs = int(frame.direction(dim) == "Y"), crs_of(frame)
-        return float(units_per_coordinate(other, crs)[row] / units_per_coordinate(frame, crs)[row])
-    own, its = (
-        unit_name(getattr(i, "attrs", {}).get("units"), "space")
-        for i in (frame.index(dim), other.index(twin))
-    )
-    return METERS[its] / METERS[own] if own and its else 1.0
-
-
-def is_longitude(frame: Frame, dim: Hashable) -> bool:
-    if frame.has_crs and frame.direction(dim) == "X" and (crs := crs_of(frame)) is not None:
-        return bool(crs.is_geographic)
-    return dim in frame.coords and frame.is_longitude(dim)
 
 
 def stretch_of(part: Part, dim: Hashable, like: Part, twin: Hashable) -> Stretch:
@@ -186,11 +190,9 @@ def stretch_of(part: Part, dim: Hashable, like: Part, twin: Hashable) -> Stretch
 
 def _stretch(part: Part, dim: Hashable, centres: np.ndarray, ends: np.ndarray) -> Stretch:
     (old, edges), n = _edges(part.title, part.frame, dim), part.frame.sizes[dim]
-    periodic, even = False, line_of(part.frame, dim) is not None
-    if is_longitude(part.frame, dim):
-        turns = 360 * np.floor((centres - (edges[0] + edges[-1]) / 2) / 360 + 0.5)
-        centres, ends = centres - turns, ends - turns[:, None]
-        periodic = abs(abs(edges[-1] - edges[0]) - 360) < 0.01 * 360 / n
+    even, turn = line_of(part.frame, dim) is not None, sphere.turn_of(part.frame, dim)
+    moved = sphere.nearest_turn(centres, (edges[0] + edges[-1]) / 2, turn) - centres
+    centres, ends = centres + moved, ends + moved[:, None]
 
     def among(values: np.ndarray, known: np.ndarray, places: np.ndarray) -> np.ndarray:
         if even:
@@ -198,11 +200,24 @@ def _stretch(part: Part, dim: Hashable, centres: np.ndarray, ends: np.ndarray) -
                 (values - edges[0]) / (edges[-1] - edges[0]) * n, _rounding(part.frame, dim, edges)
             )
         sign = np.sign(edges[-1] - edges[0])
-        return snapped(np.interp(sign * values, sign * known, places, -1, n + 1))
+        if sphere.period_of(turn, (edges[-1] - edges[0]) / n, n) == n:
+            known, places = known + sign * turn * np.c_[-1:2], places + n * np.c_[-1:2]
+        return snapped(np.interp(sign * values, sign * known.ravel(), places.ravel(), -1, n + 1))
 
     through = np.concatenate([edges[:1], old, edges[-1:]]), np.concatenate([[0], np.arange(n) + 0.5, [n]])
     ends = np.sort(among(ends, edges, np.arange(n + 1)), axis=1)
-    return Stretch(n, among(centres, *through), ends, None if even else np.abs(np.diff(edges)), periodic)
+    widths = None if even else np.abs(np.diff(edges))
+    stretch = _on_sphere(Stretch(n, among(centres, *through), ends, widths), part.frame, dim, edges)
+    # Going on past the ends keeps neighbours side by side.
+    back = np.round(moved / math.copysign(turn or 1, edges[-1] - edges[0])) * stretch.period
+    return replace(stretch, centres=stretch.centres - back, ends=stretch.ends - back[:, None])
+
+
+def _on_sphere(stretch: Stretch, frame: Frame, dim: Hashable, edges: np.ndarray) -> Stretch:
+    period = sphere.period_of(
+        sphere.turn_of(frame, dim), (edges[-1] - edges[0]) / stretch.length, stretch.length
+    )
+    return replace(stretch, period=period, latitudes=edges if sphere.is_latitude(frame, dim) else None)
 
 
 def _rounding(frame: Frame, dim: Hashable, edges: np.ndarray) -> float:
@@ -280,6 +295,8 @@ def spaced(part: Part, spacing: Any) -> tuple[Frame, dict[Hashable, Stretch]]:
         n, (_, edges) = frame.sizes[dim], _edges(part.title, frame, dim)
         extent = edges[-1] - edges[0]
         line = Line(edges[0], math.copysign(size, extent), require_countable(dim, abs(extent) / size, n))
+        if sphere.is_latitude(frame, dim):
+            line = sphere.between_poles(line, edges[-1])
         if line_of(frame, dim) is None:
             borders = line.corner + line.step * np.arange(line.length + 1)
             stretch = _stretch(part, dim, line.centres, np.column_stack([borders[:-1], borders[1:]]))
@@ -287,9 +304,9 @@ def spaced(part: Part, spacing: Any) -> tuple[Frame, dict[Hashable, Stretch]]:
             stretches[dim] = replace(stretch, centres=stretch.centres.clip(0, n), covered=True)
         else:
             step = float(snapped(np.array(size * n / abs(extent))))
-            moves[dim] = Move(line.length, (step - 1) / 2, step)
-            periodic = is_longitude(frame, dim) and abs(abs(extent) - 360) < 0.01 * 360 / n
-            stretches[dim] = replace(Stretch.even(n, line.length, 0, step, covered=True), periodic=periodic)
+            corner = float((line.corner - edges[0]) * n / extent)
+            moves[dim] = Move(line.length, corner + (step - 1) / 2, step)
+            stretches[dim] = _on_sphere(Stretch.even(n, line.length, corner, step, True), frame, dim, edges)
     spaced_frame = on_lines(regrid(frame, None, moves), lines)
     for dim in lines.keys() - frame.coords.keys():
         spaced_frame.coords[dim].attrs = dict(_IN_CELLS)
@@ -305,26 +322,39 @@ def parsed_crs(crs: Any) -> Any:
         raise ValueError(f'crs={crs!r} is not a CRS: {error}. Give a code such as "EPSG:32633".') from None
 
 
+def bounds_in(crs: str | None, raster: Lattice, title: str) -> tuple[np.ndarray, bool]:
+    """The `bounds` and `plain` of its `Extent`, for a new grid that should cover it."""
+    extent, name = raster.extent_in(crs), crs_name({"crs_wkt": crs})
+    if not np.isfinite(extent.bounds).all():
+        raise ValueError(f"{title} lies beyond the ground that {name} can show. Choose another crs.")
+    if extent.cut:
+        warn_user(
+            f"{title} has ground that {name} cannot show, which is left out. To choose the part, give like=."
+        )
+    return extent.bounds, extent.plain
+
+
 def in_crs(part: Part, crs: Any, spacing: Any) -> Part:
-    """A grid in `crs` that covers the part, north up. Without `spacing` it is the one that GDAL suggests."""
+    """A grid in `crs` that covers the part, north up. In plain cases it is the one that GDAL suggests."""
     target = parsed_crs(crs)
     placed = raster_frame(target, Line(0, -1, 2), Line(0, 1, 2))
     require_comparable((part.title, "the result"), part.frame, placed)
-    old, own = raster_of(part.title, part.frame), crs_of(part.frame)
-    west, south, east, north = bounds = bounds_in(target, own, old.transform, old.shape)
-    if not np.isfinite(bounds).all():
-        raise ValueError(
-            f"{part.title} reaches beyond the ground of {crs_name(placed.placing)}. Give like= instead."
-        )
+    old, wkt = raster_of(part.title, part.frame), target.to_wkt()
+    (west, south, east, north), plain = bounds_in(wkt, old, part.title)
+    size = old.cell_side_in(wkt)
     # As GDAL does it, the diagonal keeps its number of cells.
-    corners = applied(old.transform, np.array([0, old.shape[1]]), np.array([0, old.shape[0]]))
-    x, y = transformer(old.crs, target.to_wkt()).transform(*corners)
-    x = nearest_turn(x, (west + east) / 2) if target.is_geographic else x
-    diagonal, longest = math.hypot(x[1] - x[0], y[1] - y[0]), math.hypot(east - west, north - south)
-    size = (diagonal if longest / 8 < diagonal < math.inf else longest) / math.hypot(*old.shape)
+    x, y = reprojected(old.points(*np.array([[0, n] for n in old.shape])), old.crs, wkt)
+    x = sphere.nearest_turn(x, (west + east) / 2, turn := sphere.turn_in(wkt))
+    suggested = math.hypot(x[1] - x[0], y[1] - y[0]) / math.hypot(*old.shape)
+    if size / (3 if plain else 1.2) < suggested < size * (3 if plain else 1.2):
+        size = suggested
+    if turn and math.isclose(east - west, turn):
+        size = turn / math.ceil(turn / size - 1e-4)
     if spacing is None:
-        steps = (size, size)
-        counts = [max(round(length / size), 1) for length in (north - south, east - west)]
+        steps, lengths = (size, size), np.array([north - south, east - west]) / size
+        counts = [
+            require_countable(d, max(round(n), 1) if plain else n) for d, n in zip("yx", lengths, strict=True)
+        ]
     else:
         names = dict(zip(part.frame.plane or (), "yx", strict=True))
         spacing = (
@@ -341,4 +371,6 @@ def in_crs(part: Part, crs: Any, spacing: Any) -> Part:
         "y": Line(north, -steps[0], counts[0]),
         "x": Line(west, steps[1], counts[1]),
     }
+    if sphere.is_latitude(placed, "y"):
+        lines["y"] = sphere.between_poles(lines["y"], south)
     return replace(part, title="the result", model=on_lines(placed, lines), moved={})

@@ -9,12 +9,14 @@ from typing import Any, Literal
 import numpy as np
 import xarray as xr
 
-from tilewise.coords.agreement import disagreement
+from tilewise.coords.agreement import disagreement, unit_factor
 from tilewise.coords.axes import orientation
+from tilewise.coords.earth import sphere
 from tilewise.coords.earth.crs import crs_of, units_per_coordinate
-from tilewise.coords.earth.ground import Line, bounds_in, is_rotated, line_of, on_lines
+from tilewise.coords.earth.ground import Line, is_rotated, line_of, on_lines
 from tilewise.coords.frame import Frame
 from tilewise.geometry.boxes import Box, box_size, intersect, whole
+from tilewise.geometry.index import BoxIndex
 from tilewise.geometry.taps import snapped
 from tilewise.runtime.checks import one_of
 from tilewise.runtime.types import Data, Many, PerDimension, Resampling
@@ -24,10 +26,9 @@ from tilewise.views import grids, values
 from tilewise.views.base import dressed, mask_dims, mask_over, nodata_for_gaps
 from tilewise.views.mosaicked import OVERLAPS, Mosaicked, Tile
 from tilewise.views.parts import Part, open_parts
-from tilewise.views.resample import checked_method, onto
+from tilewise.views.resample import checked_method, onto, regridded
+from tilewise.views.tiles import ROUNDING, sharing_grids, turned_back, upright
 
-#: Two files of one grid differ by up to this much of a cell, from rounding.
-_ROUNDING = 1e-3
 _MOST_PATCHES = 2**22
 
 
@@ -65,18 +66,94 @@ def mosaic(
         raise TypeError(f"overlap={overlap!r} needs real numbers, not {first.variable.source.dtype}.")
     method = method and checked_method(first, method)
     target = None if like is None else grids.like_part(like, storage_options)
-    grid = _Grid.of(first, _first_grid(first, target, crs, spacing))
-    ends, aligned = _extents(parts, grid, fixed=like is not None)
-    if like is None:
+    joined = mosaic_of(parts, target, crs, spacing, method, overlap)
+    if joined.variable.source.lacks(whole(joined.frame.shape)):
+        warn_user("Every source lies outside that grid, so every cell is nodata. Check the CRSs.")
+    return dressed(joined.variable, joined.frame, first.name)
+
+
+def mosaic_of(
+    parts: Sequence[Part], like: Part | None, crs: Any, spacing: Any, method: str | None, overlap: str
+) -> Part:
+    """Parts that share a grid are joined on that before they are resampled, so that no seam shows between them."""
+    kinds = sharing_grids(parts)
+    if crs is None and is_rotated(parts[0].frame) and parts[0].frame.has_crs:
+        crs = crs_of(parts[0].frame)
+    if crs is not None and not is_rotated(parts[0].frame) and crs_of(parts[0].frame) == grids.parsed_crs(crs):
+        crs = None
+    if like is None and not kinds.any():
+        joined = _on_own_grid(parts, method, overlap)
+        return joined if crs is None and spacing is None else regridded(joined, crs, spacing, method)
+    first, fixed = parts[0], like is not None
+    if like is None and crs is not None:
+        like = grids.in_crs(first, crs, spacing)
+    elif like is None:
+        like = first if spacing is None else first.replaced(first.variable, grids.spaced(first, spacing)[0])
+    grid = _Grid.of(first, like)
+    ends, aligned = _extents(parts, grid, fixed)
+    groups = _groups(np.where(aligned, -1, kinds), ends, ordered=overlap in ("first", "last"))
+    if len(groups) == len(parts):
+        return _side_by_side(parts, grid, ends, aligned, fixed, method, overlap)
+    parts = [
+        _on_own_grid([parts[n] for n in some], method, overlap) if some[1:] else parts[some[0]]
+        for some in groups
+    ]
+    return _side_by_side(parts, grid, *_extents(parts, grid, fixed), fixed, method, overlap)
+
+
+def _groups(kinds: np.ndarray, ends: np.ndarray, ordered: bool) -> list[list[int]]:
+    """The parts to join first: those of one kind, other than -1. None may overtake a part that it overlaps."""
+    groups: list[list[int]] = []
+    latest: dict[int, int] = {}
+    owners = np.empty(len(kinds), np.int64)
+    index = BoxIndex(ends[..., 0], ends[..., 1]) if ordered and len(set(kinds.tolist())) > 1 else None
+    for number, kind in enumerate(kinds.tolist()):
+        near = np.empty(0, np.int64) if index is None else index.touching(*ends[number].T)
+        if kind < 0 or kind not in latest or (owners[near[near < number]] > latest[kind]).any():
+            latest[kind] = len(groups)
+            groups.append([])
+        groups[latest[kind]].append(number)
+        owners[number] = latest[kind]
+    return groups
+
+
+def _on_own_grid(parts: Sequence[Part], method: str | None, overlap: str) -> Part:
+    """For parts that share a grid."""
+    first = parts[0]
+    if is_rotated(first.frame):
+        return turned_back(_on_own_grid(upright(parts), method, overlap), first)
+    grid = _Grid.of(first, first)
+    return _side_by_side(parts, grid, *_extents(parts, grid, False), False, method, overlap)
+
+
+def _side_by_side(
+    parts: Sequence[Part],
+    grid: "_Grid",
+    ends: np.ndarray,
+    aligned: np.ndarray,
+    fixed: bool,
+    method: str | None,
+    overlap: str,
+) -> Part:
+    """`ends` and `aligned` are from `_extents`. A grid that is not `fixed` grows to hold them all."""
+    first = parts[0]
+    if not fixed:
         low, high = np.floor(ends[..., 0].min(axis=0)), np.ceil(ends[..., 1].max(axis=0))
+        for axis, (dim, line) in enumerate(grid.lines.items()):
+            if not aligned.all() and sphere.is_latitude(
+                grid.like.frame, dim
+            ):  # No row is centred beyond a pole.
+                south, north = sorted((pole - line.corner) / line.step for pole in (-90, 90))
+                low[axis], high[axis] = (
+                    max(low[axis], math.ceil(south - 0.501)),
+                    min(high[axis], math.floor(north + 0.501)),
+                )
         grid, ends = grid.part(low, high), ends - low[:, None]
     if not aligned.all():
         method = method or checked_method(parts[int(np.argmin(aligned))], None)
     frame = _frame(parts, grid)
     boxes = [grid.box(own, frame) for own in ends]
     inside = [i for i, box in enumerate(boxes) if box_size(intersect(box, whole(frame.shape)))]
-    if not inside:
-        warn_user("Every source lies outside that grid, so every cell is nodata. Check the CRSs.")
     tiles = []
     for number in inside or [0]:
         part, box = parts[number], boxes[number]
@@ -96,23 +173,7 @@ def mosaic(
         shown = Mosaicked(masks, tuple(frame.shape[axis] for axis in axes), False, "first", method)
         mask = Variable(shown, tuple(frame.dims[axis] for axis in axes))
     source = Mosaicked(tiles, frame.shape, nodata, overlap, method)
-    return dressed(Variable(source, frame.dims, values.common_attrs(parts), nodata, mask), frame, first.name)
-
-
-def _first_grid(first: Part, like: Any, crs: Any, spacing: Any) -> Part:
-    if like is not None:
-        return like
-    if crs is None and is_rotated(first.frame) and first.frame.has_crs:
-        crs = crs_of(first.frame)
-    if crs is not None:
-        same = (
-            first.frame.has_crs
-            and not is_rotated(first.frame)
-            and crs_of(first.frame) == grids.parsed_crs(crs)
-        )
-        if not same:
-            return grids.in_crs(first, crs, spacing)
-    return first if spacing is None else first.replaced(first.variable, grids.spaced(first, spacing)[0])
+    return first.replaced(Variable(source, frame.dims, values.common_attrs(parts), nodata, mask), frame)
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +226,7 @@ def _line(title: str, frame: Frame, dim: Hashable) -> Line:
 
 def _extents(parts: Sequence[Part], grid: _Grid, fixed: bool) -> tuple[np.ndarray, np.ndarray]:
     """Where each part starts and ends among the grid's cells, `(parts, dims, 2)`, and whether its cells are those."""
-    like, crs = grid.like, crs_of(grid.like.frame)
+    like = grid.like
     models = {id(part.model): part for part in reversed(parts)}
 
     @cache
@@ -173,22 +234,15 @@ def _extents(parts: Sequence[Part], grid: _Grid, fixed: bool) -> tuple[np.ndarra
         """Files that are alike share this: their lines, each with its units in the grid's. None if it needs warping."""
         part = models[model]
         grids.require_comparable((part.title, like.title), part.model, like.frame)
-        if grids.needs_warping(part.model, like.frame):
+        if grids.needs_warping(part.model, like.frame) or grids.is_turned(part.model, like.frame):
             return None
-        factors = [grids.unit_factor(like.frame, twin, part.model, dim) for dim, twin in grid.pairs.items()]
+        factors = [unit_factor(like.frame, twin, part.model, dim) for dim, twin in grid.pairs.items()]
         return list(zip([_line(part.title, part.model, dim) for dim in grid.pairs], factors, strict=True))
 
     ends, steps = np.empty((len(parts), len(grid.lines), 2)), np.zeros((len(parts), len(grid.lines)))
     for number, part in enumerate(parts):
         if (lines := measured(id(part.model))) is None:
-            own = grids.raster_of(part.title, part.frame)
-            bounds = bounds_in(crs, crs_of(part.frame), own.transform, own.shape).reshape(2, 2)
-            if not np.isfinite(bounds).all():
-                raise ValueError(
-                    f"{part.title} reaches beyond the ground of the mosaic's CRS. Choose another crs."
-                )
-            bounds = bounds / units_per_coordinate(like.frame, crs)
-            ends[number] = [bounds[:, int(like.frame.direction(dim) == "Y")] for dim in grid.lines]
+            ends[number] = _warped_ends(part, grid, fixed)
             continue
         for axis, (dim, (line, factor)) in enumerate(zip(grid.pairs, lines, strict=True)):
             corner, step, length = part.moved.get(dim, line)
@@ -196,15 +250,39 @@ def _extents(parts: Sequence[Part], grid: _Grid, fixed: bool) -> tuple[np.ndarra
             steps[number, axis] = length
     aligned = np.ones(len(parts), bool)
     for axis, (dim, line) in enumerate(grid.lines.items()):
-        if grids.is_longitude(like.frame, dim):
-            aligned &= _turn(ends[:, axis], line, fixed)
+        if turn := sphere.turn_of(like.frame, dim):
+            aligned &= _turn(ends[:, axis], line, turn, fixed)
         ends[:, axis] = (ends[:, axis] - line.corner) / line.step
-    near = snapped(ends, _ROUNDING)
+    near = snapped(ends, ROUNDING)
     aligned &= ((near % 1 == 0).all(axis=2) & (np.diff(near)[..., 0] == steps)).all(axis=1)
     return np.sort(near, axis=2), aligned
 
 
-def _turn(ends: np.ndarray, line: Line, fixed: bool) -> np.ndarray:
+def _warped_ends(part: Part, grid: _Grid, fixed: bool) -> list[Any]:
+    """Where a part starts and ends along each of the grid's lines, in their units."""
+    like, lines = grid.like.frame, list(grid.lines.values())
+    if grids.is_turned(part.frame, like):
+        (own, _), (other, _) = (
+            grids.volume_of(part.title, part.frame),
+            grids.volume_of("like", like.only(grid.lines)),
+        )
+        places = own.places_in(other, *own.probes(2))
+        return [
+            line.corner + line.step * np.array([at.min(), at.max()])
+            for line, at in zip(lines, places, strict=True)
+        ]
+    own, crs = grids.raster_of(part.title, part.frame), crs_of(like)
+    wkt = crs and crs.to_wkt()
+    bounds, plain = own.extent_in(wkt)[:2] if fixed else grids.bounds_in(wkt, own, part.title)
+    if np.isnan(bounds).any():
+        return [(line.corner, line.corner) for line in lines]
+    if fixed and not plain:
+        return [(line.corner, line.corner + line.step * line.length) for line in lines]
+    bounds = bounds.reshape(2, 2) / units_per_coordinate(like, crs)
+    return [bounds[:, int(like.direction(dim) == "Y")] for dim in grid.lines]
+
+
+def _turn(ends: np.ndarray, line: Line, turn: float, fixed: bool) -> np.ndarray:
     """Move longitudes by whole turns: onto a `fixed` line, else so that they span the least.
 
     A source that reaches a fixed line from both sides is given all of it. Returns which were not.
@@ -212,21 +290,21 @@ def _turn(ends: np.ndarray, line: Line, fixed: bool) -> np.ndarray:
     low, high = np.sort(ends, axis=1).T
     if fixed:
         west, east = sorted((line.corner, line.corner + line.step * line.length))
-        turns = 360 * np.round((low + high - west - east) / 720)
+        turns = turn * np.round((low + high - west - east) / (2 * turn))
         ends -= turns[:, None]
-        slack = abs(line.step) * _ROUNDING
-        twice = (low - turns + 360 < east - slack) | (high - turns - 360 > west + slack)
+        slack = abs(line.step) * ROUNDING
+        twice = (low - turns + turn < east - slack) | (high - turns - turn > west + slack)
         ends[twice] = west, east
         return ~twice
-    if high.max() - low.min() > 361:  # Some count from 0, and some from -180.
-        turns = 360 * np.floor((low - low.min()) / 360)
+    if high.max() - low.min() > turn * 361 / 360:  # Some count from 0, and some from -180.
+        turns = turn * np.floor((low - low.min()) / turn)
         ends -= turns[:, None]
         low, high = low - turns, high - turns
     order = np.argsort(low)
     gaps = low[order][1:] - np.maximum.accumulate(high[order])[:-1]
-    if len(gaps) and gaps.max() > max(360 - (high.max() - low.min()), 0) + abs(line.step):
-        ends[order[: gaps.argmax() + 1]] += 360
-        ends -= 360 * (ends.max() > 360)
+    if len(gaps) and gaps.max() > max(turn - (high.max() - low.min()), 0) + abs(line.step):
+        ends[order[: gaps.argmax() + 1]] += turn
+        ends -= turn * (ends.max() > turn)
     return np.ones(len(ends), bool)
 
 

@@ -28,7 +28,7 @@ class Tile:
 
 
 class Mosaicked(View):
-    """Cells that no tile has are `nodata`, or 0 if that is None."""
+    """Cells that no tile has are `nodata`, or without that NaN or 0."""
 
     def __init__(
         self, tiles: Sequence[Tile], shape: Shape, nodata: Any, overlap: str, method: str | None
@@ -36,6 +36,7 @@ class Mosaicked(View):
         super().__init__(sources_of(tile.variable for tile in tiles), f"a mosaic by {overlap} and {method}")
         self._tiles, self._nodata, self._overlap = tiles, nodata, overlap
         self.shape, self.dtype = shape, tiles[0].variable.source.dtype
+        self._gap = nodata if nodata is not None else np.nan if self.dtype.kind in "fc" else 0
         ends = np.array([[(span.start, span.stop) for span in tile.box] for tile in tiles])
         self._index = BoxIndex(ends[..., 0], ends[..., 1])
         sources = [tile.variable.source for tile in tiles]
@@ -59,6 +60,12 @@ class Mosaicked(View):
         )
         return out
 
+    def lacks(self, box: Box) -> bool:
+        return not self._touching(box)
+
+    def _touching(self, box: Box) -> list[int]:
+        return list(self._index.touching([s.start for s in box], [s.stop for s in box]).tolist())
+
     def _on_grid(self, number: int) -> Variable:
         tile = self._tiles[number]
         if tile.resampled is None:
@@ -70,8 +77,8 @@ class Mosaicked(View):
         return found
 
     def _fill(self, box: Box, out: np.ndarray) -> None:
-        numbers = self._index.touching([s.start for s in box], [s.stop for s in box]).tolist()
-        out[...] = 0 if self._nodata is None else self._nodata
+        numbers = self._touching(box)
+        out[...] = self._gap
         mean = self._overlap == "mean"
         counts = np.zeros(out.shape, np.uint32 if mean else bool)
         totals = np.zeros(out.shape if mean else 0)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, grow, relative, whole
+from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, grow, relative, whole, with_axis
 from tilewise.geometry.taps import BY_AREA, Stretch, Taps
 from tilewise.kernels import resample as kernels
 from tilewise.kernels.memory import flat_view
@@ -21,13 +21,15 @@ _SLAB_CELLS, _LONGEST_ROW = 2**18, 2048
 
 
 class Regridded(View):
-    """It reads a box in pieces, each with one read of the source, and makes each piece in slabs.
+    """What resampling along the axes and warping share.
 
     Args:
         steps: Along each axis, the old cells for each new one.
     """
 
     _slab: Shape
+    #: For each axis of the source that closes on itself, the cells after which it does.
+    _periods: Mapping[int, int]
 
     def __init__(self, variable: Variable, method: str, shape: Shape, steps: Sequence[float]) -> None:
         super().__init__(sources_of([variable]), f"resampling by {method}")
@@ -42,42 +44,25 @@ class Regridded(View):
         single = self.dtype.itemsize <= 2 or self.dtype == np.float32
         self._work = np.dtype(np.float32 if single and method != "mean" else np.float64)
 
-    @cached_property
-    def _piece(self) -> Shape:
-        cells = int(_PIECE_BYTES / self.dtype.itemsize / max(self._ratio, 1))
-        return grow(self.chunks or self._slab, self.shape, cells)
+    def _read_source(self, box: Box) -> tuple[np.ndarray, np.ndarray | None] | None:
+        """As `read_valid`, or None if it has nothing there.
 
-    def _needs(self, box: Box) -> Box | None:
-        """The cells of the source that `box` is made from. None if it lies outside."""
-        raise NotImplementedError
+        Along an axis with a period, `box` may run over its ends.
+        """
+        for axis, period in self._periods.items():
+            if box[axis].start < 0 or box[axis].stop > period:
+                return self._read_around(box, axis, period)
+        if self._variable.source.lacks(box):
+            return None
+        return read_valid(self._variable, box, nan=self._method in ("nearest", "mode"))
 
-    def _make(
-        self, slab: Box, values: np.ndarray, valid: np.ndarray | None, needs: Box, out: np.ndarray
-    ) -> None:
-        """Fill `out` from the source's cells in `needs`."""
-        raise NotImplementedError
-
-    def read(self, box: Box) -> np.ndarray:
-        out, gap = np.empty(box_shape(box), self.dtype), self._gap
-
-        def make_piece(piece: Box) -> None:
-            if (held := self._needs(piece)) is None:
-                out[relative(piece, box)] = gap
-                return
-            values, valid = read_valid(self._variable, held, nan=self._method in ("nearest", "mode"))
-
-            def make_slab(slab: Box) -> None:
-                into = out[relative(slab, box)]
-                if (needs := held if slab == piece else self._needs(slab)) is None:
-                    into[...] = gap
-                    return
-                part = relative(needs, held)
-                self._make(slab, values[part], None if valid is None else valid[part], needs, into)
-
-            side_by_side(make_slab, list(Tiling(piece, self._slab)))
-
-        side_by_side(make_piece, list(Tiling(box, self._piece)))
-        return out
+    def _read_around(self, box: Box, axis: int, period: int) -> tuple[np.ndarray, np.ndarray | None]:
+        values, valid = np.zeros(box_shape(box), self.dtype), np.zeros(box_shape(box), bool)
+        for (span,) in Tiling((box[axis],), (period,)):
+            start, into = span.start % period, relative(with_axis(box, axis, span.start, span.stop), box)
+            if found := self._read_source(with_axis(box, axis, start, start + span.stop - span.start)):
+                values[into], valid[into] = found[0], True if found[1] is None else found[1]
+        return values, None if valid.all() else valid
 
     @property
     def _gap(self) -> Any:
@@ -92,7 +77,10 @@ class Regridded(View):
 
 
 class Resampled(Regridded):
-    """`stretches` has the new cells of each axis that changes."""
+    """It reads a box in pieces, each with one read of the source, and makes each piece in slabs.
+
+    `stretches` has the new cells of each axis that changes.
+    """
 
     def __init__(self, variable: Variable, stretches: Mapping[int, Stretch], method: str) -> None:
         old = variable.source.shape
@@ -101,6 +89,7 @@ class Resampled(Regridded):
         method = "nearest" if all(stretch.is_shift for stretch in stretches.values()) else method
         super().__init__(variable, method, shape, steps)
         self._stretches = stretches
+        self._periods = {axis: stretch.period for axis, stretch in stretches.items() if stretch.period}
         # Picking along the last axis is the slowest, and is done where the array is smallest.
         self._order = sorted(stretches, key=lambda axis: (-1 if axis == len(old) - 1 else -steps[axis], axis))
         # Floats that need no mending go straight from the source to the result, with no buffer between.
@@ -122,12 +111,40 @@ class Resampled(Regridded):
     def is_empty(self) -> bool:
         return not all(inside.any() for inside in self._inside.values())
 
+    @cached_property
+    def _piece(self) -> Shape:
+        cells = int(_PIECE_BYTES / self.dtype.itemsize / max(self._ratio, 1))
+        return grow(self.chunks or self._slab, self.shape, cells)
+
+    def read(self, box: Box) -> np.ndarray:
+        out, gap = np.empty(box_shape(box), self.dtype), self._gap
+
+        def make_piece(piece: Box) -> None:
+            if (held := self._needs(piece)) is None or (found := self._read_source(held)) is None:
+                out[relative(piece, box)] = gap
+                return
+            values, valid = found
+
+            def make_slab(slab: Box) -> None:
+                into = out[relative(slab, box)]
+                if (needs := held if slab == piece else self._needs(slab)) is None:
+                    into[...] = gap
+                    return
+                part = relative(needs, held)
+                self._make(slab, values[part], None if valid is None else valid[part], needs, into)
+
+            side_by_side(make_slab, list(Tiling(piece, self._slab)))
+
+        side_by_side(make_piece, list(Tiling(box, self._piece)))
+        return out
+
     def _taps(self, axis: int, method: str) -> Taps:
         if (axis, method) not in self._known:
             self._known[axis, method] = self._stretches[axis].taps(method)
         return self._known[axis, method]
 
     def _needs(self, box: Box) -> Box | None:
+        """The cells of the source that `box` is made from. None if it lies outside."""
         needs = list(box)
         for axis, inside in self._inside.items():
             if not (cells := self._taps(axis, self._method).cells[box[axis]][inside[box[axis]]]).size:
@@ -138,6 +155,8 @@ class Resampled(Regridded):
     def _make(
         self, slab: Box, values: np.ndarray, valid: np.ndarray | None, needs: Box, out: np.ndarray
     ) -> None:
+        """Fill `out` from the source's cells in `needs`."""
+
         def taps(method: str) -> dict[int, Taps]:
             found = {a: self._taps(a, method).part(slab[a], needs[a].start) for a in self._order}
             # Cells outside the source are computed from any others, and overwritten.

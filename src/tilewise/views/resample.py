@@ -5,8 +5,11 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
+from tilewise.coords.axes import orientation
+from tilewise.coords.earth.lattice import Lattice
 from tilewise.coords.frame import Frame
 from tilewise.coords.values import meaning
 from tilewise.geometry.taps import BY_AREA, METHODS, Stretch
@@ -16,9 +19,13 @@ from tilewise.runtime.warning import warn_user
 from tilewise.storage.variables import Variable
 from tilewise.views import grids
 from tilewise.views.base import dressed, mask_dims, mask_over, nodata_for_gaps
+from tilewise.views.orient import swapped
 from tilewise.views.parts import Part
 from tilewise.views.regridded import Resampled
 from tilewise.views.warped import Warped
+
+#: Along each side of a voxel that is averaged at a slant.
+_MOST_POINTS = 32
 
 
 def resample(
@@ -56,26 +63,31 @@ def resample(
             for name, a in data.items()
             if a.ndim and (Frame.of(a).spatial or not Frame.of(data).spatial)
         }
-        others = {name: array for name, array in data.items() if name not in placed and array.ndim}
-        return xr.Dataset(
-            {name: resample(array, **how) for name, array in placed.items()} | others, attrs=data.attrs
-        )
+        # An array takes the dataset's scalar coordinates with it, and would bring back the old CRS.
+        others = {name: array.reset_coords(drop=True) for name, array in data.items() if name not in placed}
+        arrays = {name: resample(array, **how) for name, array in placed.items()}
+        crs_names = {Frame.of(a).grid_mapping for a in arrays.values()} | {Frame.of(data).grid_mapping}
+        arrays |= {name: array for name, array in others.items() if name not in crs_names}
+        return xr.Dataset({name: arrays[name] for name in data if name in arrays}, attrs=data.attrs)
     grids.require_one_grid(like, crs, spacing)
     part = Part.of(data, "the source", None, storage_options)
     method = checked_method(part, method)
-    if like is not None or crs is not None:
-        part = onto(
-            part,
-            grids.in_crs(part, crs, spacing) if like is None else grids.like_part(like, storage_options),
-            method,
-        )
-        if getattr(part.variable.source, "is_empty", False):
-            warn_user("The source lies wholly outside that grid, so every cell is nodata. Check both CRSs.")
-    elif spacing is not None:
-        part = _along_axes(part, *grids.spaced(part, spacing), method)
-    else:
+    if like is None and crs is None and spacing is None:
         raise ValueError("resample needs a grid. Pass like=, crs= or spacing=.")
+    if like is None:
+        part = regridded(part, crs, spacing, method)
+    else:
+        part = onto(part, grids.like_part(like, storage_options), method)
+    if getattr(part.variable.source, "is_empty", False):
+        warn_user("The source lies wholly outside that grid, so every cell is nodata. Check both CRSs.")
     return dressed(part.variable, part.frame, part.name)
+
+
+def regridded(part: Part, crs: Any, spacing: Any, method: str | None) -> Part:
+    """`part` on the grid that covers it in `crs`, or else in its own."""
+    if crs is not None:
+        return onto(part, grids.in_crs(part, crs, spacing), method)
+    return _along_axes(part, *grids.spaced(part, spacing), method)
 
 
 def checked_method(part: Part, method: Any) -> Any:
@@ -99,32 +111,59 @@ def checked_method(part: Part, method: Any) -> Any:
 def onto(part: Part, like: Part, method: str | None) -> Part:
     """`part` on the grid of `like`. It needs a method only if its cells are not those of that grid."""
     grids.require_comparable((part.title, like.title), part.frame, like.frame)
+    if grids.is_turned(part.frame, like.frame):
+        return _turned(part, like, method)
     pairs = grids.paired(part, like)
-    if not grids.needs_warping(part.frame, like.frame):
-        stretches = {dim: grids.stretch_of(part, dim, like, twin) for dim, twin in pairs.items()}
-        moved = not all(stretch.is_shift for stretch in stretches.values())
-        method = (method or checked_method(part, None)) if moved else "nearest"
-        return _along_axes(part, grids.frame_like(part.frame, like.frame, pairs), stretches, method)
-    old, new = grids.raster_of(part.title, part.frame), grids.raster_of(like.title, like.frame)
-    plane: Any = part.frame.plane
+    if grids.needs_warping(part.frame, like.frame):
+        old, new = grids.raster_of(part.title, part.frame), grids.raster_of(like.title, like.frame)
+        plane = {dim: pairs.pop(dim) for dim in part.frame.plane or ()}
+        part = _warped(part, grids.frame_like(part.frame, like.frame, plane), tuple(plane), old, new, method)
+        if not pairs:
+            return part
+    stretches = {dim: grids.stretch_of(part, dim, like, twin) for dim, twin in pairs.items()}
+    return _along_axes(part, grids.frame_like(part.frame, like.frame, pairs), stretches, method)
 
+
+def _warped(
+    part: Part, frame: Frame, dims: tuple[Hashable, ...], old: Lattice, new: Lattice, method: str | None
+) -> Part:
     def warped(variable: Variable, method: str) -> Warped:
-        return Warped(
-            variable, (variable.dims.index(plane[0]), variable.dims.index(plane[1])), old, new, method
-        )
+        return Warped(variable, tuple(map(variable.dims.index, dims)), old, new, method)
 
-    frame = grids.frame_like(part.frame, like.frame, {dim: pairs[dim] for dim in plane})
-    method = method or checked_method(part, None)
-    part = _made(part, frame, dict.fromkeys(plane, math.nan), warped, method)
-    others = {dim: twin for dim, twin in pairs.items() if dim not in plane}
-    stretches = {dim: grids.stretch_of(part, dim, like, twin) for dim, twin in others.items()}
-    return (
-        _along_axes(part, grids.frame_like(frame, like.frame, others), stretches, method) if others else part
+    return _made(part, frame, dict.fromkeys(dims, math.nan), warped, method or checked_method(part, None))
+
+
+def _turned(part: Part, like: Part, method: str | None) -> Part:
+    """A volume on the grid of one whose axes point in other directions."""
+    turn: Any = orientation.turn_between(part.frame, like.frame)
+    if np.allclose(turn, np.round(turn), atol=1e-5):
+        return onto(swapped(part, np.round(turn), like.frame.coords[orientation.NAME]), like, method)
+    old, dims = grids.volume_of(part.title, part.frame)
+    twins = {like.frame.direction(dim): dim for dim in like.frame.dims}
+    pairs = {dim: twins[part.frame.direction(dim)] for dim in dims if part.frame.direction(dim) in twins}
+    target = like.frame.only(pairs.values())
+    new, _ = grids.volume_of(like.title, target)
+    if method not in BY_AREA:
+        return _warped(part, grids.frame_like(part.frame, target, pairs), dims, old, new, method)
+    # Each new voxel is made from points inside it, which are at most half an old voxel apart.
+    sides = [np.linalg.norm(each.transform[:, :0:-1], axis=0) for each in (old, new)]
+    factors = np.clip(np.ceil(2 * sides[1] / sides[0].min()), 2, _MOST_POINTS).astype(int)
+    fine = Lattice(None, new.transform / [1, *factors[::-1]], tuple((factors * new.shape).tolist()))
+    points = Frame(part.frame.sizes | dict(zip(dims, fine.shape, strict=True)))
+    own = part.replaced(
+        part.variable, part.frame.without(n for n, v in part.frame.coords.items() if v.dims == (n,))
     )
+    stretches = {
+        d: Stretch.even(f * n, n, 0, f) for d, f, n in zip(dims, factors.tolist(), new.shape, strict=True)
+    }
+    frame = grids.frame_like(part.frame, target, pairs)
+    return _along_axes(_warped(own, points, dims, old, fine, "nearest"), frame, stretches, method)
 
 
-def _along_axes(part: Part, frame: Frame, stretches: Mapping[Hashable, Stretch], method: str) -> Part:
+def _along_axes(part: Part, frame: Frame, stretches: Mapping[Hashable, Stretch], method: str | None) -> Part:
     changed = {dim: stretch for dim, stretch in stretches.items() if not stretch.is_identity}
+    moved = not all(stretch.is_shift for stretch in changed.values())
+    method = (method or checked_method(part, None)) if moved else "nearest"
 
     def resampled(variable: Variable, method: str) -> Resampled:
         return Resampled(variable, {variable.dims.index(dim): s for dim, s in changed.items()}, method)

@@ -13,11 +13,11 @@ import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from tilewise.coords.agreement import disagreement, is_time
+from tilewise.coords.agreement import disagreement, doubt, is_time, misplacement, unit_factor
 from tilewise.coords.axes import bounds, orientation
 from tilewise.coords.axes.rulers import letter_of
 from tilewise.coords.earth.crs import crs_of
-from tilewise.coords.earth.ground import bounds_in, is_rotated, line_of
+from tilewise.coords.earth.ground import line_of
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import bare
 from tilewise.coords.values import bands
@@ -132,16 +132,17 @@ def _cell_volume(part: Part, first: Part, dim: Hashable) -> float:
     """In the units of `first`. Another CRS is given a little more, so that equal cells do not win by their rounding."""
     frame = part.frame
     grids.require_comparable((part.title, first.title), frame, first.frame)
+    if grids.is_turned(frame, first.frame):
+        own, usual = (
+            abs(np.linalg.det(grids.volume_of(p.title, p.frame)[0].transform[:, 1:])) for p in (part, first)
+        )
+        return float(f"{own / usual:.6g}") * _cell_volume(first, first, dim)
     if grids.needs_warping(frame, first.frame):
-        own = grids.raster_of(part.title, frame)
-        if not frame.has_crs:
-            return abs(float(np.linalg.det(own.transform[:, 1:])))
-        west, south, east, north = bounds_in(crs_of(first.frame), crs_of(frame), own.transform, own.shape)
-        return 1.01 * (east - west) * (north - south) / math.prod(own.shape)
+        crs = crs_of(first.frame)
+        side = grids.raster_of(part.title, frame).cell_side_in(crs and crs.to_wkt())
+        return side**2 * (1.01 if frame.has_crs else 1)
     pairs = {own: twin for own, twin in grids.paired(part, first).items() if own != dim}
-    sides = [
-        (line_of(frame, own), grids.unit_factor(first.frame, twin, frame, own)) for own, twin in pairs.items()
-    ]
+    sides = [(line_of(frame, own), unit_factor(first.frame, twin, frame, own)) for own, twin in pairs.items()]
     if not all(line for line, _ in sides):
         return 1 / math.prod(frame.sizes[own] for own in pairs)
     return float(f"{math.prod(abs(line.step) * factor for line, factor in sides if line):.6g}")
@@ -157,8 +158,12 @@ def _require_one_grid(parts: Sequence[Part], dim: Hashable) -> None:
         if part.frame.has_crs != first.frame.has_crs:
             grids.require_comparable((part.title, first.title), part.frame, first.frame)
         found = disagreement(part.frame, first.frame, others) or _other_difference(
-            part.frame, first.frame, dim
+            part.frame, first.frame, others
         )
+        if found is None and (how := doubt(part.frame, first.frame, others)):
+            warn_user(
+                f'{part.title} and {first.title} {how}. Pass like="finest" to resample all to one grid.'
+            )
         if found is not None:
             fix = 'Leave it out, or pass like="finest" to resample all to one grid. tw.mosaic joins files in space.'
             if found[0] is not None and found[0] not in first.frame.spatial:
@@ -166,25 +171,13 @@ def _require_one_grid(parts: Sequence[Part], dim: Hashable) -> None:
             raise ValueError(f"{part.title} and {first.title} {found[1]}. {fix}")
 
 
-def _other_difference(a: Frame, b: Frame, dim: Hashable) -> tuple[None, str] | None:
-    """In what places the cells, besides each dimension's own coordinate."""
-    for key in ("gcps", "rpcs", *(["GeoTransform"] if is_rotated(a) or is_rotated(b) else [])):
-        if a.placing.get(key) != b.placing.get(key):
-            return None, f"are placed differently, by {key}"
-    directions = orientation.directions_of(a), orientation.directions_of(b)
-    if (
-        directions[0] is not None
-        and directions[1] is not None
-        and not np.allclose(directions[0], directions[1], atol=1e-5)
-    ):
-        return None, "have axes that point in different directions"
+def _other_difference(a: Frame, b: Frame, dims: list[Hashable]) -> tuple[None, str] | None:
+    """In what places the cells along `dims`, besides each dimension's own coordinate."""
+    if how := misplacement(a, b, dims):
+        return None, how
     for name, coord in a.coords.items():
-        if (
-            coord.dims
-            and dim not in coord.dims
-            and name not in a.sizes
-            and not coord.equals(b.coords.get(name, coord))
-        ):
+        placing = coord.dims and set(coord.dims) <= set(dims) and name not in (*a.sizes, "xc", "yc")
+        if placing and not coord.equals(b.coords.get(name, coord)):
             return None, f"disagree in the coordinate {name!r}"
     return None
 

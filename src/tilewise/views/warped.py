@@ -1,223 +1,221 @@
-"""A raster in another CRS, or turned. GDAL warps it in fixed blocks, so that no cell depends on the box it is in."""
+"""A raster in another CRS or turned, or a volume along other axes.
+
+GDAL's warper is not used: it finds nothing east of 180°, its values depend on the box that it is given, and it averages
+over a box around each new cell, whatever that cell's shape and the old cells' true areas.
+"""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from tilewise.coords.earth.ground import applied, inverted, nearest_turn, transformer
+from tilewise.coords.earth import sphere
+from tilewise.coords.earth.lattice import Lattice
 from tilewise.geometry.boxes import (
     Box,
-    Shape,
     Tiling,
     box_shape,
+    box_size,
     ceil_div,
     intersect,
     relative,
-    shrink,
     whole,
+    with_axis,
 )
-from tilewise.geometry.levels import magnify
 from tilewise.geometry.taps import BY_AREA
-from tilewise.runtime.extras import require
-from tilewise.runtime.forks import delaying_fork
-from tilewise.storage.formats.rasters.cells import open_raster
+from tilewise.kernels import warp as kernels
+from tilewise.runtime.prefetch import side_by_side
+from tilewise.storage.sources.cache import sharing
 from tilewise.storage.variables import Variable
 from tilewise.views.base import store
 from tilewise.views.regridded import Regridded
 
-_LARGEST_BLOCK, _LEAST_BLOCK, _LARGEST_WINDOW = 512, 16, 1024
+#: In cells. A block is smaller where its window of the source would pass half of the largest.
+_LARGEST_BLOCK, _LARGEST_WINDOW, _LEAST_SIDE = 2**18, 2**21, 16
 _BLOCK_BYTES = 2**23
-#: Points along each side of a block that are followed into the source.
-_PROBES = 17
-#: How far, in cells, GDAL may stray when it interpolates the transformation along a row.
-_TOLERANCE = 0.02
-_GDAL_METHODS = {"linear": "bilinear", "mean": "average"}
-#: GDAL warps only between two CRSs. Rasters that have none share this one.
-_ANY_CRS = "EPSG:3857"
-
-
-@dataclass(frozen=True, eq=False)
-class Raster:
-    """Where rows and columns lie. `crs` is WKT, and `transform` is as `ground_transform` gives it."""
-
-    crs: str | None
-    transform: np.ndarray
-    shape: Shape
-    geographic: bool
-
-    @classmethod
-    def of(cls, crs: Any, transform: np.ndarray, shape: Shape) -> "Raster":
-        return cls(crs and crs.to_wkt(), transform, shape, bool(crs and crs.is_geographic))
-
-    def cells_in(self, other: "Raster", columns: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The rows and columns of `other` at these of its own, as `(2, …)`. They are NaN where it has none."""
-        x, y = applied(self.transform, *np.broadcast_arrays(columns, rows))
-        if self.crs != other.crs:
-            x, y = transformer(self.crs, other.crs).transform(x, y)
-        x, y = (np.where(np.isfinite(x) & np.isfinite(y), each, np.nan) for each in (x, y))
-        if other.geographic:
-            x = nearest_turn(x, float(applied(other.transform, other.shape[1] / 2, other.shape[0] / 2)[0]))
-        return np.array(applied(inverted(other.transform), x, y)[::-1])
-
-    def probes(self, box: Box, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Columns and rows of points all over `box`, with its borders."""
-        rows, columns = (np.linspace(span.start, span.stop, count) for span in box)
-        return columns[None], rows[:, None]
-
-    def gdal(self, box: Box) -> dict[str, Any]:
-        """Keywords for a dataset of the cells in `box`."""
-        transform = self.transform.copy()
-        transform[:, 0] = applied(transform, box[1].start, box[0].start)
-        affine = require("rasterio", "geo").Affine.from_gdal(*transform.flat)
-        height, width = box_shape(box)
-        return {"crs": self.crs or _ANY_CRS, "transform": affine, "width": width, "height": height}
+#: PROJ is asked at places this far apart, if those between can be interpolated to within so many old cells.
+_STRIDES, _TOLERANCE = (16, 4), 0.01
+#: For telling what a raster covers.
+_PROBES = 2**14
 
 
 class Warped(Regridded):
-    """`axes` are the rows and columns of `variable`, which lie on `old`."""
+    """`axes` are those of `variable` that lie on `old`. By area, there must be two."""
 
     def __init__(
-        self, variable: Variable, axes: tuple[int, int], old: Raster, new: Raster, method: str
+        self, variable: Variable, axes: tuple[int, ...], old: Lattice, new: Lattice, method: str
     ) -> None:
         self._axes, self._old, self._new = axes, old, new
         source, step = variable.source, _typical_step(old, new)
-        steps = self._with_plane([1.0] * len(source.shape), (step, step))
-        super().__init__(variable, method, self._with_plane(source.shape, new.shape), steps)
-        side = min(max(2 ** int(math.log2(_LARGEST_WINDOW / step)), _LEAST_BLOCK), _LARGEST_BLOCK)
-        slab = list(self._with_plane([1] * len(source.shape), (side, side)))
-        room = _BLOCK_BYTES // (8 * math.ceil(side * max(step, 1)) ** 2)
-        for axis in reversed(range(len(slab))):  # Bands that are warped together share the transformation.
+        steps = self._with_axes([1.0] * len(source.shape), [step] * len(axes))
+        super().__init__(variable, method, self._with_axes(source.shape, new.shape), steps)
+        self._periods = {axes[-1]: old.period} if old.period else {}
+        cells = min(_LARGEST_WINDOW / 2 / step ** len(axes), _LARGEST_BLOCK / (4 if method in BY_AREA else 1))
+        side = max(2 ** int(math.log2(cells) / len(axes)), _LEAST_SIDE)
+        self._block = (side,) * len(axes)
+        slab = list(self._with_axes([1] * len(source.shape), self._block))
+        room = _BLOCK_BYTES // (8 * math.ceil(side * max(step, 1)) ** len(axes))
+        for axis in reversed(range(len(slab))):
             if axis not in axes:
                 slab[axis] = max(min(source.shape[axis], room), 1)
                 room //= slab[axis]
-        self._slab, self._block = tuple(slab), (side, side)
+        self._slab = tuple(slab)
         chunks = zip(self.chunks or slab, slab, strict=True)
         self.chunks = tuple(ceil_div(c, n) * n if c > 2 * n else n for c, n in chunks)
-        self._windows: dict[Shape, Box | None] = {}
 
-    def _with_plane(self, values: Any, plane: Any) -> tuple[Any, ...]:
-        by_axis = dict(zip(self._axes, plane, strict=True))
+    def _with_axes(self, values: Any, own: Any) -> tuple[Any, ...]:
+        by_axis = dict(zip(self._axes, own, strict=True))
         return tuple(by_axis.get(axis, value) for axis, value in enumerate(values))
 
     @cached_property
     def has_gaps(self) -> bool:
-        cells = self._new.cells_in(self._old, *self._new.probes(whole(self._new.shape), 8 * _PROBES))
-        return not all(
-            ((at >= 1) & (at <= n - 1)).all() for at, n in zip(cells, self._old.shape, strict=True)
-        )
+        return not self._old.holds(_probed(self._new, self._old), margin=1).all()
 
     @property
     def is_empty(self) -> bool:
-        """Whether neither raster has a point in the other, as far as probes tell."""
-        for one, other in ((self._new, self._old), (self._old, self._new)):
-            cells = one.cells_in(other, *one.probes(whole(one.shape), 8 * _PROBES))
-            if ((cells >= 0) & (cells <= np.reshape(other.shape, (2, 1, 1)))).all(axis=0).any():
-                return False
-        return True
+        """Whether neither grid has a point in the other, as far as probes tell."""
+        pairs = ((self._new, self._old), (self._old, self._new))
+        return not any(other.holds(_probed(one, other)).any() for one, other in pairs)
 
-    def _blocks(self, box: Box) -> Tiling:
-        plane = magnify(shrink(tuple(box[axis] for axis in self._axes), self._block), self._block)
-        return Tiling(intersect(plane, whole(self._new.shape)), self._block)
+    def read(self, box: Box) -> np.ndarray:
+        out = np.empty(box_shape(box), self.dtype)
 
-    def _window(self, block: Box) -> Box | None:
-        """The rows and columns of the source under a block, with a margin for interpolating."""
-        if (key := (block[0].start, block[1].start)) not in self._windows:
-            cells = self._new.cells_in(self._old, *self._new.probes(block, _PROBES))
-            known, window = ~np.isnan(cells[0]), None
-            if known.any():
-                low, high = cells[:, known].min(axis=1), cells[:, known].max(axis=1)
-                # At the rim of a projection, the source may go on far past the last probe that has a place.
-                margin = 4 + (high - low) / 64 if known.all() else np.maximum(high - low, 64)
-                low, high = (np.clip(end, 0, self._old.shape) for end in (low - margin, high + margin))
-                if (high > low).all():
-                    window = tuple(slice(int(a), math.ceil(b)) for a, b in zip(low, high, strict=True))
-            self._windows[key] = window
-        return self._windows[key]
+        def make(part: Box) -> None:
+            own = self._with_axes(box, part)
+            self._make(own, self._points(part), out[relative(own, box)])
 
-    def _needs(self, box: Box) -> Box | None:
-        if not (windows := list(filter(None, map(self._window, self._blocks(box))))):
-            return None
-        spans = zip(*windows, strict=True)
-        return self._with_plane(
-            box, [slice(min(s.start for s in some), max(s.stop for s in some)) for some in spans]
-        )
+        if out.size:
+            with sharing():
+                side_by_side(make, list(Tiling(tuple(box[axis] for axis in self._axes), self._block)))
+        return out
 
-    def _make(
-        self, slab: Box, values: np.ndarray, valid: np.ndarray | None, needs: Box, out: np.ndarray
-    ) -> None:
-        (block,), window = self._blocks(slab), tuple(needs[axis] for axis in self._axes)
-        wanted: Any = (..., *relative(tuple(slab[axis] for axis in self._axes), block))
+    def _points(self, part: Box) -> np.ndarray:
+        """Where some cells of one block lie among the old ones, as `(axes, corners, *cells)`."""
+        starts = [span.start // side * side for span, side in zip(part, self._block, strict=True)]
+        block = tuple(slice(start, start + side) for start, side in zip(starts, self._block, strict=True))
+        places = _BlockMap(self._new, self._old, intersect(block, whole(self._new.shape)))
+        centres = places(*(np.arange(span.start, span.stop) + 0.5 for span in part))
+        if self._method not in BY_AREA:
+            return centres[:, None]
+        old, poles = self._old, np.full(2, np.inf)
+        if old.geographic and old.columns_in_turn:
+            poles = old.places([np.zeros(2), np.array([-0.25, 0.25]) * old.turn], old.crs)[0]
+        corners = places(*(np.arange(span.start, span.stop + 1.0) for span in part))
+        outlines = kernels.outlines(corners, centres, float(old.period or old.columns_in_turn), poles)
+        return outlines.reshape(2, -1, *box_shape(part))
 
-        def warp(cells: np.ndarray, method: str, nodata: float) -> np.ndarray:
-            warped = _warp(
-                cells.reshape(-1, *cells.shape[-2:]),
-                self._old.gdal(window),
-                self._new.gdal(block),
-                method,
-                nodata,
-            )
-            return warped.reshape(*cells.shape[:-2], *warped.shape[-2:])[wanted]
-
-        values, out = (np.moveaxis(array, self._axes, (-2, -1)) for array in (values, out))
-        valid = None if valid is None else np.moveaxis(valid, self._axes, (-2, -1))
-        if self._method not in ("nearest", "mode") and values.dtype.kind == "f":
-            valid = values == values if valid is None else valid & (values == values)
-        if self._method == "mode":  # GDAL would lose the last digits of long ids.
-            kinds, ranks = np.unique(values, return_inverse=True)
-            ranks = np.where(True if valid is None else valid, ranks.reshape(values.shape), -1)
-            found = warp(ranks.astype(np.int32), "mode", -1)
-            out[...] = np.where(found < 0, self._gap, kinds[found])
+    def _make(self, box: Box, points: np.ndarray, out: np.ndarray) -> None:
+        flat = np.ascontiguousarray(points).reshape(*points.shape[:2], -1)
+        low, high = np.zeros(len(self._axes)), np.array(self._old.shape, float)
+        if self._periods:
+            low[-1], high[-1] = -np.inf, np.inf
+        least, most = kernels.reach(flat, low, high)
+        if least[0] > most[0]:
+            out[...] = self._gap
             return
-        if self._method in BY_AREA:
-            return store(warp(self._as_floats(values, valid), self._method, np.nan), self._nodata, out)
-        # Warping the cells' numbers serves every band and dtype.
-        numbers = warp(
-            np.arange(math.prod(box_shape(window)), dtype=np.int32).reshape(box_shape(window)), "nearest", -1
-        )
-        nearest, shown = values.reshape(*values.shape[:-2], -1).take(numbers, -1), numbers >= 0
-        if valid is not None:
-            shown = shown & valid.reshape(*valid.shape[:-2], -1).take(numbers, -1)
-        if self._method == "nearest":
-            out[...] = np.where(shown, nearest, self._gap)
+        margin = {"linear": 1, "cubic": 2}.get(self._method, 0)
+        first = np.clip(np.floor(least) - margin, low, high - 1).astype(np.int64)
+        shape = np.clip(np.floor(most + 1e-6) + 1 + margin, low + 1, high).astype(np.int64) - first
+        window = tuple(map(slice, first.tolist(), (first + shape).tolist()))
+        if box_size(window) > _LARGEST_WINDOW and flat.shape[2] > 1:  # At a pole, a rim or a map's cut.
+            own = int(np.argmax(points.shape[2:]))
+            axis, count = self._axes[own], points.shape[2 + own]
+            for start, stop in ((0, count // 2), (count // 2, count)):
+                half = with_axis(box, axis, box[axis].start + start, box[axis].start + stop)
+                self._make(half, points.take(range(start, stop), 2 + own), out[relative(half, box)])
             return
-        made = warp(self._as_floats(values, valid), self._method, np.nan)
-        made = np.where(shown, np.where(made == made, made, nearest), np.nan).astype(self._work, copy=False)
-        store(made, self._nodata, out, self._method == "cubic")
+        under: Any = None if self._method in BY_AREA else kernels.nearest(flat, first, shape)
+        last = range(-len(self._axes), 0)
+
+        def as_bands(cells: np.ndarray) -> np.ndarray:
+            return np.moveaxis(cells, self._axes, last).reshape(-1, box_size(window))
+
+        for slab in Tiling(box, self._slab):
+            into = np.moveaxis(out[relative(slab, box)], self._axes, last)
+            if (found := self._read_source(self._with_axes(slab, window))) is None:
+                into[...] = self._gap
+                continue
+            values, valid = as_bands(found[0]), None if found[1] is None else as_bands(found[1])
+            if self._method == "nearest":
+                shown = under >= 0 if valid is None else (under >= 0) & valid.take(under, 1)
+                into[...] = np.where(shown, values.take(under, 1), self._gap).reshape(into.shape)
+            elif (
+                self._method == "mode"
+            ):  # Floats would lose the last digits of long ids, so ranks stand for them.
+                kinds, ranks = np.unique(values, return_inverse=True)
+                ranks = np.where(True if valid is None else valid, ranks.reshape(values.shape), np.nan)
+                won = kernels.by_area(ranks, flat, first, shape, self._areas(window[0]), True)
+                picked = kinds[np.nan_to_num(won).astype(np.int64)]
+                into[...] = np.where(won == won, picked, self._gap).reshape(into.shape)
+            else:
+                floats = self._as_floats(values, valid)
+                if self._method == "mean":
+                    made = kernels.by_area(floats, flat, first, shape, self._areas(window[0]), False)
+                else:
+                    made = kernels.interpolate(floats, flat, under, first, shape, 2 * margin)
+                store(made.reshape(into.shape), self._nodata, into, self._method == "cubic")
+
+    def _areas(self, rows: slice) -> np.ndarray:
+        """Of a cell in each of these rows of the source, as a share of one at the equator."""
+        old = self._old
+        if not old.geographic or not old.columns_in_turn:
+            return np.ones(rows.stop - rows.start)
+        latitudes = old.points(np.arange(rows.start, rows.stop + 1), 0)[1] * (360 / old.turn)
+        return np.abs(np.diff(sphere.sines(latitudes)) / (2 * math.pi * old.transform[1, 2] / old.turn))
 
 
-def _typical_step(old: Raster, new: Raster) -> float:
+class _BlockMap:
+    """Where places in one block of `new` lie on `old`.
+
+    Blocks are fixed, so no cell depends on the box it is read in.
+    """
+
+    def __init__(self, new: Lattice, old: Lattice, block: Box) -> None:
+        self._new, self._old, self._middle = new, old, 0.0
+        if old.period:
+            columns = new.places_in(old, *new.probes(5, block))[-1].ravel()
+            self._middle = float(next((c for c in np.roll(columns, -12) if c == c), 0))
+        self._known: tuple[list[np.ndarray], np.ndarray] | None = None
+        for stride in _STRIDES if new.crs != old.crs else (max(box_shape(block)),):
+            nodes = [
+                np.linspace(s.start, s.stop, 2 * ceil_div(s.stop - s.start, 2 * stride) + 1) for s in block
+            ]
+            places = self._exact(nodes)
+            every_second = places[(slice(None), *[slice(None, None, 2)] * len(block))]
+            error = np.abs(_interpolated([each[::2] for each in nodes], every_second, nodes) - places).max()
+            if error < 4 * _TOLERANCE:  # With all the nodes, it is a quarter of that.
+                self._known = nodes, places
+                break
+
+    def _exact(self, along: Any) -> np.ndarray:
+        places = self._new.places_in(self._old, *np.ix_(*along))
+        places[-1] = sphere.nearest_turn(places[-1], self._middle, self._old.period)
+        return places
+
+    def __call__(self, *along: np.ndarray) -> np.ndarray:
+        """For every combination of these places along each axis, as `(axes, …)`."""
+        return self._exact(along) if self._known is None else _interpolated(*self._known, along)
+
+
+def _interpolated(nodes: list[np.ndarray], places: np.ndarray, along: Any) -> np.ndarray:
+    for axis in reversed(range(len(nodes))):
+        known, outer, inner = nodes[axis], places.shape[: axis + 1], places.shape[axis + 2 :]
+        before = (np.searchsorted(known, along[axis], "right") - 1).clip(0, len(known) - 2)
+        shares = (along[axis] - known[before]) / np.diff(known)[before]
+        rows = np.ascontiguousarray(places).reshape(math.prod(outer), len(known), -1)
+        places = kernels.between(rows, before, shares).reshape(*outer, -1, *inner)
+    return places
+
+
+def _probed(one: Lattice, other: Lattice) -> np.ndarray:
+    return one.places_in(other, *one.probes(round(_PROBES ** (1 / len(one.shape)))))
+
+
+def _typical_step(old: Lattice, new: Lattice) -> float:
     """Old cells along the side of a new one."""
-    columns, rows = new.probes(whole(new.shape), _PROBES)
-    here, right, below = (new.cells_in(old, columns + x, rows + y) for x, y in ((0, 0), (1, 0), (0, 1)))
-    areas = np.abs((right - here)[0] * (below - here)[1] - (right - here)[1] * (below - here)[0])
-    return math.sqrt(np.median(areas[areas > 0])) if (areas > 0).any() else 1.0
-
-
-def _warp(
-    cells: np.ndarray, old: dict[str, Any], new: dict[str, Any], method: str, nodata: float
-) -> np.ndarray:
-    """`cells` are bands, rows and columns."""
-    resampling = require("rasterio.enums", "geo").Resampling[_GDAL_METHODS.get(method, method)]
-    # Left to itself, GDAL widens its interpolation by the ratio of each block's sizes, which would show as seams.
-    how: dict[str, Any] = {"tolerance": _TOLERANCE, "XSCALE": 1, "YSCALE": 1, "UNIFIED_SRC_NODATA": "NO"}
-    profile = {
-        "count": len(cells),
-        "dtype": cells.dtype,
-        "nodata": nodata,
-        "interleave": "band",
-        **old,
-        "crs": None,
-    }
-    with delaying_fork(), require("rasterio", "geo").MemoryFile() as memory:
-        with open_raster(memory.name, "w", driver="GTiff", **profile) as file:
-            file.write(cells)
-        # A GeoTIFF cannot hold every CRS, so that is given apart.
-        how |= {"src_crs": old["crs"], "src_transform": old["transform"], "resampling": resampling}
-        with (
-            open_raster(memory.name) as file,
-            require("rasterio.vrt", "geo").WarpedVRT(file, **new, **how) as warped,
-        ):
-            return warped.read()
+    power = 1 / len(new.shape)
+    own = abs(np.linalg.det(old.transform[:, 1:])) ** power
+    if new.crs == old.crs:
+        return float(abs(np.linalg.det(new.transform[:, 1:])) ** power / own)
+    return float(np.nan_to_num(new.cell_side_in(old.crs) / own, nan=1))

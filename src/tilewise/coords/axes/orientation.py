@@ -4,7 +4,8 @@ The coordinates x, y and z measure along the volume's own axes. The scalar coord
 scanner's: `world = directions @ (x, y, z)`. So slicing and downsampling need to change only the 1-D coordinates.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -39,3 +40,27 @@ def directions_of(frame: Frame) -> np.ndarray | None:
 
 def as_coordinate(directions: np.ndarray, **attrs: object) -> dict[Hashable, xr.Variable]:
     return {NAME: xr.Variable((), 0, {"directions": directions.ravel(), **attrs})}
+
+
+def world_of(frame: Frame, places: Mapping[Hashable, Any]) -> np.ndarray:
+    """The scanner's x, y and z along a new first axis, given values of the dimensions' coordinates."""
+    directions = directions_of(frame)
+    along = list(getattr(frame.coords.get(NAME), "attrs", {}).get("flat_starts", np.zeros(3)))
+    for axis, letter in enumerate("xyz"):
+        if letter in frame.coords and not frame.coords[letter].dims:  # A slice was picked.
+            along[axis] = float(frame.coords[letter].values)
+    for dim, values in places.items():
+        if direction := frame.direction(dim):
+            along["XYZ".index(direction)] = values
+    return np.tensordot(np.eye(3) if directions is None else directions, np.broadcast_arrays(*along), 1)
+
+
+def turn_between(frame: Frame, other: Frame) -> np.ndarray | None:
+    """What turns the x, y and z of `frame` into those of `other`.
+
+    None if they are the same, or one has no directions.
+    """
+    own, its = directions_of(frame), directions_of(other)
+    return (
+        None if own is None or its is None or np.allclose(own, its, atol=1e-5) else np.linalg.solve(its, own)
+    )

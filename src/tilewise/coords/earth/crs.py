@@ -16,16 +16,17 @@ def crs_of(frame: Frame) -> Any:
     if not frame.has_crs:
         return None
     if text := frame.placing.get("spatial_ref") or frame.placing.get("crs_wkt"):
-        return _parsed(str(text))
+        return parsed(str(text))
     pyproj = require("pyproj", "geo")
     try:
-        return _parsed(pyproj.CRS.from_cf(dict(frame.placing)).to_wkt())
+        return parsed(pyproj.CRS.from_cf(dict(frame.placing)).to_wkt())
     except (KeyError, pyproj.exceptions.CRSError):
         return None
 
 
 @lru_cache(64)
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
+    """A `rasterio.crs.CRS`."""
     return require("rasterio.crs", "geo").CRS.from_user_input(text)
 
 

@@ -1,5 +1,6 @@
-"""Evenly spaced grids on the ground, and where one lies in another's CRS."""
+"""Evenly spaced rows and columns, and the transforms and CRSs that place them."""
 
+import operator
 from collections.abc import Hashable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -58,12 +59,12 @@ def on_lines(frame: Frame, lines: Mapping[Hashable, Line]) -> Frame:
         coords[name].attrs.pop("GeoTransform", None)
         y, x = (lines.get(dim) or line_of(frame, dim) for dim in frame.plane)
         if y is not None and x is not None:
-            coords[name].attrs["GeoTransform"] = _as_text([x.corner, x.step, 0, y.corner, 0, y.step])
+            coords[name].attrs["GeoTransform"] = as_geotransform([x.corner, x.step, 0, y.corner, 0, y.step])
     sizes = frame.sizes | {dim: line.length for dim, line in lines.items()}
     return Frame(sizes, coords, frame.declared_spatial)
 
 
-def _as_text(transform: Any) -> str:
+def as_geotransform(transform: Any) -> str:
     return " ".join(str(float(number)) for number in transform)
 
 
@@ -77,36 +78,27 @@ def raster_frame(crs: Any, y: Line, x: Line) -> Frame:
 @lru_cache(64)
 def transformer(source: str, target: str) -> Any:
     """Between two CRSs given as text, with x before y. Making one takes milliseconds."""
-    return require("pyproj", "geo").Transformer.from_crs(source, target, always_xy=True)
+    pyproj = require("pyproj", "geo")
+    try:
+        return pyproj.Transformer.from_crs(source, target, always_xy=True)
+    except pyproj.exceptions.ProjError:
+        first, second = (pyproj.CRS(text).name for text in (source, target))
+        raise ValueError(
+            f"Coordinates in {first!r} cannot be turned into {second!r}: one is of another planet, or of no place on "
+            "Earth. Check both CRSs."
+        ) from None
 
 
-def applied(transform: np.ndarray, columns: Any, rows: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The x and y of places that are counted in cells from a raster's corner."""
-    x, y = (corner + across * columns + down * rows for corner, across, down in transform)
-    return x, y
+def applied(transform: np.ndarray, *places: Any) -> tuple[np.ndarray, ...]:
+    """The x and y of columns and rows that are counted in cells from a raster's corner; or the same in 3-D."""
+    return tuple(sum(map(operator.mul, steps, places), corner) for corner, *steps in transform)
 
 
 def inverted(transform: np.ndarray) -> np.ndarray:
     """The transform that `applied` turns x and y into columns and rows with."""
-    (x, a, b), (y, c, d) = transform.tolist()
-    if not b and not c:  # GDAL's own arithmetic, so that a point on a cell's border falls the same way.
-        return np.array([[-x / a, 1 / a, 0], [-y / d, 0, 1 / d]])
-    back = np.linalg.inv(transform[:, 1:])
-    return np.column_stack([-back @ transform[:, 0], back])
-
-
-def bounds_in(target: Any, crs: Any, transform: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """West, south, east and north of a raster in the CRS `target`. Across the date line, east is above 180."""
-    x, y = applied(transform, np.array([0, 0, 1, 1]) * shape[1], np.array([0, 1, 0, 1]) * shape[0])
-    bounds = [x.min(), y.min(), x.max(), y.max()]
-    if crs is None or crs.to_wkt() == target.to_wkt():
-        return np.array(bounds)
-    found = np.array(transformer(crs.to_wkt(), target.to_wkt()).transform_bounds(*bounds, densify_pts=51))
-    if target.is_geographic and found[2] < found[0]:
-        found[2] += 360
-    return found
-
-
-def nearest_turn(longitudes: Any, centre: float) -> Any:
-    """The same longitudes, within 180 degrees of `centre`."""
-    return longitudes - 360 * np.floor((longitudes - centre) / 360 + 0.5)
+    corner, steps = transform[:, 0], transform[:, 1:]
+    if np.array_equal(steps, np.diag(own := np.diag(steps))):
+        # GDAL's own arithmetic, so that a point on a cell's border falls the same way.
+        return np.column_stack([-corner / own, np.diag(1 / own)])
+    back = np.linalg.inv(steps)
+    return np.column_stack([-back @ corner, back])

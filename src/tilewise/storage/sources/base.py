@@ -51,6 +51,10 @@ class Source:
         """For a view, how it joins its sources, and unless told otherwise their paths. Resuming compares it."""
         return ""
 
+    def lacks(self, box: Box) -> bool:
+        """True only if it is known, without reading, that no cell of `box` is valid."""
+        return False
+
     def locations(self) -> Iterable[Location]:
         """The files and stores that the cells are read from, which a job must never replace."""
         return ()

@@ -22,7 +22,7 @@ from tilewise.geometry.boxes import (
     tile_parts,
     whole,
 )
-from tilewise.runtime.budget import Budget
+from tilewise.runtime.budget import DEFAULT_MEMORY, Budget
 from tilewise.runtime.forks import PerProcess
 from tilewise.runtime.prefetch import DECODERS, READERS, Gate
 from tilewise.storage.sources.base import Source
@@ -245,6 +245,16 @@ class Serving(Derived):
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         return self.cache.serving(self.source.read_many, boxes)
+
+
+@contextmanager
+def sharing() -> Iterator[None]:
+    """For a view that makes one box from many reads of its source. Outside any job, they get a cache of their own."""
+    token = _SERVING.set(_SERVING.get() or BlockCache(Budget(DEFAULT_MEMORY).view_cache))
+    try:
+        yield
+    finally:
+        _SERVING.reset(token)
 
 
 def read_shared(source: Source, box: Box) -> np.ndarray:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewise.coords.earth.crs import crs_of, ground_transform
-from tilewise.coords.earth.ground import applied, has_control, transformer
+from tilewise.coords.earth.ground import has_control, transformer
+from tilewise.coords.earth.lattice import Lattice
 from tilewise.geometry.index import BoxIndex
 from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.jobs.windows.layout.scenes import Scene
 from tilewise.jobs.windows.layout.window_set import WindowSet, grouped
 from tilewise.runtime.warning import warn_user
 from tilewise.views.grids import parsed_crs
-from tilewise.views.warped import Raster
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def linked(count: int, pairs: Sequence[tuple[int, int]]) -> np.ndarray:
     return np.array([find(number) for number in range(count)], np.int64)
 
 
-def _raster(scene: Scene) -> Raster | None:
+def _raster(scene: Scene) -> Lattice | None:
     """None for a scene that has no place on a map. Longitudes and latitudes need no CRS."""
     frame = scene.data.frame
     if frame.plane is None:
@@ -62,19 +62,20 @@ def _raster(scene: Scene) -> Raster | None:
             f"{scene.title} is not on an even grid, so the split cannot tell whether it overlaps another."
         )
     return (
-        None if transform is None else Raster.of(crs, transform, tuple(frame.sizes[d] for d in frame.plane))
+        None if transform is None else Lattice.of(crs, transform, tuple(frame.sizes[d] for d in frame.plane))
     )
 
 
-def _groups(rasters: Sequence[Raster | None], margin: int) -> np.ndarray:
+def _groups(rasters: Sequence[Lattice | None], margin: int) -> np.ndarray:
     """Scenes are linked if their boxes meet on a globe, where no date line can come between them."""
     numbers, ends = [], []
     for number, raster in enumerate(rasters):
         if raster is None:
             continue
         box = tuple(slice(-margin, n + margin) for n in raster.shape)
-        x, y = applied(raster.transform, *raster.probes(box, 9))
-        lon, lat = np.radians(transformer(raster.crs, "EPSG:4326").transform(*np.broadcast_arrays(x, y)))
+        lon, lat = np.radians(
+            transformer(raster.crs, "EPSG:4326").transform(*raster.points(*raster.probes(9, box)))
+        )
         lon, lat = (angle[np.isfinite(lon) & np.isfinite(lat)] for angle in (lon, lat))
         points = np.array([np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)])
         low, high = (points.min(axis=1), points.max(axis=1)) if len(lon) == 81 else (-np.ones(3), np.ones(3))
@@ -160,8 +161,8 @@ def _common_steps(placements: Sequence[Placement]) -> dict[int, np.ndarray]:
 def _move(
     scene: Scene,
     dims: Sequence[Hashable],
-    own: Raster | None,
-    first: Raster | None,
+    own: Lattice | None,
+    first: Lattice | None,
     lows: np.ndarray,
     highs: np.ndarray,
 ) -> float:
@@ -174,7 +175,7 @@ def _move(
         else np.linspace([0], [n], 3)
         for dim, n in zip(plane, own.shape, strict=True)
     ]
-    points = np.array([own.cells_in(first, columns, rows) for rows, columns in itertools.product(*spans)])
+    points = np.array([own.places_in(first, *places) for places in itertools.product(*spans)])
     if np.isnan(points).any():
         raise ValueError(
             f"{scene.title} lies too far from a scene that it is linked to. Put them in one CRS first."
@@ -184,5 +185,5 @@ def _move(
         if dim in dims:
             lows[:, dims.index(dim)] = points[:, axis].min(0)
             highs[:, dims.index(dim)] = points[:, axis].max(0)
-    corner = own.cells_in(first, np.array([0, 1, 0]), np.array([0, 0, 1]))
+    corner = own.places_in(first, np.array([0, 0, 1]), np.array([0, 1, 0]))
     return float(np.abs(corner[:, 1:] - corner[:, :1]).sum(axis=1).max().round(3))

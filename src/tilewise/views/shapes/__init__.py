@@ -1,0 +1,1 @@
+"""Vector shapes: reading them, putting them on a grid, and burning them."""
