@@ -13,7 +13,7 @@ from cyclopts import CycloptsError
 from tilewise.cli.commands import app
 
 # The library's messages suggest keywords, which here are flags.
-_FLAGS = "axes|device|edge|executor|gaps|if_exists|layout|memory|method|scratch|variable"
+_FLAGS = "axes|device|edge|executor|gaps|if_exists|layout|memory|method|periodic|scratch|variable"
 _KEYWORD = re.compile(rf"""\b({_FLAGS})=(["'])(.+?)\2""")
 _AS_FLAGS = {
     "scratch=False": "--scratch none",

@@ -240,6 +240,7 @@ def convert(
 def mosaic(
     *paths: str,
     overlap: Literal["first", "last", "mean", "max"] = "first",
+    unpack: bool = False,
     variable: str | None = None,
     grid: NewGrid = _SAME,
     display: Display = _PLAIN,
@@ -250,12 +251,13 @@ def mosaic(
     Args:
         paths: Files, folders or globs such as 'scenes/*.tif'. Then the file or Zarr store to write.
         overlap: Which to take of several valid cells in one place.
+        unpack: Read physical values: apply the scale and the offset, and make nodata NaN.
         variable: The variable to read.
     """
     if len(paths) < 2:
         raise ValueError("mosaic takes sources and an output, as in 'scenes/*.tif' map.tif.")
     files = shared.scenes(paths[:-1], Reading(_listed(variable)))
-    joined = tw.mosaic(files, overlap=overlap, **grid.keywords(shared.storage))
+    joined = tw.mosaic(files, overlap=overlap, unpack=unpack, **grid.keywords(shared.storage))
     _report(paths[-1], shared.run(tw.save, joined, paths[-1], **display.keywords))
 
 
@@ -272,6 +274,7 @@ def label(
     *,
     connectivity: int = 1,
     min_size: int = 1,
+    periodic: list[str] | None = None,
     part: Reading = _ALL,
     display: Display = _PLAIN,
     shared: Shared = _DEFAULTS,
@@ -283,8 +286,9 @@ def label(
         out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store.
         connectivity: 1 joins cells by their faces; 2 and 3 by their edges and corners too.
         min_size: Leave out objects of fewer cells.
+        periodic: A dimension that closes on itself, such as lon. Repeat it for several.
     """
-    how = {"connectivity": connectivity, "min_size": min_size, **display.keywords}
+    how = {"connectivity": connectivity, "min_size": min_size, "periodic": periodic, **display.keywords}
     _report(out, shared.run(tw.label, shared.open(source, part), out=out, **how))
 
 
@@ -407,6 +411,7 @@ def stats(
     by: str | None = None,
     percentiles: str | None = None,
     counts: bool = False,
+    unpack: bool = False,
     as_json: Annotated[bool, Parameter(name="--json")] = False,
     variable: str | None = None,
     level: int = 0,
@@ -420,6 +425,7 @@ def stats(
         by: A dimension to keep, such as band.
         percentiles: Such as 2,50,98.
         counts: Count the cells of each value.
+        unpack: Read physical values: apply the scale and the offset, and make nodata NaN.
         as_json: Print JSON.
         variable: The variable to read.
         level: The level of a pyramid to read.
@@ -428,7 +434,7 @@ def stats(
 
     if not paths:
         raise ValueError("stats takes one or more sources, as in 'scenes/*.tif'.")
-    scenes = shared.scenes(paths, Reading(_listed(variable), level, many))
+    scenes = shared.scenes(paths, Reading(_listed(variable), level, many, unpack))
     wanted = percentiles or ()
     wanted = wanted and per_dimension("--percentiles", percentiles, number)
     if (found := shared.run(tw.stats, scenes, by=by, percentiles=wanted, counts=counts)) is not None:

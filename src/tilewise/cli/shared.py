@@ -35,6 +35,7 @@ class Laid:
         where: Keep only windows with a true cell: valid (not nodata), a variable's name, or a file that is not 0.
         min_fraction: Keep only those with at least this share of such cells.
         gaps: For windows over a hole in a time axis.
+        periodic: A dimension that closes on itself, such as lon. Repeat it for several.
     """
 
     size: str
@@ -46,6 +47,7 @@ class Laid:
     where: str | None = None
     min_fraction: float | None = None
     gaps: Literal["warn", "skip", "allow"] = "warn"
+    periodic: list[str] | None = None
 
     def over(self, data: Any, storage: list[str] | None) -> Any:
         return tw.windows(
@@ -59,6 +61,7 @@ class Laid:
             where=mask_from(self.where, storage),
             min_fraction=self.min_fraction,
             gaps=self.gaps,
+            periodic=self.periodic,
         )
 
 
@@ -93,11 +96,13 @@ class Reading:
     Args:
         variable: The variable to read. Repeat it for several.
         level: The level of a pyramid to read.
+        unpack: Read physical values: apply the scale and the offset, and make nodata NaN.
     """
 
     variable: list[str] | None = None
     level: int = 0
     many: Many = Many()
+    unpack: bool = False
 
     def open(self, source: str, storage: list[str] | None) -> Any:
         names: Any = self.variable[0] if self.variable and len(self.variable) == 1 else self.variable
@@ -106,7 +111,7 @@ class Reading:
         if dim is None:
             if method is not None:
                 raise ValueError("--stack-method is for the files that --stack DIM joins. Pass that too.")
-            return tw.open(source, names, level=level, storage_options=options)
+            return tw.open(source, names, level=level, unpack=self.unpack, storage_options=options)
         from tilewise.storage.listing import listed
 
         files = (
@@ -115,7 +120,9 @@ class Reading:
             else source
         )
         like = None if method is None else "finest"
-        return tw.stack(files, dim, variable=names, like=like, method=method, storage_options=options)
+        return tw.stack(
+            files, dim, variable=names, like=like, method=method, unpack=self.unpack, storage_options=options
+        )
 
 
 @Parameter(name="*", group="Grid")

@@ -147,7 +147,10 @@ def doubt(a: Frame, b: Frame, dims: Iterable[Hashable]) -> str | None:
         if first is None or second is None or first.attrs.get("units") == second.attrs.get("units"):
             continue
         if unit_factor(a, dim, b, dim) != 1 and same_values(first.values, second.values, SAME_PLACE):
-            return f"have the same numbers along {dim!r}, but in {first.attrs.get('units')} and {second.attrs.get('units')}"
+            return (
+                f"have the same numbers along {dim!r}, but in {first.attrs.get('units')} and "
+                f"{second.attrs.get('units')}"
+            )
     for name, coord in a.coords.items():
         twin = b.coords.get(name)
         if coord.ndim == 2 and set(coord.dims) <= set(dims) and a.is_longitude(name) and twin is not None:

@@ -9,7 +9,7 @@ import xarray as xr
 
 from tilewise.coords.agreement import crs_name, same_crs
 from tilewise.coords.earth.affine import transform_of
-from tilewise.coords.frame import Frame
+from tilewise.coords.frame import IMPLIED, Frame
 
 _CRS = "the CRS"
 
@@ -22,7 +22,8 @@ def digest(array: np.ndarray) -> str:
 def fingerprint(frame: Frame) -> dict[str, Any]:
     coords = {name: coord for name, coord in frame.coords.items() if name != frame.grid_mapping}
     found: dict[str, Any] = {f"the coordinate {name!r}": _summary(coord) for name, coord in coords.items()}
-    if frame.grid_mapping is None:
+    # The records of earlier releases lack a CRS that was only an attribute.
+    if frame.grid_mapping is None or IMPLIED in frame.coords[frame.grid_mapping].encoding:
         return found
     attrs = dict(frame.coords[frame.grid_mapping].attrs)
     attrs.pop("GeoTransform", None)

@@ -1,7 +1,8 @@
 """The dimensions and coordinates of an array or a dataset, apart from its cells."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ MASK = "valid_mask"
 
 #: A data attribute that names the spatial dimensions, separated by spaces, where a format's metadata does.
 SPATIAL_ATTRIBUTE = "spatial_dims"
+#: In the encoding of a CRS coordinate that was made from an attribute.
+IMPLIED = "tilewise_implied"
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,22 @@ class Frame:
         if mask_of(data) is not None:
             coords.pop(MASK, None)
         declared = [dim for a in arrays for dim in str(a.attrs.get(SPATIAL_ATTRIBUTE, "")).split()]
-        return cls(sizes, coords, tuple(declared))
+        frame = cls(sizes, coords, tuple(declared))
+        for attrs in (data.attrs, *(array.attrs for array in arrays)):
+            frame = frame.placed_by(attrs)
+        return frame
+
+    def placed_by(self, attrs: Mapping[Any, Any]) -> "Frame":
+        """With the `crs` and `transform` among an array's attributes, where rioxarray looks last, if it has no CRS."""
+        if "crs" not in attrs or self.has_crs or len(self.sizes) < 2:
+            return self
+        if not (placing := _as_cf(str(attrs["crs"]))):
+            return self
+        if "transform" in attrs and np.size(transform := tuple(attrs["transform"])) in (6, 9):
+            a, b, c, d, e, f = map(float, transform[:6])
+            placing = placing | {"GeoTransform": " ".join(map(repr, (c, a, b, f, d, e)))}
+        coord = xr.Variable((), 0, {**placing, **self.placing}, {IMPLIED: True})
+        return replace(self, coords=self.coords | {self.grid_mapping or "spatial_ref": coord})
 
     @classmethod
     def unnamed(cls, shape: Iterable[int]) -> "Frame":
@@ -142,6 +160,18 @@ class Frame:
         if self.grid_mapping is not None and "grid_mapping" not in array.attrs:
             array.encoding["grid_mapping"] = self.grid_mapping
         return array
+
+
+@lru_cache(64)
+def _as_cf(crs: str) -> dict[str, Any]:
+    """Empty for text that is no CRS, and without pyproj. It then stays an attribute like any other."""
+    try:
+        import pyproj
+
+        parsed = pyproj.CRS.from_user_input(crs.removeprefix("+init="))
+    except (ImportError, RuntimeError):
+        return {}
+    return parsed.to_cf() | {"spatial_ref": parsed.to_wkt()}
 
 
 def mask_of(data: xr.DataArray | xr.Dataset) -> xr.Variable | None:

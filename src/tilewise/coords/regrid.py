@@ -11,7 +11,7 @@ from tilewise.coords.axes import bounds
 from tilewise.coords.axes.positions import is_continuous, is_regular, values_at, wrapped_like
 from tilewise.coords.earth.affine import cell_size, moved_crs
 from tilewise.coords.earth.control import numbering
-from tilewise.coords.frame import CONTROL_KEYS, Frame
+from tilewise.coords.frame import CONTROL_KEYS, IMPLIED, Frame
 from tilewise.runtime.warning import warn_user
 
 # These describe the old cells, or point to variables that the result lacks.
@@ -162,5 +162,5 @@ def bare(coord: xr.Variable) -> xr.Variable:
     """A coordinate without the chunks, codecs and packing of the file that it came from."""
     copy = coord.copy(deep=False)
     copy.attrs = {key: value for key, value in coord.attrs.items() if key not in _STALE}
-    copy.encoding = {key: value for key, value in coord.encoding.items() if key == bounds.KEY}
+    copy.encoding = {key: value for key, value in coord.encoding.items() if key in (bounds.KEY, IMPLIED)}
     return copy

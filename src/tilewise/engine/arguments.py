@@ -1,10 +1,13 @@
 """Arguments with a value for each dimension of a source."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from tilewise.coords.earth import sphere
+from tilewise.coords.earth.ground import line_of
 from tilewise.coords.frame import Frame
 from tilewise.runtime.checks import by_name, is_sequence, whole_number
+from tilewise.runtime.warning import warn_user
 
 
 def whole_numbers(name: str, values: Mapping[Hashable, Any], least: int | None) -> dict[Hashable, int]:
@@ -69,3 +72,25 @@ def piece_lengths(name: str, value: Any, frame: Frame, aliases: Mapping[Any, Any
     elif not frame.spatial:
         value = dict.fromkeys(frame.dims, value)
     return {frame.dims.index(dim): n for dim, n in extents(name, value, frame).items()}
+
+
+def periodic_dims(given: Any, frame: Frame, allowed: Sequence[Hashable]) -> list[Hashable]:
+    """The dimensions that `periodic=` names, by name or by axis number. They must be among `allowed`."""
+    names = [] if given is None else list(given) if is_sequence(given) else [given]
+    dims = [frame.dims[n] if type(n) is int and -len(frame.dims) <= n < len(frame.dims) else n for n in names]
+    if unknown := [dim for dim in dims if dim not in allowed]:
+        raise ValueError(f"periodic={unknown[0]!r} must name one of {list(allowed)}.")
+    for dim in dims:
+        turn, line = sphere.turn_of(frame, dim), line_of(frame, dim)
+        period = sphere.period_along(frame, dim)
+        if 0 < period < frame.sizes[dim]:
+            raise ValueError(
+                f"{dim!r} has {frame.sizes[dim]} cells, but comes round after {period}, so the last are the first "
+                f"again. Leave those out, with .isel({dim}=slice({period}))."
+            )
+        if turn and line and not period:
+            warn_user(
+                f"periodic={dim!r} joins its two ends, but it spans {abs(line.step * line.length):g} of the "
+                f"{turn:g} that go round the Earth."
+            )
+    return list(dict.fromkeys(dims))

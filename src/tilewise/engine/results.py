@@ -47,7 +47,9 @@ class Result:
         self, group: ResultGroup, options: Options, request: Request, *, labelled: bool, several: bool
     ) -> None:
         self.options, self._labelled, self._several = options, labelled, several
-        self._group = replace(group, arrays=_side_by_side(_coloured(group, options.colormap)))
+        arrays = _coloured(group, options.colormap)
+        arrays = {name: replace(a, frame=a.frame.placed_by(a.attrs)) for name, a in arrays.items()}
+        self._group = replace(group, arrays=_side_by_side(arrays))
         self.nbytes = sum(array.nbytes for array in group.arrays.values())
         self.stored: StoredArrays | None = None
         self.overhead = self.at_end = 0

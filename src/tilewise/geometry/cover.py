@@ -70,13 +70,14 @@ def painted(box: Box, lows: np.ndarray, highs: np.ndarray) -> np.ndarray:
 class Owners:
     """Gives each cell to the first of the windows whose cores cover it. The first column is the scene's number."""
 
-    def __init__(self, lows: np.ndarray, highs: np.ndarray) -> None:
-        self._lows, self._highs, self._index = lows, highs, BoxIndex(lows, highs)
+    def __init__(self, numbers: np.ndarray, lows: np.ndarray, highs: np.ndarray) -> None:
+        """`numbers` has each box's window: first all in order, and then those that cover a second box."""
+        self._numbers, self._lows, self._highs, self._index = numbers, lows, highs, BoxIndex(lows, highs)
 
     def owned(self, number: int, box: Box) -> np.ndarray:
         """For the cells of `box`, whether that window owns them."""
         low, high = self._lows[number], self._highs[number]
         earlier = self._index.touching(low, high)
-        earlier = earlier[earlier < number]
+        earlier = earlier[self._numbers[earlier] < number]
         own = painted(box, low[None, 1:], high[None, 1:])
         return own & ~painted(box, self._lows[earlier, 1:], self._highs[earlier, 1:]) if len(earlier) else own

@@ -12,15 +12,24 @@ from tilewise.geometry.boxes import Shape, ceil_div
 
 @dataclass(frozen=True)
 class WindowAxis:
-    """Windows of `size` cells, `stride` apart, along `length` cells. `edge` is "shift", "drop" or "pad"."""
+    """Windows of `size` cells, `stride` apart, along `length` cells.
+
+    `edge` is "shift", "drop", "pad", or "wrap" for an axis that closes on itself.
+    """
 
     length: int
     size: int
     stride: int
     edge: str = "drop"
 
+    @property
+    def wraps(self) -> bool:
+        return self.edge == "wrap"
+
     @cached_property
     def count(self) -> int:
+        if self.wraps:
+            return ceil_div(self.length, self.stride)
         spare = self.length - self.size
         if spare < 0:
             return int(self.edge == "pad" and self.length > 0)
@@ -42,6 +51,8 @@ class WindowAxis:
 
     @property
     def overlaps(self) -> bool:
+        if self.wraps:
+            return self.last + self.size > self.length
         return self.count > 1 and self.last - (self.count - 2) * self.stride < self.size
 
     def origins(self, index: np.ndarray | None = None) -> np.ndarray:
@@ -56,6 +67,13 @@ class WindowAxis:
         """For the windows at `origins`, the start and stop of their cells up to halfway to their neighbours."""
         at, end = -(-origins // self.stride), origins + self.size
         before, after = ((origins + self.origins(at + step) + self.size + 1) // 2 for step in (-1, 1))
+        if self.wraps:  # The last window comes before the first.
+            seam = (self.last + self.length + self.size + 1) // 2
+            before, after = (
+                np.where(at > 0, before, seam - self.length),
+                np.where(at < self.count - 1, after, seam),
+            )
+            return np.maximum(before, origins), np.minimum(after, end)
         start = np.where(at > 0, np.maximum(before, origins), origins)
         return start, np.where(at < self.count - 1, np.minimum(after, end), end)
 
@@ -101,7 +119,8 @@ def _window_sums(values: np.ndarray, position: int, axis: WindowAxis) -> np.ndar
     """Sums over each window along one axis, from a running total at the windows' ends."""
     starts = axis.origins()
     stops = np.minimum(starts + axis.size, axis.length)
-    cuts = np.unique(np.concatenate([[0, axis.length], starts, stops]))
+    beyond = (starts + axis.size - stops) * axis.wraps
+    cuts = np.unique(np.concatenate([[0, axis.length], starts, stops, beyond]))
     lines = np.moveaxis(values, position, 0)
     totals = np.zeros((len(cuts), *lines.shape[1:]), np.int64)
     if lines[0].size < 4096 < len(cuts):
@@ -111,4 +130,6 @@ def _window_sums(values: np.ndarray, position: int, axis: WindowAxis) -> np.ndar
             totals[i] = lines[cuts[i - 1] : cuts[i]].sum(axis=0)
     np.cumsum(totals, axis=0, out=totals)
     sums = totals[np.searchsorted(cuts, stops)] - totals[np.searchsorted(cuts, starts)]
+    if axis.wraps:
+        sums += totals[np.searchsorted(cuts, beyond)]
     return np.moveaxis(sums, 0, position)

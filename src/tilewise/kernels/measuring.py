@@ -90,6 +90,28 @@ def measure_values(
 
 
 @kernel
+def measure_products(
+    rows: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    labels: np.ndarray,
+    first: np.ndarray,
+    first_means: np.ndarray,
+    second: np.ndarray,
+    second_means: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """For each label, add up the products of two layers' distances from its means. NaN is left out."""
+    for r in range(len(first)):
+        for run in range(rows[r], rows[r + 1]):
+            label, total = labels[run], 0.0
+            for i in range(starts[run], stops[run]):
+                product = (first[r, i] - first_means[label]) * (second[r, i] - second_means[label])
+                total += product if product == product else 0.0
+            out[label] += total
+
+
+@kernel
 def nearest_cells(
     rows: np.ndarray,
     starts: np.ndarray,

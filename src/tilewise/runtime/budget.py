@@ -109,6 +109,8 @@ class Budget(int):
     bordering = _Share(1, 4)
     #: Measures of objects that wait on the driver to be merged.
     unmerged = _Share(1, 8)
+    #: A table that is returned as well as written. A larger one is left in its file.
+    returned_table = _Share(1, 4)
     #: The blocks that a view keeps of its own sources. Downsampling reads little else, and gives them more.
     view_cache = _Share(1, 16)
     downsample_view_cache = _Share(1, 3)

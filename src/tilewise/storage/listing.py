@@ -84,4 +84,5 @@ def listed(sources: Any) -> list[Any]:
 def stem(path: object) -> str:
     """Its name without a suffix such as .tif, .ome.zarr or .nii.gz."""
     name = re.split(r"[/\\]", str(path).rstrip("/"))[-1]
-    return re.sub(r"(?<=.)(\.ome)?\.(?!\d+$)\w+(\.gz)?$", "", name, flags=re.IGNORECASE)
+    # What is left must be more than dots, which would name another folder.
+    return re.sub(r"(?<=[^.])(\.ome)?\.(?!\d+$)\w+(\.gz)?$", "", name, flags=re.IGNORECASE)

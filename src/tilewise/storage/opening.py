@@ -6,6 +6,7 @@ from typing import Any, overload
 
 import xarray as xr
 
+from tilewise.coords.frame import MASK, Frame, mask_of
 from tilewise.runtime.checks import whole_number
 from tilewise.runtime.types import Path
 from tilewise.runtime.warning import warn_user
@@ -15,7 +16,8 @@ from tilewise.storage.formats.members import Members
 from tilewise.storage.formats.pyramids.levels import NoSuchLevel
 from tilewise.storage.formats.tiff import reading as tiff
 from tilewise.storage.stores.location import Location
-from tilewise.storage.stores.ranges import remote_bytes
+from tilewise.storage.stores.ranges import RemoteHeader
+from tilewise.storage.variables import Variable, dressed, unpacked
 
 _MOST_LISTED = 40
 
@@ -26,6 +28,7 @@ def open(
     variable: str | None = None,
     *,
     level: int = 0,
+    unpack: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> xr.DataArray: ...
 @overload
@@ -34,6 +37,7 @@ def open(
     variable: list[str] | tuple[str, ...],
     *,
     level: int = 0,
+    unpack: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> xr.Dataset: ...
 def open(
@@ -41,6 +45,7 @@ def open(
     variable: str | Sequence[str] | None = None,
     *,
     level: int = 0,
+    unpack: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Open a file or store lazily, with its coordinates and CRS.
@@ -51,6 +56,7 @@ def open(
         variable: The variable, series, layer or well to take, where there are several; in HDF5 or N5, its path.
             A list of names gives a `Dataset`.
         level: The level of a pyramid; 0 is the finest.
+        unpack: Give floats in physical units: scale and offset are applied, and nodata and masked cells are NaN.
         storage_options: For URLs: `endpoint`, `region`, `anonymous`, `profile`, `key`, `secret`, `token`,
             `requester_pays`, `timeout`.
 
@@ -59,6 +65,9 @@ def open(
     """
     if isinstance(path, list | tuple):
         raise TypeError(f"tw.open takes one path, not {len(path)}. {listing.ADVICE}")
+    if unpack:
+        names: Any = variable
+        return _unpacked(open(path, names, level=level, storage_options=storage_options))
     location = Location.of(path, storage_options)
     found = read_all(location, whole_number("level", level, 0))
     if variable is None:
@@ -78,6 +87,18 @@ def open(
         return _together(found, wanted) if several else found[variable]
 
 
+def _unpacked(data: Any) -> Any:
+    if isinstance(data, xr.Dataset):
+        arrays = {name: _unpacked(array).variable for name, array in data.items()}
+        return data.assign(arrays).drop_vars([] if mask_of(data) is None else MASK)
+    if data.dtype.kind not in "biuf":
+        return data
+    frame = Frame.of(data)
+    array = dressed(unpacked(Variable.of(data.variable, mask_of(data)), frame), frame, data.name)
+    array.encoding |= {key: data.encoding[key] for key in ("source",) if key in data.encoding}
+    return array
+
+
 def read_all(location: Location, level: int = 0) -> Any:
     """A `DataArray`, or a `Dataset` or mapping of all that `location` holds."""
     if location.local is None:
@@ -92,16 +113,17 @@ def read_all(location: Location, level: int = 0) -> Any:
 
 def _read_remote(location: Location, level: int) -> Any:
     """A server answers in all sorts of ways when asked for a store as if it were a file."""
-    start, failure = None, None
+    header, failure = None, None
     try:
-        start = None if location.is_top else remote_bytes(location, slice(0, 16))
+        header = None if location.is_top else RemoteHeader.of(location)
     except TimeoutError:
         raise
     except OSError as error:
         failure = error
-    if start and start.startswith(tiff.SIGNATURES):
+    start = header.start if header else b""
+    if header and start.startswith(tiff.SIGNATURES):
         with _naming(location):
-            return tiff.open(location, level)
+            return tiff.open(header.file, level, header)
     try:
         return known.STORES.open(location, level)
     except (FileNotFoundError, PermissionError):

@@ -1,4 +1,4 @@
-"""What all views share: knowing their sources, telling valid cells, and becoming xarray."""
+"""What all views share: knowing their sources, their masks, and what marks a gap."""
 
 import hashlib
 from collections.abc import Hashable, Iterable, Sequence
@@ -6,16 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
-from tilewise.coords.frame import MASK, NODATA_KEYS, Frame
 from tilewise.geometry.boxes import Box, box_shape
 from tilewise.storage.sources.base import Source, locations_of
-from tilewise.storage.sources.cache import read_shared
-from tilewise.storage.sources.derived import Derived
-from tilewise.storage.sources.lazy import lazy_array, lazy_variable
 from tilewise.storage.stores.location import Location
-from tilewise.storage.variables import Variable
+from tilewise.storage.variables import Spread, Variable
 
 
 class View(Source):
@@ -42,37 +37,6 @@ class View(Source):
 def sources_of(variables: Iterable[Variable]) -> list[Source]:
     """Those of their cells and their masks."""
     return [each.source for variable in variables for each in (variable, variable.mask) if each is not None]
-
-
-def read_valid(variable: Variable, box: Box, nan: bool = True) -> tuple[np.ndarray, np.ndarray | None]:
-    """The cells of `box`, and where they are not nodata, masked or, with `nan`, NaN. None stands for everywhere."""
-    values, nodata = read_shared(variable.source, box), variable.held_nodata
-    valid = None
-    if nan and values.dtype.kind == "f" and values.size and np.isnan(values.min()):
-        valid = values == values
-    if nodata is not None and nodata == nodata:
-        valid = values != nodata if valid is None else valid & (values != nodata)
-    if (mask := variable.mask) is not None:
-        shown = read_shared(Spread(mask, variable) if mask.dims != variable.dims else mask.source, box)
-        valid = shown if valid is None else valid & shown
-    return values, None if valid is None or valid.all() else valid
-
-
-class Spread(Derived):
-    """`variable` with the dimensions of `like`, repeated along those that it lacks."""
-
-    def __init__(self, variable: Variable, like: Variable) -> None:
-        super().__init__(variable.source, variable.source.dtype)
-        self._axes = [like.dims.index(dim) for dim in variable.dims]
-        # It has no chunks, so that the cache keeps those of its source.
-        self.shape, self.chunks, self.origin = like.source.shape, None, ()
-
-    def read(self, box: Box) -> np.ndarray:
-        values = read_shared(self.source, tuple(box[axis] for axis in self._axes))
-        others = [axis for axis in range(len(box)) if axis not in self._axes]
-        return np.broadcast_to(
-            np.expand_dims(values.transpose(np.argsort(self._axes)), others), box_shape(box)
-        )
 
 
 class _Everywhere(Source):
@@ -125,17 +89,3 @@ def store(values: np.ndarray, nodata: Any, out: np.ndarray, may_overshoot: bool 
         out[taken] = nodata + 1 if nodata < high else nodata - 1  # A valid cell must not turn into nodata.
     if missing is not None and nodata is not None:
         out[missing] = nodata
-
-
-def dressed(variable: Variable, frame: Frame, name: Hashable) -> xr.DataArray:
-    coords, attrs = dict(frame.only(variable.dims).coords), dict(variable.attrs)
-    if variable.mask is not None:
-        coords[MASK] = lazy_variable(variable.mask.source, variable.mask.dims)
-    nodata, declared = variable.held_nodata, [key for key in NODATA_KEYS if key in attrs]
-    attrs = {key: value for key, value in attrs.items() if key not in declared}
-    if nodata is not None and (declared or nodata == nodata):
-        attrs |= dict.fromkeys(declared or ["_FillValue"], nodata)
-    array = lazy_array(variable.source, variable.dims, coords, attrs, name)
-    if nodata != nodata and not declared:  # Where xarray keeps it, for cells that it has decoded.
-        array.encoding["_FillValue"] = np.nan
-    return array

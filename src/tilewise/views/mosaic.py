@@ -21,9 +21,9 @@ from tilewise.geometry.taps import snapped
 from tilewise.runtime.checks import one_of
 from tilewise.runtime.types import Data, Many, PerDimension, Resampling
 from tilewise.runtime.warning import warn_user
-from tilewise.storage.variables import Variable
+from tilewise.storage.variables import Variable, dressed
 from tilewise.views import grids, values
-from tilewise.views.base import dressed, mask_dims, mask_over, nodata_for_gaps
+from tilewise.views.base import mask_dims, mask_over, nodata_for_gaps
 from tilewise.views.mosaicked import OVERLAPS, Mosaicked, Tile
 from tilewise.views.parts import Part, open_parts
 from tilewise.views.resample import checked_method, onto, regridded
@@ -40,6 +40,7 @@ def mosaic(
     spacing: PerDimension[float] | None = None,
     method: Resampling | None = None,
     overlap: Literal["first", "last", "mean", "max"] = "first",
+    unpack: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> xr.DataArray:
     """Join files or arrays in space, by default on the first one's grid, extended. Only their headers are read.
@@ -53,6 +54,7 @@ def mosaic(
         spacing: The size of a cell, as in `tw.resample`.
         method: As in `tw.resample`, for the sources whose cells are not those of the grid.
         overlap: Of several valid cells in one place, take the `"first"`, the `"last"`, their `"mean"` or their `"max"`.
+        unpack: Give floats in physical units, with NaN for nodata, as in `tw.open`.
         storage_options: For URLs, as in `tw.open`.
 
     Returns:
@@ -60,7 +62,8 @@ def mosaic(
     """
     grids.require_one_grid(like, crs, spacing)
     one_of("overlap", overlap, OVERLAPS)
-    parts = values.alike(open_parts(sources, None, storage_options))
+    parts = open_parts(sources, None, storage_options)
+    parts = values.alike(values.all_unpacked(parts) if unpack else parts)
     first = parts[0]
     if first.variable.source.dtype.kind not in "biuf" and overlap in ("mean", "max"):
         raise TypeError(f"overlap={overlap!r} needs real numbers, not {first.variable.source.dtype}.")

@@ -10,8 +10,8 @@ import numpy as np
 from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, grow, intersect, relative
 from tilewise.geometry.index import BoxIndex
 from tilewise.runtime.prefetch import side_by_side
-from tilewise.storage.variables import Variable
-from tilewise.views.base import View, read_valid, sources_of, store
+from tilewise.storage.variables import Variable, read_valid
+from tilewise.views.base import View, sources_of, store
 
 OVERLAPS = ("first", "last", "mean", "max")
 _PIECE_BYTES = 2**22

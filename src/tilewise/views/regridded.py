@@ -12,8 +12,8 @@ from tilewise.geometry.taps import BY_AREA, Stretch, Taps
 from tilewise.kernels import resample as kernels
 from tilewise.kernels.memory import flat_view
 from tilewise.runtime.prefetch import side_by_side
-from tilewise.storage.variables import Variable
-from tilewise.views.base import View, nodata_for_gaps, read_valid, sources_of, store
+from tilewise.storage.variables import Variable, read_valid
+from tilewise.views.base import View, nodata_for_gaps, sources_of, store
 
 _PIECE_BYTES = 2**22
 #: So many cells are made at a time, which keeps them in the processor's cache.

@@ -16,9 +16,9 @@ from tilewise.geometry.taps import BY_AREA, METHODS, Stretch
 from tilewise.runtime.checks import one_of
 from tilewise.runtime.types import Data, PerDimension, Resampling
 from tilewise.runtime.warning import warn_user
-from tilewise.storage.variables import Variable
+from tilewise.storage.variables import Variable, dressed
 from tilewise.views import grids
-from tilewise.views.base import dressed, mask_dims, mask_over, nodata_for_gaps
+from tilewise.views.base import mask_dims, mask_over, nodata_for_gaps
 from tilewise.views.orient import swapped
 from tilewise.views.parts import Part
 from tilewise.views.regridded import Resampled

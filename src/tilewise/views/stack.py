@@ -24,9 +24,9 @@ from tilewise.coords.values import bands
 from tilewise.runtime.types import Data, Many, Resampling
 from tilewise.runtime.warning import warn_user
 from tilewise.storage import listing
-from tilewise.storage.variables import Variable
+from tilewise.storage.variables import Variable, dressed
 from tilewise.views import grids, values
-from tilewise.views.base import dressed, mask_dims, mask_over
+from tilewise.views.base import mask_dims, mask_over
 from tilewise.views.parts import Part, open_parts
 from tilewise.views.resample import checked_method, onto
 from tilewise.views.stacked import Stacked
@@ -43,6 +43,7 @@ def stack(
     coords: ArrayLike | None = None,
     like: Data | Literal["finest"] | None = None,
     method: Resampling | None = None,
+    unpack: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> xr.DataArray | xr.Dataset:
     """Join files or arrays along a dimension. Only their headers are read.
@@ -57,6 +58,7 @@ def stack(
         coords: The coordinate along `dim`, such as a date or a depth for each file.
         like: An array, a path or `"finest"`: the grid to resample the sources to. Without it they must share one.
         method: For resampling, as in `tw.resample`.
+        unpack: Give floats in physical units, with NaN for nodata, as in `tw.open`.
         storage_options: For URLs, as in `tw.open`.
 
     Returns:
@@ -70,6 +72,7 @@ def stack(
             "coords": coords,
             "like": like,
             "method": method,
+            "unpack": unpack,
             "storage_options": storage_options,
         }
         return xr.Dataset({name: stack(items, dim, variable=name, **how) for name in variable})
@@ -77,6 +80,8 @@ def stack(
         raise ValueError(f'method={method!r} is for resampling, which needs a grid. Pass like="finest" too.')
     parts = open_parts(sources, variable, storage_options)
     as_bands = letter_of(Frame({dim: 1}), dim) == "c"
+    if unpack:  # First, so that no resampled value is rounded.
+        parts = values.all_unpacked(parts)
     if like is not None:
         parts = _on_one_grid(parts, dim, like, method and checked_method(parts[0], method), storage_options)
     parts = values.alike(parts, as_bands)

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.coords.frame import NODATA_KEYS, Frame
 from tilewise.coords.values import bands, meaning
+from tilewise.coords.values.packing import Packing
 from tilewise.runtime.warning import warn_user
+from tilewise.storage.formats.zarr.groups import json_safe
 from tilewise.storage.sources.derived import Converted
+from tilewise.storage.variables import unpacked
 from tilewise.views.parts import Part
 
-_PACKING = ("scale_factor", "add_offset", "scales", "offsets")
 #: Attributes that explain cells, and deserve a warning if they cannot be kept. Others tell of a file's history.
 _EXPLAINING = (
     *(meaning.NAMES, meaning.COLORMAP, bands.INTERPRETATION, bands.OMERO),
@@ -22,9 +23,7 @@ _EXPLAINING = (
 
 
 def _same(a: Any, b: Any) -> bool:
-    return a is b or repr(np.asarray(a, object).tolist()) == repr(np.asarray(b, object).tolist()) == repr(
-        np.asarray(b).tolist()
-    )
+    return a is b or repr(json_safe(a)) == repr(json_safe(b))
 
 
 def alike(parts: Sequence[Part], as_bands: bool = False) -> list[Part]:
@@ -39,9 +38,9 @@ def alike(parts: Sequence[Part], as_bands: bool = False) -> list[Part]:
     dtype = _common_dtype(parts)
     if not as_bands:
         _require_same_units(parts)
-        if len({_packing(part) for part in _unlike(parts)}) > 1:
-            dtype = np.promote_types(dtype, np.float32)
-            parts = [_unpacked(part, dtype) for part in parts]
+        if len({Packing.of(part.variable.attrs, part.model) for part in _unlike(parts)}) > 1:
+            parts = all_unpacked(parts)
+            dtype = parts[0].variable.source.dtype
     declared = [part for part in parts if part.variable.held_nodata is not None]
     nodata = declared[0].variable.held_nodata if declared else None
     if len({str(part.variable.held_nodata) for part in parts}) > 1:
@@ -83,25 +82,12 @@ def _require_same_units(parts: Sequence[Part]) -> None:
             )
 
 
-def _packing(part: Part) -> tuple[tuple[float, ...], ...]:
-    """The scales and the offsets: one of each, or one for each band."""
-    attrs = part.variable.attrs
-    scales = attrs.get("scales", attrs.get("scale_factor", 1))
-    offsets = attrs.get("offsets", attrs.get("add_offset", 0))
-    return tuple(tuple(np.ravel(each).astype(float).tolist()) for each in (scales, offsets))
-
-
-def _unpacked(part: Part, dtype: np.dtype) -> Part:
-    variable, (scales, offsets) = part.variable, _packing(part)
-    if len(set(scales)) > 1 or len(set(offsets)) > 1:
-        raise ValueError(
-            f"The bands of {part.title} have the scales {scales} and offsets {offsets}, unlike another source's. "
-            "Unpack them first, with gdal_translate -unscale."
-        )
-    convert = partial(_recoded, variable.held_nodata, np.nan, dtype, scales[0], offsets[0])
-    attrs = {key: value for key, value in variable.attrs.items() if key not in (*_PACKING, *NODATA_KEYS)}
-    source = Converted(variable.source, dtype, convert)
-    return replace(part, variable=replace(variable, source=source, attrs=attrs, nodata=np.nan))
+def all_unpacked(parts: Sequence[Part]) -> list[Part]:
+    """As floats of one width."""
+    dtype = np.result_type(
+        np.float32, *(d for d in {p.variable.source.dtype for p in parts} if d.kind in "iuf")
+    )
+    return [replace(part, variable=unpacked(part.variable, part.model, dtype)) for part in parts]
 
 
 def _converted(part: Part, dtype: np.dtype, nodata: Any) -> Part:
@@ -109,14 +95,12 @@ def _converted(part: Part, dtype: np.dtype, nodata: Any) -> Part:
     if source.dtype == dtype and str(own) == str(nodata):
         return part
     if source.dtype != dtype or (own is not None and own == own):
-        source = Converted(source, dtype, partial(_recoded, own, nodata, dtype, 1, 0))
+        source = Converted(source, dtype, partial(_recoded, own, nodata, dtype))
     return replace(part, variable=replace(variable, source=source, nodata=nodata))
 
 
-def _recoded(
-    old: Any, new: Any, dtype: np.dtype, scale: float, offset: float, cells: np.ndarray
-) -> np.ndarray:
-    values = (cells if (scale, offset) == (1, 0) else cells * np.float64(scale) + offset).astype(dtype)
+def _recoded(old: Any, new: Any, dtype: np.dtype, cells: np.ndarray) -> np.ndarray:
+    values = cells.astype(dtype)
     if old is not None:
         values[cells == old] = new
     return values
@@ -124,7 +108,7 @@ def _recoded(
 
 def common_attrs(parts: Sequence[Part], ignoring: Sequence[str] = ()) -> dict[Any, Any]:
     """The attributes that hold for all the parts."""
-    every = [meaning.carried(part.variable.attrs, Frame({})) for part in _unlike(parts)]
+    every = [meaning.carried(part.variable.attrs, part.model) for part in _unlike(parts)]
     attrs, lost = {}, []
     for key in {key: None for own in every for key in own if key not in ignoring}:
         values: list[Any] = [own.get(key) for own in every]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.coords.earth.crs import crs_of, units_per_coordinate
-from tilewise.coords.earth.ground import Line, transformer
+from tilewise.coords.earth.ground import Line, line_of, transformer
 from tilewise.coords.frame import Frame
 from tilewise.runtime.extras import require
 
@@ -64,6 +64,13 @@ def period_of(turn: float, step: float, length: int) -> int:
     """
     cells = turn / abs(step)
     return round(cells) if abs(cells - round(cells)) < _SLACK and round(cells) <= length else 0
+
+
+def period_along(frame: Frame, dim: Hashable) -> int:
+    """`period_of` for one of a frame's dimensions."""
+    turn = turn_of(frame, dim)
+    line = line_of(frame, dim) if turn else None
+    return period_of(turn, line.step, line.length) if line else 0
 
 
 def is_latitude(frame: Frame, dim: Hashable) -> bool:

@@ -29,7 +29,7 @@ TAGS = "band_tags"
 #: JSON text: OME-Zarr's settings for showing the channels.
 OMERO = "omero"
 #: The numbers or names of the bands that the entries are for, if not 1, 2, 3…
-_NUMBERS = "band_numbers"
+NUMBERS = "band_numbers"
 PER_BAND = ("long_name", "units", "scales", "offsets", INTERPRETATION, TAGS)
 
 
@@ -47,7 +47,7 @@ def of_remaining_bands(attrs: Mapping[Any, Any], frame: Frame) -> dict[Any, Any]
     """With only the entries of the bands or channels that `frame` has, in its order."""
     kept, band = dict(attrs), frame.coords.get("band")
     counts = [n for dim, n in frame.sizes.items() if dim not in (frame.plane or ())] or [1]
-    listed_for = np.ravel(kept.pop(_NUMBERS, ())).tolist()
+    listed_for = np.ravel(kept.pop(NUMBERS, ())).tolist()
     kinds = "UO" if listed_for and isinstance(listed_for[0], str) else "iu"
     numbers = np.ravel(band.values).tolist() if band is not None and band.dtype.kind in kinds else None
     for key in PER_BAND if frame.plane else ():
@@ -60,7 +60,7 @@ def of_remaining_bands(attrs: Mapping[Any, Any], frame: Frame) -> dict[Any, Any]
             if numbers != list(by_number):
                 kept[key] = _as_attribute(key, [by_number[number] for number in numbers])
             if numbers != list(range(1, len(numbers) + 1)):
-                kept[_NUMBERS] = np.array(numbers) if kinds == "iu" else numbers
+                kept[NUMBERS] = np.array(numbers) if kinds == "iu" else numbers
         elif len(entries) not in counts:
             del kept[key]
             warn_user(
@@ -155,7 +155,7 @@ def joined(bands: Sequence[Bands], labels: list[Any]) -> dict[str, Any]:
             attrs[key] = entries[0]
         else:
             entries = [entry or "undefined" for entry in entries] if key == INTERPRETATION else entries
-            attrs |= {key: _as_attribute(key, entries), _NUMBERS: labels}
+            attrs |= {key: _as_attribute(key, entries), NUMBERS: labels}
     for key, single in {"scales": "scale_factor", "offsets": "add_offset"}.items():
         if len(set(attrs.get(key, ()))) == 1:
             attrs[single] = attrs[key][0]

@@ -20,7 +20,7 @@ _STALE = re.compile(
     "actual_range|coordinates|grid_mapping|_ChunkSizes|STATISTICS_.*|OVR_RESAMPLING_ALG|OVERVIEW_RESAMPLING"
     "|TIFFTAG_M..SAMPLEVALUE|NETCDF_DIM_.*"
 )
-_RESOLUTIONS = re.compile("(geospatial_.*|time_coverage|spatial)_resolution")
+_RESOLUTIONS = re.compile("(geospatial_.*|time_coverage|spatial)_resolution|transform|res")
 _CF_METHODS = {"min": "minimum", "max": "maximum", "nearest": "point"}
 _RANGES = ("valid_range", "valid_min", "valid_max")
 
@@ -52,6 +52,8 @@ def resampled(attrs: Mapping[Any, Any], frame: Frame, steps: Mapping[Hashable, f
             if _RESOLUTIONS.fullmatch(str(key)) or re.match("TIFFTAG_.?RESOLUTION", str(key))
         ]
         kept = {key: value for key, value in kept.items() if key not in stale}
+    if steps and frame.has_crs:  # The coordinate holds them from here on.
+        kept = {key: value for key, value in kept.items() if key not in ("crs", "transform")}
     return kept
 
 

@@ -1,17 +1,18 @@
 """Connected components within a task, and across the faces between tasks."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
 
-from tilewise.geometry.boxes import Box, Shape, box_shape, intersect, relative, whole, with_axis
+from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, intersect, relative, whole, with_axis
 from tilewise.jobs.objects.joining import Found
 from tilewise.jobs.objects.runs import Runs, as_rows, index_type, read_labels
 from tilewise.kernels import bit_rows
 from tilewise.kernels import runs as kernels
+from tilewise.runtime.warning import warn_user
 from tilewise.storage.variables import Variable
 
 #: Shorter rows would take more room as words than as cells.
@@ -32,6 +33,8 @@ class Components:
     spatial: tuple[bool, ...]
     connectivity: int
     least: int
+    #: The axes whose two ends touch.
+    seams: tuple[int, ...] = ()
 
     def _with_row(self, values: tuple[int, ...], one: object = 1) -> tuple:
         return values if self.spatial[-1] else (*values, one)
@@ -43,10 +46,15 @@ class Components:
         return np.array([(*row, corners) for row, corners in rows.items()], np.int64)
 
     def open_faces(self, box: Box) -> list[tuple[int, int]]:
-        """The axis and the side, 0 or 1, of each face of the box that another task touches."""
+        """The axis and the side, 0 or 1, of each face of the box that another task touches, or a seam."""
         ends = zip(box, self.variable.source.shape, self.spatial, strict=True)
         sides = [(along and span.start > 0, along and span.stop < n) for span, n, along in ends]
-        return [(axis, side) for axis, both in enumerate(sides) for side in (0, 1) if both[side]]
+        return [
+            (axis, side)
+            for axis, both in enumerate(sides)
+            for side in (0, 1)
+            if both[side] or axis in self.seams
+        ]
 
     def find(self, box: Box) -> "_Labelled":
         shape = self._with_row(box_shape(box))
@@ -128,9 +136,18 @@ class _Labelled(Found):
 
 
 class Faces:
-    """Unites objects across faces. Tasks come in C order, and a face is kept only until its neighbours have come."""
+    """Unites objects across faces. Tasks come in C order, and a face is kept only until its neighbours have come.
 
-    def __init__(self, components: Components, tile: Shape) -> None:
+    Args:
+        unasked: What messages call a seam that the user did not ask to close. Objects that meet there stay apart.
+    """
+
+    def __init__(self, components: Components, tile: Shape, unasked: Hashable = None) -> None:
+        self._unasked = unasked
+        #: By an axis that has a seam and a side of it: what `_faces` has, for every task there.
+        self._seams: dict[int, list[dict[Shape, tuple[int, np.ndarray]]]] = {
+            a: [{}, {}] for a in components.seams
+        }
         self._tile, self._shape = tile, components.variable.source.shape
         self._steps = steps_to_neighbours(components.spatial, components.connectivity)
         self._parents, self._values = np.zeros(1, np.uint32), np.zeros(1)
@@ -146,31 +163,53 @@ class Faces:
             self._values = np.resize(self._values.astype(values.dtype, copy=False), room)
         self._values[first : first + len(values)] = values
         for axis, faces in enumerate(self._faces):
-            if (near := contacts.get(f"face {axis} 0")) is not None:
-                self._unite(axis, at, with_axis(box, axis, 0, 1), first, near)
+            near, far = (contacts.get(f"face {axis} {side}") for side in (0, 1))
+            if near is not None and not at[axis]:
+                self._seams[axis][0][at] = first, near
+            elif near is not None:
+                # The tasks before it that first differ from it along `axis`.
+                shifts = {(0,) * axis + step[axis:] for step in self._steps_back(axis)}
+                self._unite(axis, at, (first, near), faces, shifts)
             # The earliest task whose face this one or a later one can touch.
             earliest = (*at[:axis], *(i - 1 for i in at[axis:]))
             while faces and next(iter(faces)) < earliest:
                 del faces[next(iter(faces))]
-            if (far := contacts.get(f"face {axis} 1")) is not None:
-                faces[at] = first, far
+            if far is not None:
+                (faces if box[axis].stop < self._shape[axis] else self._seams[axis][1])[at] = first, far
 
-    def _unite(self, axis: int, at: Shape, face: Box, first: int, near: np.ndarray) -> None:
-        """With the tasks before it that first differ from it along `axis`. Both sides get a margin of one cell."""
+    def _steps_back(self, axis: int) -> list[Shape]:
+        return [tuple(s if step[axis] < 0 else -s for s in step) for step in self._steps if step[axis]]
+
+    def _face_at(self, axis: int, at: Sequence[int]) -> tuple[Shape, Box]:
+        """The position of a task, and the box of its face. Beyond a seam, it is the task a turn away, moved here."""
+        place, box = [], []
+        for a, (i, side, n) in enumerate(zip(at, self._tile, self._shape, strict=True)):
+            turns, i = divmod(i, ceil_div(n, side)) if a in self._seams else (0, i)
+            place.append(i)
+            box.append(slice(i * side + turns * n, min(i * side + side, n) + turns * n))
+        return tuple(place), with_axis(tuple(box), axis, 0, 1)
+
+    def _unite(
+        self,
+        axis: int,
+        at: Shape,
+        near: tuple[int, np.ndarray],
+        faces: Mapping[Shape, tuple[int, np.ndarray]],
+        shifts: Iterable[Shape],
+    ) -> None:
+        """The near face of the task `at`, with the `faces` of those that are `shifts` away. Both get a margin."""
+        face = self._face_at(axis, at)[1]
         wide = tuple(s if a == axis else slice(s.start - 1, s.stop + 1) for a, s in enumerate(face))
         own, other = np.zeros((2, *box_shape(wide)), np.uint32)
-        own[relative(face, wide)] = _cells(first, near, face)
-        steps = [tuple(s if step[axis] < 0 else -s for s in step) for step in self._steps if step[axis]]
-        for shift in {(0,) * axis + step[axis:] for step in steps}:
-            if (
-                known := self._faces[axis].get(place := tuple(map(sum, zip(at, shift, strict=True))))
-            ) is not None:
-                its = tuple(
-                    slice(i * n, min(i * n + n, end))
-                    for i, n, end in zip(place, self._tile, self._shape, strict=True)
-                )
-                common = intersect(wide, its := with_axis(its, axis, 0, 1))
-                other[relative(common, wide)] = _cells(*known, its)[relative(common, its)]
+        own[relative(face, wide)] = _cells(*near, face)
+        for shift in shifts:
+            moved = [i + by for i, by in zip(at, shift, strict=True)]
+            place, its = self._face_at(axis, moved)
+            # Within the array, a seam is left to its own turn.
+            if place in faces and (not at[axis] or place == tuple(moved)):
+                common = intersect(wide, its)
+                other[relative(common, wide)] = _cells(*faces[place], its)[relative(common, its)]
+        steps = self._steps_back(axis)
         strides = np.array(own.strides) // own.itemsize
         strides[axis] = 0
         own, other = own.ravel(), other.ravel()
@@ -179,8 +218,21 @@ class Faces:
         )
 
     def parents(self, count: int) -> np.ndarray:
+        apart = self._parents if self._unasked is None else self._parents.copy()
+        for axis, (nears, fars) in self._seams.items():
+            # Along the other axes, a cell's neighbour may be in its own task or in the next.
+            around = [(-1,) if a == axis else (-1, 0, 1) for a in range(len(self._tile))]
+            for at, near in nears.items():
+                self._unite(axis, at, near, fars, itertools.product(*around))
+        if apart is not self._parents:
+            before, after = (kernels.number_sets(each[:count].copy()) for each in (apart, self._parents))
+            if after < before:
+                warn_user(
+                    f"{self._unasked!r} goes all the way round the Earth, and objects meet at its two ends, so "
+                    f"{before - after} are counted twice. Pass periodic={self._unasked!r} to join them."
+                )
         self._faces, self._values = [], np.zeros(1)
-        return self._parents[:count]
+        return apart[:count]
 
 
 def _starts(face: np.ndarray) -> np.ndarray:

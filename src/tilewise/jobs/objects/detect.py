@@ -1,9 +1,8 @@
 """`tw.detect`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -17,7 +16,7 @@ from tilewise.jobs.driver.driver import Driver
 from tilewise.jobs.driver.feeder import Feeder
 from tilewise.jobs.driver.model import Model
 from tilewise.jobs.objects.merging import merged
-from tilewise.jobs.objects.tables import TableResult, in_coordinates, on_the_map
+from tilewise.jobs.objects.tables import TableResult, crs_of_plane, in_coordinates, in_the_scanner, on_the_map
 from tilewise.jobs.windows.api import Windows, require_windows
 from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.models.arrays import to_numpy
@@ -28,7 +27,6 @@ from tilewise.runtime.extras import require
 from tilewise.runtime.receipts import advance
 from tilewise.runtime.types import Device
 from tilewise.runtime.warning import warn_user
-from tilewise.storage.outputs.table_file import Contents
 
 _BATCHES_IN_A_TASK = 8
 #: A box's value of more numbers than this, such as a mask, gets no columns.
@@ -72,7 +70,10 @@ def detect(
     options, windows = Options.of(shared), require_windows(windows)
     if len(windows._scenes) > 1:
         raise ValueError("detect takes the windows of one scene. Call it for each, or on tw.mosaic(scenes).")
-    placement, parts = windows._placement, list[Outputs]()
+    placement = windows._placement
+    placement.refuse_periodic(
+        "detect", "Leave out periodic=, and roll the array so that its seam crosses no object."
+    )
     plane = _plane(placement)
     # Boxes are joined into arrays of their own, so tasks can share the model without copying its outputs.
     driver = Driver(
@@ -81,9 +82,16 @@ def detect(
     options.fitting(lambda options: driver.settle(options, driver.held + driver.batch), driver.shrink)
     length, held = driver.n * _BATCHES_IN_A_TASK, driver.held + driver.batch
     stage, decodes = driver.stage_in_order("detect", _detect, length, held, check=_require_all_windows)
-    stage = replace(stage, collect=parts.extend, ordered=True, keep=True)
-    contents = partial(_contents, parts, placement, plane)
-    result = TableResult("detect", windows._identity(), placement.frame, driver.sources(), options, contents)
+    frame = placement.frame
+    crs = crs_of_plane(frame) if options.out else None
+    result = TableResult("detect", windows._identity(), frame, driver.sources(), options, crs)
+    result.require_map(frame)
+
+    def collect(parts: Iterator[Outputs]) -> None:
+        table, geometries = _contents(list(parts), placement, plane)
+        result.keep(table, geometries() if result.needs_geometry else None)
+
+    stage = replace(stage, collect=collect, ordered=True, keep=True)
 
     def plan() -> Plan:
         stages = [*driver.copies.stages, stage]
@@ -130,8 +138,14 @@ class _Detector(Runner):
         return lambda: outputs
 
 
+def _as_array(values: Any) -> np.ndarray:
+    """Names may come as Python's objects, as from pandas."""
+    is_text = getattr(getattr(values, "dtype", None), "kind", None) in ("O", "T")
+    return np.array(np.asarray(values).tolist(), str) if is_text else to_numpy(values)
+
+
 def _of_window(found: Mapping[str, Any]) -> Outputs:
-    arrays = {str(key): to_numpy(values) for key, values in found.items()}
+    arrays = {str(key): _as_array(values) for key, values in found.items()}
     boxes = arrays.get("boxes", np.empty((1, 1)))
     if boxes.size and (
         boxes.shape[1:] != (4,) or any(values.shape[:1] != boxes.shape[:1] for values in arrays.values())
@@ -173,7 +187,9 @@ def _detect(feeder: Feeder, windows: range) -> Outputs:
     return _joined(parts)
 
 
-def _contents(parts: Sequence[Outputs], placement: Placement, plane: list[int]) -> Contents:
+def _contents(
+    parts: Sequence[Outputs], placement: Placement, plane: list[int]
+) -> tuple[pd.DataFrame, Callable[[], Any]]:
     found, frame = _joined([{_COUNTS: np.empty(0, np.int64)}, *parts]), placement.frame
     if len(large := found.get(_LEFT_OUT, ())):
         warn_user(
@@ -204,10 +220,16 @@ def _contents(parts: Sequence[Outputs], placement: Placement, plane: list[int]) 
     dims = [placement.dims[column] for column in plane]
     positions = {placement.dims[column]: starts[rows, column] for column in others}
     places = in_coordinates(frame, positions | dict(zip(dims, boxes.mean(axis=1).T - 0.5, strict=True)))
+    world = in_the_scanner(frame, places)
     columns = dict(zip(_CORNERS, boxes[..., ::-1].reshape(-1, 4).T, strict=True))
     # In a scene that has x before y, the model's columns are its y.
     y, x = frame.plane if frame.plane and set(frame.plane) == set(dims) else dims
-    columns |= {"x": places.pop(x), "y": places.pop(y), **{str(dim): at for dim, at in places.items()}}
+    columns |= {
+        "x": places.pop(x),
+        "y": places.pop(y),
+        **{str(dim): at for dim, at in places.items()},
+        **world,
+    }
     for name, column in values.items():
         name = f"model_{name}" if name in (*columns, "id") else name
         flat = column[rows].reshape(len(rows), column[0].size)

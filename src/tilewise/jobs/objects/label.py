@@ -1,16 +1,20 @@
 """`tw.label`."""
 
 import math
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Unpack
 
 import numpy as np
 import xarray as xr
 
 from tilewise.coords.axes.rulers import is_made_up
+from tilewise.coords.earth.sphere import period_along
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import regrid
 from tilewise.coords.values.bands import CHANNEL_COORDINATES
+from tilewise.engine.arguments import periodic_dims
 from tilewise.engine.copying import MOST_DECODES, Copies, can_copy, is_heavy, with_cache
 from tilewise.engine.inputs import Input, take_input
 from tilewise.engine.options import OF_ARRAYS, ArrayJobKeywords, Options
@@ -35,7 +39,12 @@ _RUN_BYTES = 18
 
 @job
 def label(
-    data: Data, *, connectivity: int = 1, min_size: int = 1, **shared: Unpack[ArrayJobKeywords]
+    data: Data,
+    *,
+    connectivity: int = 1,
+    min_size: int = 1,
+    periodic: Hashable | Sequence[Hashable] = None,
+    **shared: Unpack[ArrayJobKeywords],
 ) -> Job[xr.DataArray | np.ndarray]:
     """Number the connected components of equal, non-zero, valid cells, as `skimage.measure.label` does.
 
@@ -45,6 +54,7 @@ def label(
         data: A mask, classes or ids: a path, or any array that jobs take.
         connectivity: Along how many axes at once touching cells may differ: 1 is by faces alone.
         min_size: Objects of fewer cells become 0, and get no number.
+        periodic: A spatial dimension that closes on itself, such as "lon", or several. Objects join across its end.
         **shared: `out`, `memory`, `executor` and the other keywords that every job takes.
 
     Returns:
@@ -65,6 +75,13 @@ def label(
         "nodata": variable.nodata,
         **given.geometry(),
     }
+    touching = list(compress(given.frame.dims, spatial))
+    if closed := periodic_dims(periodic, given.frame, touching):
+        settings["periodic"] = closed
+    unasked = None if closed else next((dim for dim in touching if period_along(given.frame, dim)), None)
+    seams = tuple(axis for axis, dim in enumerate(given.frame.dims) if dim in closed or dim == unasked)
+    # A stage's kept values go by its name, and those of a grid with a seam have more faces.
+    stage_name = "label round" if seams else "label"
 
     def arrange(dtype: np.dtype, options: Options) -> tuple[Job, Result]:
         request = options.request("label", settings, given.frame, [given])
@@ -99,9 +116,11 @@ def label(
             and copies.allows(2 * decodes, [source])
         ):
             read, decodes = copies.copy(source, tuple(map(min, tile, shape)), "cells"), 0.5
-        finder = Components(replace(variable, source=read), spatial, connectivity, least)
+        finder = Components(replace(variable, source=read), spatial, connectivity, least, seams)
         tasks, memory = Tiling(whole(shape), tile), fixed + int(each * math.prod(map(min, tile, shape)))
-        own = joining_stages("label", tasks, finder, Faces(finder, tile), least, sink, memory, options)
+        own = joining_stages(
+            stage_name, tasks, finder, Faces(finder, tile, unasked), least, sink, memory, options
+        )
         stages = [*copies.stages, *own, *overview_stages(result)]
 
         def plan() -> Plan:

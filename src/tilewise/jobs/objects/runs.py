@@ -7,8 +7,7 @@ import numpy as np
 
 from tilewise.geometry.boxes import Box, Shape, box_shape
 from tilewise.kernels import runs as kernels
-from tilewise.storage.variables import Variable
-from tilewise.views.base import read_valid
+from tilewise.storage.variables import Variable, read_valid
 
 #: Runs and cells of one task are counted in 32 bits.
 MOST_CELLS = 2**30

@@ -1,12 +1,12 @@
 """What the jobs whose result is a table share: running them, and putting cells on the ground."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import cache
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from tilewise.coords.axes import orientation
 from tilewise.coords.earth.affine import transform_of
 from tilewise.coords.earth.crs import crs_of, units_per_coordinate
 from tilewise.coords.earth.ground import applied, has_control, is_rotated
@@ -14,13 +14,18 @@ from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import index_at
 from tilewise.engine.options import Options
 from tilewise.engine.stages import Stage, run_stages
+from tilewise.storage.formats.tables import with_geometry
 from tilewise.storage.outputs.memory import MemoryOutput
 from tilewise.storage.outputs.scratch import Scratch
-from tilewise.storage.outputs.table_file import Contents, TableOutput
+from tilewise.storage.outputs.table_file import TableOutput
 
 
 class TableResult:
-    """Making one checks `out`, and writes nothing. `contents` is called once the stages have run."""
+    """Making one checks `out`, and writes nothing. The last stage's `collect` gives it the rows, by `take` or `keep`.
+
+    Args:
+        crs: Of the geometries.
+    """
 
     def __init__(
         self,
@@ -29,25 +34,59 @@ class TableResult:
         frame: Frame,
         sources: Iterable[Any],
         options: Options,
-        contents: Callable[[], Contents],
+        crs: Any = None,
     ) -> None:
         options.warn_of_layout(job)
-        self._options, self._contents = options, cache(contents)
+        self._options, self._crs, self._table = options, crs, None
         self._output: TableOutput | MemoryOutput = MemoryOutput({})
         if options.out is not None:
-            request = options.request(job, settings, frame, sources)
-            self._output = TableOutput(options.out, request, frame, self._contents)
-        self.has_geometry = isinstance(self._output, TableOutput) and self._output.has_geometry
-        if self.has_geometry and has_control(frame):
+            self._output = TableOutput(options.out, options.request(job, settings, frame, sources), crs)
+        #: Whether the file's format wants a geometry for every row.
+        self.needs_geometry = isinstance(self._output, TableOutput) and self._output.needs_geometry
+
+    def require_map(self, frame: Frame) -> None:
+        """For a job that adds geometries only because the format wants them."""
+        if self.needs_geometry and self._crs is None:
+            name = getattr(self._options.out, "name", "")
+            raise ValueError(f"{name} needs a CRS, and the source has none. Write a .csv or .parquet file.")
+        if self.needs_geometry and has_control(frame):
             raise ValueError(
                 "The source is placed by control points, so its cells have no x and y. Write a .csv file."
             )
 
-    def run(self, stages: Sequence[Stage], scratch: Scratch | None = None) -> pd.DataFrame:
-        if isinstance(self._output, TableOutput) and self._output.finished:
-            return self._output.read()
+    def take(self, parts: Iterable[pd.DataFrame]) -> None:
+        """The rows, in one part or more. With a file, they are not held."""
+        if isinstance(self._output, TableOutput):
+            self._output.write(parts)
+        else:
+            parts = list(parts)
+            table = pd.concat(list(filter(len, parts)) or parts[:1], ignore_index=parts[0].index.name is None)
+            self._table = with_geometry(table, self._crs)
+
+    def keep(self, table: pd.DataFrame, geometries: Any = None) -> None:
+        """All the rows, which the user gets as they are. The `geometries` are only for the file."""
+        self._table = with_geometry(table, self._crs)
+        if isinstance(self._output, TableOutput):
+            self._output.write([table if geometries is None else table.assign(geometry=geometries)])
+            self._output.leave_out_geometry(geometries is not None)
+
+    def run(self, stages: Sequence[Stage], scratch: Scratch | None = None) -> Any:
         run_stages(stages, self._options, self._output, scratch)
-        return self._contents()[0]
+        if self._table is None and isinstance(self._output, TableOutput):
+            # Reading holds the file's own form of the rows beside them.
+            return self._output.read(self._options.budget.returned_table)
+        return self._table
+
+
+def crs_of_plane(frame: Frame) -> Any:
+    return crs_of(frame) if frame.plane and frame.has_crs else None
+
+
+def in_the_scanner(frame: Frame, places: Mapping[Hashable, np.ndarray]) -> dict[str, np.ndarray]:
+    """The columns `world_x`, `world_y` and `world_z`, for places in the coordinates of a volume with an affine."""
+    if orientation.directions_of(frame) is None:
+        return {}
+    return dict(zip(("world_x", "world_y", "world_z"), orientation.world_of(frame, places), strict=True))
 
 
 def in_coordinates(frame: Frame, positions: Mapping[Hashable, np.ndarray]) -> dict[Hashable, np.ndarray]:

@@ -21,7 +21,8 @@ from tilewise.storage.outputs.base import refuse_overlaps
 from tilewise.storage.outputs.memory import MemoryOutput
 from tilewise.storage.sources.base import locations_of
 from tilewise.storage.stores.location import Location
-from tilewise.views.base import dressed, sources_of
+from tilewise.storage.variables import dressed
+from tilewise.views.base import sources_of
 from tilewise.views.parts import open_parts
 
 FIELD = re.compile(r"\{(name|index)(?::(0\d+)d?)?\}")

@@ -62,6 +62,11 @@ def stats(
     options.warn_of_layout("stats")
     if not ((percents >= 0) & (percents <= 100)).all():
         raise ValueError(f"percentiles={percents.tolist()} must be from 0 to 100.")
+    if not isinstance(by, Hashable):
+        raise TypeError(
+            f'by names a dimension to keep, such as "band", and cannot be a {type(by).__name__}. For figures by '
+            "region, use tw.objects(regions, intensity=data), or tw.zonal for shapes."
+        )
     titles, inputs, placements = _scenes(data, by, options)
     first = inputs[0]
     members = list(first.variables)

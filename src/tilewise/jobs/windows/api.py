@@ -250,6 +250,7 @@ def windows(
     at: ArrayLike | None = None,
     reference: Hashable = None,
     gaps: Literal["warn", "skip", "allow"] = "warn",
+    periodic: Hashable | Sequence[Hashable] = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Windows:
     """Lay equal windows over one scene or many. No cell of `data` is read, unless `where` names a member.
@@ -276,10 +277,14 @@ def windows(
         reference: The member whose cells the sizes count. The others may be on finer or coarser nested grids, and give
             the same ground at their own resolution.
         gaps: For windows over a hole in a regular time axis: "warn", "skip" or "allow".
+        periodic: A dimension that closes on itself, such as "lon", or several. Windows and crops run over its end,
+            and `predict` blends them there.
         storage_options: For the URLs in `data` and `where`, as in `tw.open`.
     """
     one_of("gaps", gaps, ("warn", "skip", "allow"))
-    laying = Laying(size, overlap, stride, edge, halo, pad, min_fraction, reference, gaps, storage_options)
+    laying = Laying(
+        size, overlap, stride, edge, halo, pad, min_fraction, reference, gaps, periodic, storage_options
+    )
     many, (items, taken) = listing.is_many(data), take_scenes(data, storage_options)
     wheres, ats = for_each_scene("where", where, len(items), many), for_each_scene("at", at, len(items), many)
     scenes, placements = [], []

@@ -19,6 +19,8 @@ from tilewise.storage.stores.location import Location
 _HEADER = 1024
 #: IMOD's mark, and the flag by which it says that bytes are signed. Without that, they are not.
 _IMOD, _SIGNED_BYTES = 1146047817, 1
+#: The flag by which IMOD says that the origin has the standard's sign. Without that, it has the opposite.
+_STANDARD_ORIGIN = 4
 
 
 def recognises(location: Location) -> bool:
@@ -58,10 +60,15 @@ def open(location: Location, level: int) -> xr.DataArray:
     dims = ["volume", *letters][-len(shape) :]
     firsts = dict(zip(letters, (header.nzstart, header.nystart, header.nxstart), strict=True))
     coords = {}
+    sign = -1 if stamp == _IMOD and not flags & _STANDARD_ORIGIN else 1
     for dim, n in zip(dims, shape, strict=True):
         if dim in letters and header[f"m{dim}"] > 0 and header.cella[dim] > 0:
             step = float(header.cella[dim]) / int(header[f"m{dim}"])
-            start = float(header.origin[dim]) if any(header.origin.item()) else step * int(firsts[dim])
+            start = (
+                sign * float(header.origin[dim]) + 0.0
+                if any(header.origin.item())
+                else step * int(firsts[dim])
+            )
             coords[dim] = Ruler(step, start, "angstrom").coordinate(dim, n)
     if set(header.cellb.item()) - {0, 90}:
         warn_user(

@@ -31,7 +31,8 @@ class _Blocks(Source):
         # Before N5 1.0, the compression was only a word.
         attrs = {"compression": {"type": attrs.get("compressionType", "raw")}} | attrs
         metadata = {key: attrs[key] for key in _OF_CELLS}
-        self._location = location
+        self._location, self._document = location, (location / _ATTRIBUTES).pinned()
+        self._metadata = metadata
         self._store = location.spec(json.dumps({"driver": "n5", "metadata": metadata}))
         self.shape, self.chunks = tuple(attrs["dimensions"][::-1]), tuple(attrs["blockSize"][::-1])
         if not self._store.call(bulk.can_open):
@@ -45,8 +46,11 @@ class _Blocks(Source):
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         arrays = self._store.call(bulk.read, [box[::-1] for box in boxes])
-        if self._location.local and not self._location.exist([_ATTRIBUTES])[0]:
-            raise bulk.vanished(self._location)
+        if self._document.has_changed:
+            if not (now := _attributes(self._location)):
+                raise bulk.vanished(self._location)
+            if any(now.get(key, value) != value for key, value in self._metadata.items()):
+                raise self._location.changed()
         return [array.T for array in arrays]
 
 

@@ -44,6 +44,13 @@ def deep_channels(path: Path) -> int:
     return channels if channels > 1 else 0
 
 
+def _as_decoded(path: Path, grey: int, dtype: np.dtype) -> int:
+    """Pillow stretches greys of 2 and 4 bits to 255, but leaves the transparent one as the PNG has it."""
+    with path.open("rb") as file:
+        brightest = 2 ** file.read(25)[24] - 1
+    return grey * 255 // brightest if dtype.kind == "u" and grey <= brightest else grey
+
+
 def orientation_of(picture: Any) -> int:
     # Pillow would decode a whole PNG to look for EXIF data after its cells.
     exif = Image.Image.getexif(picture) if picture.format == "PNG" else picture.getexif()
@@ -87,7 +94,9 @@ def open(location: Location, level: int) -> xr.DataArray:
             attrs[meaning.COLORMAP] = meaning.as_text(
                 {i: [*c, alphas.get(i, 255)] for i, c in enumerate(colours)}
             )
-        if isinstance(clear, int) and dtype.kind == "u":
+        if picture.mode in ("1", "L") and isinstance(clear, int):
+            clear = _as_decoded(path, clear, dtype)
+        if isinstance(clear, int) and dtype.kind in "bu":
             attrs["_FillValue"] = dtype.type(clear)
         elif isinstance(clear, tuple):
             warn_user(f"{location} is opened without its transparent colour, {clear}.")

@@ -48,7 +48,9 @@ def rulers_in(attrs: Mapping[Any, Any], ndim: int, x_first: bool) -> list[Ruler]
         if len(factors := _numbers(attrs.get("downsamplingFactors"))[turned]) == len(steps or factors) > 0:
             finest = np.array(steps or [1.0] * len(factors))
             steps = (finest * factors).tolist()
-            starts = starts or (finest * np.subtract(factors, 1) / 2).tolist()
+            # An offset is that of the finest level's first cell.
+            offsets = starts if len(starts) == len(steps) else 0
+            starts = (offsets + finest * np.subtract(factors, 1) / 2).tolist()
     if not 0 < len(steps) <= ndim or min(steps) <= 0:
         return []
     starts = starts if len(starts) == len(steps) else [0.0] * len(steps)

@@ -1,7 +1,8 @@
 """The life of a stored output: look at what is there, lock it, build, and commit."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -132,6 +133,32 @@ class Output(ABC):
             except BaseException as error:
                 error.add_note(_RESUME_NOTE)
                 raise
+
+
+@contextmanager
+def failed_writes(out: Location, partial: Path, but: Container[BaseException] = ()) -> Iterator[None]:
+    """Around a library's writing of the file `partial`, which is then synced. Any failure is an `OSError`.
+
+    Libraries report a full disk in many ways, or only say that they failed. So the system is asked for a little more
+    room. The errors in `but` are not the library's.
+    """
+    try:
+        yield
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+    except Exception as error:
+        if error in but or isinstance(error, Warning | MemoryError):
+            raise
+        cause: Exception = error
+        try:
+            with partial.open("ab") as file:
+                file.write(bytes(2**20))
+        except OSError as refusal:
+            cause = refusal
+        partial.unlink(missing_ok=True)
+        if isinstance(cause, OSError) and cause.errno:
+            raise OSError(cause.errno, f"{out} cannot be written: {cause.strerror}") from error
+        raise OSError(f"{out} cannot be written: {error}") from error
 
 
 def refuse_existing(where: object, state: str) -> None:

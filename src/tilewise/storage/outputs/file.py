@@ -5,8 +5,6 @@ Zarr store beside the file, which is copied into it block by block at the end.
 """
 
 import json
-import os
-from pathlib import Path
 from typing import Any
 
 from tilewise.runtime.warning import warn_user
@@ -14,7 +12,7 @@ from tilewise.storage.formats import journal
 from tilewise.storage.formats.files import FileRequest
 from tilewise.storage.formats.journal import Found
 from tilewise.storage.formats.known import FileFormat, file_format
-from tilewise.storage.outputs.base import Request
+from tilewise.storage.outputs.base import Request, failed_writes
 from tilewise.storage.outputs.zarr import ZarrOutput, replacing_foreign, work_beside
 from tilewise.storage.stores.location import Location
 
@@ -94,12 +92,8 @@ class FileOutput(ZarrOutput):
     def _write(self, cells: Any) -> None:
         partial = self.location.beside("partial")
         try:
-            try:
+            with failed_writes(self.location, partial.path):
                 sidecars = self._form.write(self._file, partial.path, cells, json.dumps(self._record))
-                with partial.path.open("rb+") as file:
-                    os.fsync(file.fileno())
-            except (OSError, RuntimeError) as error:
-                raise self._failure(error, partial.path) from error
             for stale in self._form.sidecars(self._file.out):
                 stale.unlink(missing_ok=True)
             for path, content in sidecars.items():
@@ -107,14 +101,3 @@ class FileOutput(ZarrOutput):
             partial.path.replace(self.location.path.resolve())
         finally:
             partial.path.unlink(missing_ok=True)
-
-    def _failure(self, error: Exception, partial: Path) -> OSError:
-        """HDF5 says no more than that it failed, so the system is asked for a little more room."""
-        try:
-            with partial.open("ab") as file:
-                file.write(bytes(2**20))
-        except OSError as cause:
-            error = cause
-        if isinstance(error, OSError) and error.errno:
-            return OSError(error.errno, f"{self.location} cannot be written: {error.strerror}")
-        return OSError(f"{self.location} cannot be written: {error}")

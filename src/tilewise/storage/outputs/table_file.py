@@ -1,54 +1,61 @@
-"""A table in one file: CSV, Parquet, GeoPackage or GeoJSON. Its tasks' values are kept in a hidden folder beside it."""
+"""A table in one file. Its tasks' values are kept in a hidden folder beside it, where the file is written too."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from tilewise.coords.earth.crs import crs_of
-from tilewise.coords.frame import Frame
 from tilewise.runtime.extras import require
-from tilewise.storage.formats import journal, sidecar_record
+from tilewise.storage.formats import journal, sidecar_record, tables
 from tilewise.storage.formats.journal import Found
-from tilewise.storage.outputs.base import Output, Request
+from tilewise.storage.outputs.base import Output, Request, failed_writes
 from tilewise.storage.outputs.zarr import replacing_foreign, work_beside
 from tilewise.storage.stores.location import Location
 
-_DRIVERS = {".gpkg": "GPKG", ".geojson": "GeoJSON"}
-#: A spreadsheet takes text that starts with one of these for a formula.
-_FORMULA = ("=", "+", "-", "@", "\t", "\r")
-#: The table, and what gives a shapely geometry for each row.
-Contents = tuple[pd.DataFrame, Callable[[], Any]]
+#: In the record: the number of rows, about how many bytes they take in memory, and what `tables.described` gives.
+_TABLE = "table"
+
+
+class TableFile:
+    """A stored table that is larger than the memory budget. It is a path, and `len` counts its rows."""
+
+    def __init__(self, location: Location, like: dict[str, Any], crs: Any) -> None:
+        self._location, self._like, self._crs = location, like, crs
+
+    def __fspath__(self) -> str:
+        return self._location.url
+
+    def __len__(self) -> int:
+        return int(self._like["rows"])
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} rows in {self._location}. They do not fit the budget: read() loads them.>"
+
+    def read(self) -> pd.DataFrame:
+        """The whole table."""
+        return tables.read_table(self._location.path, self._like, self._crs)
 
 
 class TableOutput(Output):
-    """`contents` is called at the commit. `frame` has the CRS of its geometries."""
+    """`write` must be called once, while the job runs. `crs` is that of the geometries."""
 
-    def __init__(
-        self, location: Location, request: Request, frame: Frame, contents: Callable[[], Contents]
-    ) -> None:
-        self._suffix, self._contents, self._crs = Path(location.name).suffix.lower(), contents, None
-        if location.local is None or self._suffix not in (".csv", ".parquet", *_DRIVERS):
+    def __init__(self, location: Location, request: Request, crs: Any) -> None:
+        self._suffix, self._crs = Path(location.name).suffix.lower(), crs
+        if location.local is None or self._suffix not in tables.SUFFIXES:
             raise ValueError(
-                f"A table is written to a local .csv, .parquet, .gpkg or .geojson file, not {location}."
+                f"A table is written to a local .csv, .parquet, .gpkg, .geojson or .fgb file, not {location}."
             )
-        if self._suffix == ".parquet":
-            require("pyarrow", "parquet")
-        if self.has_geometry:
+        if self._suffix != ".csv":
+            require("pyarrow", "geo" if self.needs_geometry else "parquet")
+        if self.needs_geometry:
             require("pyogrio", "geo")
-            self._crs = crs_of(frame) if frame.plane else None
-            if self._crs is None:
-                raise ValueError(
-                    f"{location.name} needs a CRS, and the source has none. Write a .csv or .parquet file."
-                )
         super().__init__(location, request)
 
     @property
-    def has_geometry(self) -> bool:
-        return self._suffix in _DRIVERS
+    def needs_geometry(self) -> bool:
+        return self._suffix in tables.DRIVERS
 
     def _look(self) -> dict[Location, Found]:
         file, work = self.location, work_beside(self.location, "parts")
@@ -67,56 +74,54 @@ class TableOutput(Output):
     def _folders(self) -> list[Location]:
         return [self.location.beside("parts")]
 
+    @property
+    def _partial(self) -> Path:
+        return self._folders()[0].path / self.location.name
+
+    def write(self, parts: Iterable[pd.DataFrame]) -> None:
+        """The parts may be the values of tasks that are still running."""
+        like: dict[str, Any] = {"rows": 0, "bytes": 0}
+        failures: list[BaseException] = []
+
+        def counted() -> Iterator[pd.DataFrame]:
+            try:
+                for part in parts:
+                    like.update(tables.described(part), rows=like["rows"] + len(part))
+                    like["bytes"] += bytes_of(part)
+                    yield part
+            except Exception as error:
+                failures.append(error)
+                raise
+
+        self._partial.unlink(missing_ok=True)
+        with failed_writes(self.location, self._partial, but=failures):
+            tables.write_table(counted(), self._partial, self._crs)
+        self._record[_TABLE] = like
+
+    def leave_out_geometry(self, left_out: bool) -> None:
+        """Say that the job returns the table without the geometries that it wrote."""
+        self._record[_TABLE][tables.GEOMETRY] &= not left_out
+
     def _commit(self) -> None:
-        (table, geometries), folder = self._contents(), self._folders()[0]
-        path = folder.path / self.location.name
-        path.unlink(missing_ok=True)
-        if self._suffix == ".csv":
-            _write_csv(table, path)
-        elif self._suffix == ".parquet":
-            table.to_parquet(path)
-        else:
-            _write_shapes(table.reset_index(), geometries(), self._crs, path, _DRIVERS[self._suffix])
-        for name, content in sidecar_record.beside(
-            self.location.path, path, json.dumps(self._record)
-        ).items():
+        record = json.dumps(self._record)
+        for name, content in sidecar_record.beside(self.location.path, self._partial, record).items():
             Location.of(name.parent).put(name.name, content)
-        path.replace(self.location.path.resolve())
-        folder.remove()
+        self._partial.replace(self.location.path.resolve())
+        self._folders()[0].remove()
 
-    def read(self) -> pd.DataFrame:
-        """What a finished run has written."""
-        if self._suffix == ".csv":
-            return pd.read_csv(self.location.path, index_col="id")
-        if self._suffix == ".parquet":
-            return pd.read_parquet(self.location.path)
-        meta, _, _, columns = require("pyogrio.raw", "geo").read(self.location.path, read_geometry=False)
-        # An empty GeoJSON has no fields.
-        return pd.DataFrame({"id": []} | dict(zip(meta["fields"], columns, strict=True))).set_index("id")
+    def read(self, most: float) -> pd.DataFrame | TableFile:
+        """What a finished run has written, if it takes at most so many bytes."""
+        record = self._found[self.location].record if self.finished else self._record
+        like = (record or {}).get(_TABLE, {})
+        stored = TableFile(self.location, like, self._crs)
+        return stored.read() if like.get("bytes", 0) <= most else stored
 
 
-def _as_text(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA) else value
-
-
-def _write_csv(table: pd.DataFrame, path: Path) -> None:
-    texts = {name: column.map(_as_text) for name, column in table.items() if column.dtype.kind in "OU"}
-    table = table.assign(**texts).rename(columns=_as_text)
-    # Without a mark at the start, Excel reads accents in the system's own encoding.
-    plain = all(str(text).isascii() for some in (table.columns, *texts.values()) for text in some)
-    table.to_csv(path, encoding="utf-8" if plain else "utf-8-sig")
-
-
-def _write_shapes(table: pd.DataFrame, geometries: Any, crs: Any, path: Path, driver: str) -> None:
-    columns = []
-    for _, column in table.items():
-        values = column.to_numpy()
-        if values.dtype == np.uint64:  # GDAL's integers are signed.
-            values = values.astype(np.int64) if values.max(initial=0) < 2**63 else values.astype(str)
-        columns.append(values if values.dtype.kind in "biufM" else np.array(list(map(str, values)), object))
-    shapely = require("shapely", "geo")
-    options = {"RFC7946": "YES", "COORDINATE_PRECISION": "9"} if driver == "GeoJSON" else {}
-    kind = geometries[0].geom_type if len(geometries) else "Unknown"
-    names = np.array(list(map(str, table.columns)), object)
-    how = {"driver": driver, "geometry_type": kind, "crs": crs.to_wkt(), "layer_options": options}
-    require("pyogrio.raw", "geo").write(str(path), shapely.to_wkb(geometries), columns, names, **how)
+def bytes_of(part: pd.DataFrame) -> int:
+    """About what its rows take in memory. GEOS holds three floats for a vertex, and a few hundred bytes for a shape."""
+    size = int(part.memory_usage().sum())
+    if tables.GEOMETRY in part:
+        size += 400 * len(part) + 24 * int(
+            require("shapely", "geo").get_num_coordinates(part[tables.GEOMETRY].to_numpy()).sum()
+        )
+    return size

@@ -61,6 +61,7 @@ class MappedSource(Source):
         self.path, self.shape, self.dtype, self._offset = path, shape, native(dtype), offset
         self._layout = {"shape": shape, "dtype": dtype, "offset": offset, "strides": strides}
         self._stored = dtype
+        self._file = Location.of(path).pinned()
         self._strides = strides or tuple(
             dtype.itemsize * math.prod(shape[a + 1 :]) for a in range(len(shape))
         )
@@ -78,7 +79,9 @@ class MappedSource(Source):
         if not (isinstance(root, np.memmap) and root.mode != "c" and os.path.isfile(root.filename or "")):
             return None
         offset = root.offset + array.ctypes.data - byte_bounds(root)[0]
-        return cls(str(root.filename), offset, array.shape, array.dtype, array.strides)
+        mapped = cls(str(root.filename), offset, array.shape, array.dtype, array.strides)
+        mapped._file = Location.of(mapped.path)  # The user may write to their own map.
+        return mapped
 
     def require_whole(self) -> None:
         """For cells that lie side by side."""
@@ -86,7 +89,7 @@ class MappedSource(Source):
             raise OSError(f"{self.path} is truncated: {size} bytes cannot hold {self.shape} cells.")
 
     def locations(self) -> Iterable[Location]:
-        return [Location.of(self.path)]
+        return [self._file]
 
     def _read_run(self, box: Box) -> np.ndarray | None:
         """If the cells lie side by side in the file, one call reads them, which is quicker than mapping it."""
@@ -101,8 +104,11 @@ class MappedSource(Source):
         return values.astype(self.dtype, copy=False) if whole else None
 
     def read(self, box: Box) -> np.ndarray:
-        if (values := self._read_run(box)) is not None:
-            return values
+        with self._file.unchanged():
+            values = self._read_run(box)
+            return self._read_mapped(box) if values is None else values
+
+    def _read_mapped(self, box: Box) -> np.ndarray:
         with open(self.path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
             try:
                 cells: np.ndarray = np.ndarray(buffer=mapped, **self._layout)  # type: ignore[arg-type]
@@ -135,17 +141,18 @@ class WholeFile(Source):
     def __init__(
         self, path: Path, shape: Shape, dtype: np.dtype, decode: Callable[[Path], np.ndarray]
     ) -> None:
-        self._path, self._decode = path, decode
+        self._file, self._decode = Location.of(path).pinned(), decode
         self.shape, self.dtype, self.chunks = shape, native(dtype), shape
 
     def locations(self) -> Iterable[Location]:
-        return [Location.of(self._path)]
+        return [self._file]
 
     def read(self, box: Box) -> np.ndarray:
-        try:
-            cells = self._decode(self._path).reshape(self.shape)
-        except Exception as error:
-            raise OSError(f"{self._path} cannot be read: {error}") from error
+        with self._file.unchanged():
+            try:
+                cells = self._decode(self._file.path).reshape(self.shape)
+            except Exception as error:
+                raise OSError(f"{self._file} cannot be read: {error}") from error
         return cells[as_view(box)].astype(self.dtype, copy=box != whole(self.shape))
 
 
@@ -155,7 +162,7 @@ class IndexedSource(Source):
     def __init__(
         self, handle: Any, chunks: Shape | None, reopen: Callable[[], Any] | None = None, path: Any = None
     ) -> None:
-        self._path = path
+        self._path = path and Location.of(path)
         self.shape, self.dtype, self.chunks = tuple(handle.shape), native(np.dtype(handle.dtype)), chunks
         self._handle, self._pid, self._reopen = handle, os.getpid(), reopen
         self.waits = not any(where.local for where in self.locations())
@@ -177,7 +184,7 @@ class IndexedSource(Source):
         vars(self).update(state, _pid=None if state["_reopen"] else os.getpid())
 
     def locations(self) -> Iterable[Location]:
-        return [Location.of(self._path)] if self._path else locations_behind(self._handle)
+        return [self._path] if self._path else locations_behind(self._handle)
 
     def read(self, box: Box) -> np.ndarray:
         handle = self._handle if os.getpid() == self._pid else self._own.get()
@@ -186,13 +193,20 @@ class IndexedSource(Source):
             try:
                 cells = handle[box]
             except (OSError, RuntimeError, ValueError) as error:
+                self._require_unchanged()
                 # A library's own error seldom names the file.
                 if (where := next(iter(self.locations()), None)) is None or where.url in str(error):
                     raise
                 raise OSError(f"{where} cannot be read: {error}") from error
             values = read_as(cells, self.dtype)
+        self._require_unchanged()
         require_still_stored(backing(handle))
         return values
+
+    def _require_unchanged(self) -> None:
+        """It can tell only if `path` was given as a pinned location."""
+        if self._path:
+            self._path.require_unchanged()
 
 
 class _Reopened(Source):
@@ -204,7 +218,7 @@ class _Reopened(Source):
         return [Location.of(self._path)]
 
     def read(self, box: Box) -> np.ndarray:
-        with alone_in_hdf5():
+        with self._path.unchanged(), alone_in_hdf5():
             return IndexedSource(self._reopen(), self.chunks, self._reopen, self._path).read(box)
 
 
@@ -226,7 +240,7 @@ def from_h5py(dataset: Any) -> Source:
 
 def from_h5py_path(path: str, name: str) -> Source:
     dataset = _open_h5py(path, name)
-    return IndexedSource(dataset, dataset.chunks, partial(_open_h5py, path, name), path)
+    return IndexedSource(dataset, dataset.chunks, partial(_open_h5py, path, name), Location.of(path).pinned())
 
 
 def _open_h5py(path: str, name: str) -> Any:

@@ -1,7 +1,9 @@
 """One Zarr array as a source and a sink: through tensorstore where it can, else through zarr-python."""
 
 import json
+import operator
 import re
+import time
 from collections.abc import Sequence, Set
 from functools import cached_property
 from itertools import compress
@@ -18,9 +20,13 @@ from tilewise.storage.sources.base import Source, native
 from tilewise.storage.sources.zarr_chunks import PlainChunks
 from tilewise.storage.stores import bulk
 from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.remote import is_web
 from tilewise.storage.stores.zarr import LocationStore
 
 _SMALL_CHUNK = 2**18
+_SECONDS_TRUSTED = 5
+#: In the metadata of either version of Zarr.
+_LAYOUT = ("chunk_grid", "chunks", "data_type")
 
 
 class ZarrArray(Source):
@@ -57,6 +63,8 @@ class ZarrArray(Source):
         self._metadata = json.loads((documents.get("zarr.json") or documents[".zarray"]).to_bytes())
         for label in ("attributes", "dimension_names"):
             self._metadata.pop(label, None)
+        self._document = (location / ("zarr.json" if "zarr.json" in documents else ".zarray")).pinned()
+        self._attrs, self._looked = dict(template.attrs), time.time()
 
     def locations(self) -> list[Location]:
         return [self.location]
@@ -106,21 +114,50 @@ class ZarrArray(Source):
                 arrays = (
                     self._bulk.call(bulk.read, boxes) if self._bulk else list(map(self._read_slowly, boxes))
                 )
-        except PermissionError:
-            if self.location.local or self._bulk is None or not self.location.denies_missing_keys():
+        except OSError as error:
+            self._require_unchanged()
+            if self.location.local or self._bulk is None or not self._is_tensorstores_fault(error):
                 raise
-            # tensorstore takes the 403 for a failure. zarr-python asks for each chunk through the location.
+            # zarr-python asks for each chunk through the location.
             self._bulk = None
             arrays = list(map(self._read_slowly, boxes))
         if self._only is not None:
             stored = {at for box in boxes for at in tiles_touching(box, self.shard) if at in self._only}
             self._require([self._zarr.metadata.encode_chunk_key(at) for at in stored])
-        # On a server the question costs a request, so it is asked only if a chunk may have been missing.
-        if not self._complete and (self.location.local or any(map(self._may_lack_a_chunk, arrays))):
-            key = "zarr.json" if self._metadata["zarr_format"] == 3 else ".zarray"
-            if not self.location.exist([key])[0]:
-                raise bulk.vanished(self.location)
+        # On a server the question costs a request, so it is asked now and then, and if a chunk may have been missing.
+        due = self.location.local or time.time() - self._looked > _SECONDS_TRUSTED
+        if due or (not self._complete and any(map(self._may_lack_a_chunk, arrays))):
+            self._require_unchanged()
         return arrays
+
+    def _is_tensorstores_fault(self, error: OSError) -> bool:
+        """It follows no redirect, and takes a server's 403 for a missing chunk as a failure."""
+        if isinstance(error, PermissionError):
+            return self.location.denies_missing_keys()
+        return is_web(self.location.url) and not isinstance(error, TimeoutError)
+
+    def _require_unchanged(self) -> None:
+        """Refuse an array that has gone or was written anew. One that only gained cells or attributes is the same."""
+        local = self.location.local
+        if local and self._document.version is not None and not self._document.has_changed:
+            return
+        self._looked = time.time()
+        if (text := self.location.get(self._document.name)) is None:
+            if self._complete:  # A job's own arrays are read before their metadata is written.
+                return
+            raise bulk.vanished(self.location)
+        if local and self._document.version is None:
+            return
+        now = json.loads(text)
+        same = all(now.get(key) == self._metadata.get(key) for key in _LAYOUT if key in self._metadata)
+        same = same and all(map(operator.ge, now["shape"], self.shape))
+        if same and local:
+            attrs = now.get("attributes") or self.location.get_json(".zattrs") or {}
+            grew = tuple(now["shape"]) != self.shape or len(attrs) > len(self._attrs)
+            same = grew and all(repr(attrs.get(key)) == repr(value) for key, value in self._attrs.items())
+        if not same:
+            raise self.location.changed()
+        self._document = (self.location / self._document.name).pinned()
 
     def _require(self, keys: Sequence[str]) -> None:
         if not all(found := self.location.exist(keys)):

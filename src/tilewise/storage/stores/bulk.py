@@ -20,8 +20,10 @@ import tensorstore as ts
 from tilewise.geometry.boxes import Box, box_size
 from tilewise.runtime.machine import cpu_count
 from tilewise.runtime.sidecar import call_unforked
-from tilewise.storage.stores.remote import QUERY, kvstore_spec
+from tilewise.storage.stores.remote import QUERY, is_web, kvstore_spec
+from tilewise.storage.stores.requests import Answer
 from tilewise.storage.stores.s3 import Prefix
+from tilewise.storage.stores.web import Site
 
 T = TypeVar("T")
 
@@ -103,6 +105,8 @@ def _kvstore_spec(where: StoreSpec) -> dict[str, Any]:
 
 @lru_cache(64)
 def _keys(where: StoreSpec) -> Any:
+    if is_web(where.url):
+        return Site(where.url, dict(where.options).get(QUERY), where.timeout)
     if _is_paid_for(where):
         return Prefix(where.url, where.options, where.timeout)
     return ts.KvStore.open(_kvstore_spec(where), context=_context()).result()
@@ -116,7 +120,8 @@ def _array(where: StoreSpec) -> Any:
 
 def can_open(where: StoreSpec) -> bool:
     """Whether tensorstore knows this array's dtype and codecs. It reads nothing."""
-    if _is_paid_for(where):
+    # It would send these escapes decoded.
+    if _is_paid_for(where) or (is_web(where.url) and re.search("%2[46BCF]|%3[ABD]|%40", where.url.upper())):
         return False
     try:
         _array(where)
@@ -178,26 +183,27 @@ def get(where: StoreSpec, key: str, part: slice | None) -> bytes | None:
     return found.value if found.state == "value" else None
 
 
-def get_parts(where: StoreSpec, key: str, parts: Sequence[slice]) -> list[bytes]:
+def _answer(where: StoreSpec, future: Any, size: int) -> Answer:
+    found = where.wait(future, size)
+    return found if isinstance(found, Answer) else Answer(found.state, found.value, found.stamp.generation)
+
+
+def get_parts(where: StoreSpec, key: str, parts: Sequence[slice]) -> list[Answer]:
     futures = [_keys(where).read(key, byte_range=part) for part in parts]
     return [
-        where.wait(future, part.stop - part.start).value for future, part in zip(futures, parts, strict=True)
+        _answer(where, future, part.stop - part.start) for future, part in zip(futures, parts, strict=True)
     ]
 
 
-def get_up_to(where: StoreSpec, key: str, part: slice) -> bytes | None:
-    """`get`, for a part that may reach past the value's end."""
-    try:
-        return get(where, key, part)
-    except ValueError as error:
-        if not str(error).startswith(("OUT_OF_RANGE", "FAILED_PRECONDITION")):
-            raise
-    try:
-        return get(where, key, slice(part.start, None))
-    except ValueError as error:
-        if not str(error).startswith("OUT_OF_RANGE"):
-            raise
-    return b""
+def get_up_to(where: StoreSpec, key: str, part: slice) -> Answer:
+    """For a part that may reach past the value's end."""
+    for asked in (part, slice(part.start, None)):
+        try:
+            return _answer(where, _keys(where).read(key, byte_range=asked), 0)
+        except ValueError as error:
+            if not str(error).startswith(("OUT_OF_RANGE", "FAILED_PRECONDITION")):
+                raise
+    return Answer("value")
 
 
 def exist(where: StoreSpec, keys: Sequence[str]) -> list[bool]:

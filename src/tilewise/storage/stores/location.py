@@ -5,7 +5,8 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +31,8 @@ class Location:
 
     url: str
     options: tuple[tuple[str, Any], ...] = field(default=(), repr=False)
+    #: For a file that was opened, what it was then: its size and time of writing, or a server's tag for it.
+    version: Any = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, path: Any, storage_options: Mapping[str, Any] | None = None) -> "Location":
@@ -52,7 +55,7 @@ class Location:
         return self.url
 
     def __truediv__(self, key: str) -> "Location":
-        return replace(self, url=f"{self.url}/{key}".rstrip("/"))
+        return Location(f"{self.url}/{key}".rstrip("/"), self.options)
 
     @cached_property
     def local(self) -> Path | None:
@@ -70,7 +73,42 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return replace(self, url=self.url.rpartition("/")[0] or "/")
+        return Location(self.url.rpartition("/")[0] or "/", self.options)
+
+    def _version_on_disk(self) -> tuple[int, int] | None:
+        try:
+            found = os.stat(self.url)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return found.st_size, found.st_mtime_ns
+
+    def pinned(self) -> "Location":
+        """A local file as it is now, so that `require_unchanged` can tell when it is written again."""
+        if self.version is not None or "://" in self.url:
+            return self
+        return replace(self, version=self._version_on_disk())
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether a local file was written or removed since it was pinned."""
+        return self.version is not None and "://" not in self.url and self._version_on_disk() != self.version
+
+    def require_unchanged(self) -> None:
+        if self.has_changed:
+            raise self.changed() if os.path.exists(self.url) else bulk.vanished(self)
+
+    def changed(self) -> OSError:
+        return OSError(f"{self} has changed since it was opened. Open it again.")
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around a read. It looks afterwards, since the file may change meanwhile, and that explains a failure."""
+        try:
+            yield
+        except Exception:
+            self.require_unchanged()
+            raise
+        self.require_unchanged()
 
     def beside(self, role: str) -> "Location":
         """A hidden sibling of a local file or folder: on the same file system, so that a rename is atomic."""
@@ -146,7 +184,7 @@ class Location:
         whole = True
         if self.local is None:
             found = self.spec().call(bulk.get_parts, key, [slice(at, at + len(into)) for at, into in parts])
-            for (_, into), value in zip(parts, found, strict=True):
+            for (_, into), (_, value, _) in zip(parts, found, strict=True):
                 if whole := whole and len(value) == len(into):
                     into[:] = np.frombuffer(value, np.uint8)
         else:

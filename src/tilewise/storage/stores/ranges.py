@@ -2,22 +2,19 @@
 
 import io
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from tilewise.storage.stores import bulk
 from tilewise.storage.stores.location import Location
-from tilewise.storage.stores.remote import is_web
+from tilewise.storage.stores.requests import Answer
 
 _BLOCK = 2**16
 #: Ranges with no more than this between them are asked for together, up to this many bytes.
 _LARGEST_GAP, _LARGEST_REQUEST = 2**10, 2**20
-
-
-def _key(file: Location) -> str:
-    return unquote(file.name) if is_web(file.url) else file.name
 
 
 def read_ranges(file: Location, ranges: Sequence[tuple[int, int]]) -> Iterator[bytes]:
@@ -48,16 +45,26 @@ def _from_disk(file: Location, requests: list[slice]) -> Iterator[bytes]:
 def _from_server(file: Location, requests: list[slice]) -> list[bytes]:
     """All are asked for at once."""
     try:
-        return list(file.parent.spec().call(bulk.get_parts, _key(file), requests))
+        answers = file.parent.spec().call(bulk.get_parts, file.name, requests)
     except OSError as error:
-        if "OUT_OF_RANGE" not in str(error):
+        if not re.search("OUT_OF_RANGE|FAILED_PRECONDITION", str(error)):
             raise
+        remote_bytes(file, slice(0, 1))  # It may be a shorter file now.
         raise OSError(f"{file} cannot be read: it is truncated.") from None
+    return [_checked(file, answer) or b"" for answer in answers]
+
+
+def _checked(file: Location, answer: Answer) -> bytes | None:
+    if file.version is not None and answer.state == "missing":
+        raise bulk.vanished(file)
+    if file.version is not None and answer.value and answer.version != file.version:
+        raise file.changed()
+    return answer.value if answer.state == "value" else None
 
 
 def remote_bytes(file: Location, part: slice) -> bytes | None:
     """As much of `part` as the file has. None if there is no such file."""
-    return file.parent.spec().call(bulk.get_up_to, _key(file), part)
+    return _checked(file, file.parent.spec().call(bulk.get_up_to, file.name, part))
 
 
 class RemoteHeader(io.RawIOBase):
@@ -69,8 +76,20 @@ class RemoteHeader(io.RawIOBase):
     SIZE = 2**62
 
     def __init__(self, file: Location) -> None:
-        self.name, self._file, self._position = file.name, file, 0
+        self.name, self.file, self._position = file.name, file, 0
         self._blocks: dict[int, bytes] = {}
+
+    @classmethod
+    def of(cls, file: Location) -> "RemoteHeader | None":
+        """With its first block read, and its `file` pinned. None if there is no such file."""
+        answer = file.parent.spec().call(bulk.get_up_to, file.name, slice(0, _BLOCK))
+        header = cls(replace(file, version=answer.version))
+        header._blocks[0] = answer.value
+        return header if answer.state == "value" else None
+
+    @property
+    def start(self) -> bytes:
+        return self._blocks[0]
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = (
@@ -82,9 +101,9 @@ class RemoteHeader(io.RawIOBase):
         into = memoryview(buffer).cast("B")
         numbers = range(self._position // _BLOCK, (self._position + len(into) - 1) // _BLOCK + 1)
         if missing := [number for number in numbers if number not in self._blocks]:
-            found = remote_bytes(self._file, slice(missing[0] * _BLOCK, (missing[-1] + 1) * _BLOCK))
+            found = remote_bytes(self.file, slice(missing[0] * _BLOCK, (missing[-1] + 1) * _BLOCK))
             if found is None:
-                raise FileNotFoundError(f"{self._file} does not exist.")
+                raise FileNotFoundError(f"{self.file} does not exist.")
             for i, number in enumerate(range(missing[0], missing[-1] + 1)):
                 self._blocks[number] = found[i * _BLOCK : (i + 1) * _BLOCK]
         start = self._position % _BLOCK
@@ -93,9 +112,19 @@ class RemoteHeader(io.RawIOBase):
         self._position += len(data)
         return len(data)
 
-    def save(self, path: Path) -> None:
-        """Write what was read to a sparse local file, each block at its own offset."""
-        with path.open("wb") as file:
-            for number, block in self._blocks.items():
-                file.seek(number * _BLOCK)
-                file.write(block)
+    def readall(self) -> bytes:
+        """The whole file."""
+        return self.start if len(self.start) < _BLOCK else remote_bytes(self.file, slice(0, self.SIZE)) or b""
+
+    def parts(self) -> dict[int, bytes]:
+        """What was read, by offset."""
+        return {number * _BLOCK: block for number, block in self._blocks.items() if block}
+
+
+def write_sparse(path: Path, parts: Iterable[tuple[int, bytes]], least: int = 0) -> None:
+    """A file of at least `least` bytes, with each part at its own offset. The gaps take no room on the disk."""
+    with path.open("wb") as file:
+        file.truncate(least)
+        for offset, part in parts:
+            file.seek(offset)
+            file.write(part)

@@ -54,9 +54,28 @@ def split_url(url: str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]
         return shown, {**options, **({QUERY: parts.query} if parts.query else {})}
     # These are read now, so that workers on other machines ask the same server.
     found = {"endpoint": os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")}
+    endpoint, region = _from_profile(options.get("profile"))
+    found["endpoint"] = found["endpoint"] or endpoint
     if found["endpoint"] or "endpoint" in options:
-        found["region"] = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+        found["region"] = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or region
     return shown, clean_options({name: value or None for name, value in found.items()} | dict(options))
+
+
+def _from_profile(name: str | None) -> tuple[str | None, str | None]:
+    """The endpoint and the region in AWS's settings, of which tensorstore reads only the credentials."""
+    settings = _aws_settings(*map(os.environ.get, ("HOME", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")))
+    name = name or os.environ.get("AWS_PROFILE") or os.environ.get("AWS_DEFAULT_PROFILE") or "default"
+    profile = settings["profiles"].get(name, {})
+    for_s3 = settings.get("services", {}).get(profile.get("services"), {}).get("s3", {})
+    return for_s3.get("endpoint_url") or profile.get("endpoint_url"), profile.get("region")
+
+
+@cache
+def _aws_settings(*_where: str | None) -> dict[str, Any]:
+    """The arguments are the variables that say where its files are."""
+    import botocore.session
+
+    return botocore.session.Session().full_config
 
 
 def is_web(url: str) -> bool:

@@ -6,21 +6,14 @@ agrees to pay, as `x-amz-requester-payer`.
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
-from tilewise.runtime.forks import PerProcess
+from tilewise.storage.stores.requests import AT_ONCE, REQUESTS, Answer, range_header
 
-_AT_ONCE = 32
-_REQUESTS = PerProcess(partial(ThreadPoolExecutor, _AT_ONCE, "tilewise-s3"))
 _FAULTS = {403: "PERMISSION_DENIED", 416: "OUT_OF_RANGE"}
-
-
-class Answer(NamedTuple):
-    state: str
-    value: bytes = b""
 
 
 class Prefix:
@@ -45,23 +38,21 @@ class Prefix:
         return sorted({name.removeprefix(self._path).rstrip("/") for name in found} - {""})
 
     def read(self, key: str, byte_range: slice | None = None) -> Future[Answer]:
-        return _REQUESTS.get().submit(self._read, self._path + key, byte_range or slice(None))
+        return REQUESTS.get().submit(self._read, self._path + key, byte_range or slice(None))
 
     def write(self, key: str, value: bytes | None) -> Future[None]:
         """None deletes the key."""
-        return _REQUESTS.get().submit(self._write, self._path + key, value)
+        return REQUESTS.get().submit(self._write, self._path + key, value)
 
     def _read(self, key: str, part: slice) -> Answer:
-        start, span = part.start or 0, {}
-        if start or part.stop:
-            last = "" if part.stop is None else part.stop - 1
-            span = {"Range": f"bytes={start}" if start < 0 else f"bytes={start}-{last}"}
+        span = {"Range": header} if (header := range_header(part)) else {}
         with self._asking() as client:
             try:
-                if start == part.stop:
+                if part.stop == (part.start or 0):
                     client.head_object(Key=key, **self._shared)
                     return Answer("value")
-                return Answer("value", client.get_object(Key=key, **span, **self._shared)["Body"].read())
+                found = client.get_object(Key=key, **span, **self._shared)
+                return Answer("value", found["Body"].read(), found.get("ETag"))
             except client.exceptions.ClientError as error:
                 if error.response["ResponseMetadata"]["HTTPStatusCode"] != 404:
                     raise
@@ -107,6 +98,6 @@ def _client(options: tuple[tuple[str, Any], ...], timeout: float, pid: int) -> A
         connect_timeout=timeout,
         read_timeout=timeout,
         retries={"mode": "standard"},
-        max_pool_connections=_AT_ONCE,
+        max_pool_connections=AT_ONCE,
     )
     return session.create_client("s3", given.get("region"), endpoint_url=given.get("endpoint"), config=config)

@@ -22,7 +22,7 @@ def leave_out_empty_shards(stitched: Sequence[StitchedOutput], result: Result) -
         placement.origins.complete
         or result.stored is None
         or result.stored.is_held
-        or any(output.geometry.per_point for output in stitched)
+        or any(output.geometry.per_point or output.geometry.wraps for output in stitched)
     ):
         return None
     ones = (1,) * len(placement.dims)

@@ -22,7 +22,7 @@ class _Unfinished:
 
     def __init__(self, output: StitchedOutput, sink: Sink, box: Box) -> None:
         axes, dims = output.geometry.stitched_axes, list(output.finisher.sizes)
-        self._axes = list(axes.values())
+        self._geometry, self._axes = output.geometry, list(axes.values())
         spans = dict(zip(output.geometry.dims, box, strict=True))
         shard = dict(zip(dims, sink.shard, strict=True))
         self._starts = np.array([spans[dim].start for dim in axes])
@@ -47,13 +47,14 @@ class _Unfinished:
         self.box: Box = tuple(spans.values())
 
     def touched_by(self, index: np.ndarray, origins: np.ndarray) -> np.ndarray:
-        starts = np.array([along.origins(index, origins) for along in self._axes]).T - self._starts
+        rows, origins = self._geometry.each_turn(index, origins)
+        starts = np.array([along.origins(index[rows], origins) for along in self._axes]).T - self._starts
         stops = starts + [along.cells.size for along in self._axes]
         ends = np.clip([starts // self._units, -(-stops // self._units)], 0, np.array(self._sums.shape) - 1)
         axes = range(len(self._axes))
         corners = itertools.product((0, 1), repeat=len(axes))
         counts = [(-1) ** sum(c) * self._sums[tuple(ends[1 - c[a], :, a] for a in axes)] for c in corners]
-        return np.greater(sum(counts), 0)
+        return np.bincount(rows, np.greater(sum(counts), 0), len(index)) > 0
 
 
 @dataclass

@@ -37,6 +37,9 @@ _PACK = "windows in a pack"
 def instances_job(driver: Driver, settings: Settings, min_iou: Any, earlier: dict[str, Any]) -> Job:
     """`earlier` are the settings of a run that is being resumed."""
     _check(settings, min_iou)
+    settings.placement.refuse_periodic(
+        'blend="instances"', "Predict a mask, and use tw.label(mask, periodic=…)."
+    )
 
     def planned() -> Job:
         geometry = _geometry(driver.signature, settings)

@@ -1,7 +1,9 @@
 """Telling which axes of a model's output are the windowed dimensions."""
 
+import re
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 
+from tilewise.coords.frame import Frame
 from tilewise.geometry.boxes import Shape
 
 #: For each windowed dimension, in the source's order, the lengths that an output's axis may have.
@@ -65,3 +67,14 @@ def insert_lacking(
         later = [axis for axis in known if source.index(dims[axis]) > source.index(dim)]
         dims.insert(later[0] if later else known[-1] + 1 if known else 0 if new_axes_last else len(dims), dim)
     return dims
+
+
+def is_level(frame: Frame, dim: Hashable) -> bool:
+    """Whether the dimension is a height, a depth or a pressure, by its name or by CF's attributes."""
+    if (index := frame.index(dim)) is None or index.dtype.kind not in "iuf":
+        return False
+    by_name = re.fullmatch(
+        r"\w*lev(els?)?|pressure\w*|isobaric\w*|height\w*|depth\w*|alt(itude)?", str(dim).lower()
+    )
+    by_units = str(index.attrs.get("units")) in ("Pa", "hPa", "mbar", "millibar", "millibars", "dbar")
+    return bool(by_name) or by_units or "positive" in index.attrs or index.attrs.get("axis") == "Z"

@@ -26,7 +26,8 @@ class Blend:
     """How one output's windows are joined.
 
     On a full grid, each axis's weights are normalised beforehand and "nearest" is a crop, so one canvas and
-    one pass are enough. With `where` or `at`, a side canvas holds each cell's total weight or least distance.
+    one pass are enough. With `where`, `at` or `periodic`, a side canvas holds each cell's total weight or
+    least distance.
     """
 
     def __init__(self, geometry: OutputGeometry, dtype: np.dtype | None) -> None:
@@ -35,7 +36,7 @@ class Blend:
         self.name = geometry.choices.blend or ("hann" if smooth else "nearest")
         if self.name == "max" and geometry.dtype.kind == "c":
             raise ValueError('blend="max" is not defined for complex numbers. Use "mean".')
-        self.regular = geometry.placement.origins.complete or geometry.per_point
+        self.regular = (geometry.placement.origins.complete and not geometry.wraps) or geometry.per_point
         scattered = not geometry.placement.origins.on_grid and not geometry.per_point
         if not scattered and not any(along.cells.overlaps for along in geometry.stitched_axes.values()):
             self.operation = blend.COPY
@@ -52,7 +53,7 @@ class Blend:
         axes = geometry.stitched_axes
         self.slide = geometry.dims.index(min(axes, key=lambda d: (axes[d].cells.count < 2, axes[d].column)))
         #: Whether windows in their own order never go back along `slide`.
-        self.ordered = not scattered
+        self.ordered = not scattered and not axes[geometry.dims[self.slide]].cells.wraps
 
     def taper(self, n: int) -> np.ndarray:
         offsets = (np.arange(n) + 0.5) / n - 0.5
@@ -165,6 +166,9 @@ class Canvas:
     def add(self, index: np.ndarray, origins: np.ndarray, values: np.ndarray) -> None:
         """Paint the model's `values` for the windows numbered `index`, which start at `origins` in the source."""
         geometry = self._how.geometry
+        if geometry.wraps:
+            rows, origins = geometry.each_turn(index, origins)
+            index, values = (index, values) if len(rows) == len(index) else (index[rows], values[rows])
         places, tiles = self._places(index, origins), geometry.tiles(values)
         ready = tiles.flags.c_contiguous and tiles.dtype == self._how.canvas_dtype
         tile_bytes = max(math.prod(geometry.tile) * self._how.canvas_dtype.itemsize, 1)

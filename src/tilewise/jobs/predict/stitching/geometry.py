@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.coords.agreement import is_time
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import Move, regrid
 from tilewise.coords.values.bands import CHANNEL_COORDINATES
@@ -15,7 +16,13 @@ from tilewise.coords.windowed import WINDOW, frame_of_windows
 from tilewise.geometry.boxes import Box, Shape, ceil_div
 from tilewise.geometry.grid import WindowAxis
 from tilewise.jobs.predict.settings import Choices, Settings, is_supported, require_whole
-from tilewise.jobs.predict.stitching.axes import find_whole, find_windowed, insert_lacking, name_new_axes
+from tilewise.jobs.predict.stitching.axes import (
+    find_whole,
+    find_windowed,
+    insert_lacking,
+    is_level,
+    name_new_axes,
+)
 from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.models.runner import RAGGED
 from tilewise.runtime.warning import warn_user
@@ -63,7 +70,12 @@ class StitchedAxis:
         if self.coarse:
             return axis.origins(start), axis.origins(stop - 1) + 1
         up, down = self.rate.numerator, self.rate.denominator
-        return start * down // up - axis.size + 1, -(-stop * down // up)
+        first, end = start * down // up - axis.size + 1, -(-stop * down // up)
+        if not axis.wraps:
+            return first, end
+        # Windows at the other end reach these cells too.
+        at_seam = (first < 0) | (not placement.origins.on_grid)
+        return np.where(at_seam, -axis.size, first), np.where(at_seam, axis.length, end)
 
 
 class OutputGeometry:
@@ -133,10 +145,11 @@ class OutputGeometry:
                     f"{both} Which of its axes are {list(placement.dims)} cannot be told. Name them all with dims=(…); "
                     "give scale= if the model resizes, and halo= if it crops."
                 )
+            found |= self._kept_in_place(window, found, settings)
             by_axis = {axis: dim for dim, axis in found.items()}
             named = name_new_axes([by_axis.get(axis) for axis in range(len(shape))], placement.dims)
             self.new = {dim for dim in named if dim not in found}
-            self._warn_of_lost_places(named, {d: n for d, n in whole.items() if d in placement.frame.spatial})
+            self._warn_of_lost_places(named, whole, list(window))
             return named
         if len(names) != len(shape) or len(set(names)) < len(names):
             raise ValueError(
@@ -151,14 +164,39 @@ class OutputGeometry:
         self.new = {dim for dim in names if dim not in placement.frame.sizes}
         return list(names)
 
-    def _warn_of_lost_places(self, named: list[Hashable], spatial: dict[Hashable, int]) -> None:
-        """For the spatial dimensions that are not windowed, and that new axes seem to be."""
-        better, lost = list(named), list[Hashable]()
-        for dim, n in reversed(spatial.items()):
-            axes = [a for a, name in enumerate(better) if name in self.new and self.given_shape[a] == n > 1]
-            if axes and dim not in named:
-                better[axes[-1]] = dim
-                lost.insert(0, dim)
+    def _kept_in_place(
+        self, window: dict[Hashable, int], found: dict[Hashable, int], settings: Settings
+    ) -> dict[Hashable, int]:
+        """The axes that are whole in a window, measure something as heights do, and come back where they were.
+
+        Bands and classes are the model's own, whatever their number.
+        """
+        frame, dims = self.placement.frame, list(window)
+        in_place = len(dims) == len(self.given_shape) and all(dims[a] == dim for dim, a in found.items())
+        if not in_place or isinstance(self.choices.finish, str) or "channel" in (settings.coords or ()):
+            return {}
+        return {
+            dim: axis
+            for axis, dim in enumerate(dims)
+            if dim not in self.placement.dims
+            and self.given_shape[axis] == window[dim]
+            and is_level(frame, dim)
+        }
+
+    def _warn_of_lost_places(
+        self, named: list[Hashable], whole: dict[Hashable, int], own: list[Hashable]
+    ) -> None:
+        """For the spatial dimensions that are not windowed, and that new axes seem to be. `own` are a window's."""
+        frame, better, lost = self.placement.frame, list(named), list[Hashable]()
+        for dim, n in reversed(whole.items()):
+            axes = [a for a, name in enumerate(better) if name in self.new and self.given_shape[a] == n]
+            in_place = [a for a in axes if len(own) == len(named) and own[a] == dim]
+            if dim in named or not axes:
+                continue
+            if (dim in frame.spatial and (n > 1 or in_place)) or (in_place and is_time(frame, dim)):
+                better[(in_place or axes)[-1]] = dim
+                lost[:0] = [dim] if n > 1 and (dim in frame.spatial or lost) else []
+        better = name_new_axes([None if name in self.new else name for name in better], self.placement.dims)
         if lost:
             warn_user(
                 f"{self.title} gets the axes {named}, without the coordinates of {lost}. If it has those "
@@ -188,6 +226,8 @@ class OutputGeometry:
         rate = self.choices.scale[dim] if dim in self._has else Fraction(1)
         if scattered:
             require_whole(dim, "origin", placement.origins.all()[:, column], rate)
+        if axis.wraps:
+            require_whole(dim, "length", np.array([axis.length]), rate)
         length = ceil_div(axis.length * rate.numerator, rate.denominator)
         # Rounding the length up must not make room for one more window.
         room = math.floor(axis.length * rate) if axis.edge == "drop" else length
@@ -199,6 +239,24 @@ class OutputGeometry:
         """Along each stitched axis, the range of the origins of the windows that touch `box`."""
         spans = dict(zip(self.dims, box, strict=True))
         return [a.needs(self.placement, spans[d].start, spans[d].stop) for d, a in self.stitched_axes.items()]
+
+    @property
+    def wraps(self) -> bool:
+        """Whether windows that run over the end of an axis go on at its start."""
+        return any(along.cells.wraps for along in self.stitched_axes.values())
+
+    def each_turn(self, index: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Rows of these windows, and origins for them. One that lies on the seam of an axis that wraps comes twice."""
+        rows = np.arange(len(index))
+        for along in self.stitched_axes.values():
+            if along.cells.wraps and along.column is not None:
+                axis = self.placement.grid.axes[along.column]
+                starts = origins[:, along.column]
+                again = np.flatnonzero((starts < 0) | (starts + axis.size > axis.length))
+                moved = origins[again]
+                moved[:, along.column] += np.where(starts[again] < 0, axis.length, -axis.length)
+                rows, origins = np.insert(rows, again, rows[again]), np.insert(origins, again, moved, axis=0)
+        return rows, origins
 
     def tiles(self, values: np.ndarray) -> np.ndarray:
         """A batch of this output as a view of shape `(n, *tile)`."""

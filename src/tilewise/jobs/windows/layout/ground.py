@@ -9,8 +9,7 @@ from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, whole
 from tilewise.geometry.cover import painted
 from tilewise.geometry.index import BoxIndex
 from tilewise.jobs.windows.layout.placement import Placement, scaled
-from tilewise.storage.variables import Variable
-from tilewise.views.base import read_valid
+from tilewise.storage.variables import Variable, read_valid
 
 
 @dataclass(frozen=True, eq=False)

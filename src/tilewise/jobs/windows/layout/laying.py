@@ -12,7 +12,7 @@ import numpy as np
 from tilewise.coords.agreement import is_time
 from tilewise.coords.axes.positions import is_continuous
 from tilewise.coords.frame import Frame
-from tilewise.engine.arguments import extents, per_windowed, whole_numbers
+from tilewise.engine.arguments import extents, per_windowed, periodic_dims, whole_numbers
 from tilewise.engine.inputs import Input
 from tilewise.geometry.grid import Grid, WindowAxis
 from tilewise.geometry.origins import Points, WholeGrid
@@ -42,6 +42,7 @@ class Laying:
     min_fraction: float | None
     reference: Hashable
     gaps: str
+    periodic: Any
     storage_options: Mapping[str, Any] | None
 
     def over(self, data: Input | Mapping[Hashable, Input], where: Any, at: Any) -> tuple[Input, Placement]:
@@ -72,7 +73,15 @@ class Laying:
                 raise ValueError(
                     f"pad={value!r} is unknown. Use {', '.join(map(repr, PAD_MODES))} or a number."
                 )
-        grid = Grid(tuple(WindowAxis(frame.sizes[dim], sizes[dim], strides[dim], edge) for dim in dims))
+        periodic = periodic_dims(self.periodic, frame, dims)
+        pads |= dict.fromkeys(periodic, "wrap")
+        edges = dict.fromkeys(dims, edge) | dict.fromkeys(periodic, "wrap")
+        grid = Grid(tuple(WindowAxis(frame.sizes[dim], sizes[dim], strides[dim], edges[dim]) for dim in dims))
+        if long := [dim for dim in periodic if sizes[dim] > frame.sizes[dim]]:
+            raise ValueError(
+                f"The window would go more than once round {long[0]!r}: {sizes[long[0]]} cells of "
+                f"{frame.sizes[long[0]]}. Use a smaller size."
+            )
         if at is None:
             _require_room(dims, grid)
         placement = Placement(
@@ -83,7 +92,7 @@ class Laying:
             tuple(pads.get(dim, "reflect") for dim in dims),
             {name: (variable.dims, variable.attrs) for name, variable in source.variables.items()},
             nested,
-            padded=any(halos.values()) or at is not None or edge == "pad",
+            padded=any(halos.values()) or at is not None or edge == "pad" or bool(periodic),
         )
         _require_sensible_size(placement, source)
         for value, each in product(placement.pad if placement.padded else (), source.sources):

@@ -42,10 +42,11 @@ class Mask:
 
     def has_any(self, placement: Placement, index: np.ndarray) -> np.ndarray:
         """For each of these windows, whether its core has a true cell. Its middle row usually tells."""
-        found = np.empty(len(index), bool)
-        for row, ends in enumerate(
-            zip(*(e.tolist() for e in placement.cores(placement.origins(index))), strict=True)
-        ):
+        found = np.zeros(len(index), bool)
+        rows, *turns = placement.each_turn(*placement.cores(placement.origins(index)))
+        lows, highs = np.clip(turns, 0, placement.lengths)
+        for piece in np.flatnonzero((lows < highs).all(axis=1)):
+            row, ends = rows[piece], (lows[piece].tolist(), highs[piece].tolist())
             spans = dict(zip(placement.dims, map(slice, *ends), strict=True))
             box = tuple(
                 spans.get(dim, slice(0, n)) for dim, n in zip(self.dims, self.source.shape, strict=True)
@@ -54,7 +55,7 @@ class Mask:
                 tuple(slice((s.start + s.stop) // 2, (s.start + s.stop) // 2 + 1) for s in box[:-1])
                 + box[-1:]
             )
-            found[row] = self.source.read(middle).any() or self.source.read(box).any()
+            found[row] |= self.source.read(middle).any() or self.source.read(box).any()
         return found
 
     def arranged(self, values: np.ndarray, dims: Sequence[Hashable]) -> np.ndarray:
@@ -107,9 +108,7 @@ def windows_on(mask: Mask, placement: Placement, min_fraction: float | None) -> 
     if placement.origins.on_grid:
         grid = placement.grid
         return replace(placement, origins=Subset(grid, _on_grid(mask, placement.dims, grid, min_fraction)))
-    return placement.at(
-        _at_points(mask, placement.dims, placement.size, placement.origins.all(), min_fraction)
-    )
+    return placement.at(_at_points(mask, placement, min_fraction))
 
 
 def _on_grid(mask: Mask, dims: Sequence[Hashable], grid: Grid, min_fraction: float | None) -> np.ndarray:
@@ -135,12 +134,13 @@ def _on_grid(mask: Mask, dims: Sequence[Hashable], grid: Grid, min_fraction: flo
     return np.flatnonzero(np.broadcast_to(enough, grid.counts))
 
 
-def _at_points(
-    mask: Mask, dims: Sequence[Hashable], size: Sequence[int], origins: np.ndarray, min_fraction: float | None
-) -> np.ndarray:
-    """Those of `origins` whose window has enough true cells."""
-    columns = [-1 if dim is None else dims.index(dim) for dim in mask.dims]
-    cutter = Cutter(mask.source, columns, size, [False] * len(size))
+def _at_points(mask: Mask, placement: Placement, min_fraction: float | None) -> np.ndarray:
+    """The origins of the windows that have enough true cells."""
+    origins = placement.origins.all()
+    columns = [-1 if dim is None else placement.dims.index(dim) for dim in mask.dims]
+    cutter = Cutter(
+        mask.source, columns, placement.size, [axis.wraps and "wrap" for axis in placement.grid.axes]
+    )
     cells = math.prod(cutter.shape)
     parts = Tiling(whole([len(origins)]), (max(1, _STRIP // cells),))
     counts = [cutter.cut(origins[part]).reshape(-1, cells).sum(axis=1) for part in parts]

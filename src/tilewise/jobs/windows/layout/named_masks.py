@@ -16,8 +16,8 @@ from tilewise.storage.sources.base import Source, locations_of
 from tilewise.storage.sources.cache import BlockCache, Cached
 from tilewise.storage.sources.lazy import lazy_array
 from tilewise.storage.stores.location import Location
-from tilewise.storage.variables import Variable
-from tilewise.views.base import read_valid, sources_of
+from tilewise.storage.variables import Variable, read_valid
+from tilewise.views.base import sources_of
 from tilewise.views.regridded import Resampled
 
 VALID = "valid"

@@ -58,6 +58,11 @@ class Placement:
     def lengths(self) -> tuple[int, ...]:
         return tuple(axis.length for axis in self.grid.axes)
 
+    @property
+    def periodic(self) -> list[int]:
+        """The places among `dims` of those that close on themselves."""
+        return [column for column, axis in enumerate(self.grid.axes) if axis.wraps]
+
     def rates(self, name: Hashable) -> tuple[Fraction, ...]:
         """A member's cells for each of the reference's, along each windowed dimension."""
         sizes = self.nested[name].sizes if name in self.nested else {}
@@ -80,20 +85,31 @@ class Placement:
         return replace(self, origins=Points(self.grid, origins))
 
     def cores(self, origins: np.ndarray) -> Boxes:
-        """Of windows at `origins`, without what lies outside the array."""
-        return np.maximum(origins, 0), np.minimum(origins + self.size, self.lengths)
+        """Of windows at `origins`, without what lies outside the array. Along a periodic dimension, nothing does."""
+        lows, highs = np.maximum(origins, 0), np.minimum(origins + self.size, self.lengths)
+        for column in self.periodic:
+            lows[:, column], highs[:, column] = origins[:, column], origins[:, column] + self.size[column]
+        return lows, highs
+
+    def each_turn(self, lows: np.ndarray, highs: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The boxes, and then the same a turn back and ahead along periodic dimensions, with their numbers first."""
+        rows = np.arange(len(lows))
+        for column in self.periodic:
+            turn = np.eye(len(self.dims), dtype=np.int64)[column] * self.lengths[column]
+            lows, highs = (np.concatenate([ends, ends - turn, ends + turn]) for ends in (lows, highs))
+            rows = np.tile(rows, 3)
+        return rows, lows, highs
 
     def ground(self, size: np.ndarray) -> Boxes:
         """Disjoint boxes of the origins at which `size` cells lie inside the windows' cores."""
         axes = self.grid.axes
-        if (
-            self.origins.complete
-            and len(self)
-            and all(axis.stride <= axis.size or axis.count == 1 for axis in axes)
-        ):
+        gapless = all(axis.stride <= axis.size or (axis.count == 1 and not axis.wraps) for axis in axes)
+        if self.origins.complete and len(self) and gapless:
             ends = np.array([[min(axis.last + axis.size, axis.length) for axis in axes]])
+            ends[:, self.periodic] += size[self.periodic] - 1
             return fitting(np.zeros_like(ends), ends, size)
-        lows, highs = fitting(*self.cores(self.origins.all()), size)
+        lows, highs = fitting(*self.each_turn(*self.cores(self.origins.all()))[1:], size)
+        lows, highs = np.maximum(lows, 0), np.minimum(highs, self.lengths)
         return lows[(highs > lows).all(axis=1)], highs[(highs > lows).all(axis=1)]
 
     def nearest_cells(self, origins: np.ndarray) -> np.ndarray:
@@ -103,7 +119,8 @@ class Placement:
             start, stop = axis.nearest(origins[:, column, None])
             cells = origins[:, column, None] + np.arange(self.spans[column]) - self.halo[column]
             others = [1 + other for other in range(len(self.dims)) if other != column]
-            owned &= np.expand_dims((cells >= start) & (cells < np.minimum(stop, axis.length)), others)
+            stop = stop if axis.wraps else np.minimum(stop, axis.length)
+            owned &= np.expand_dims((cells >= start) & (cells < stop), others)
         return owned
 
     def settings(self) -> dict[str, Any]:
@@ -112,7 +129,13 @@ class Placement:
         values = {"size": self.size, "stride": [a.stride for a in axes], "halo": self.halo, "pad": self.pad}
         by_dim = {name: dict(zip(self.dims, value, strict=True)) for name, value in values.items()}
         digests = {name: digest(value) for name, value in self.origins.listed().items()}
-        return {**by_dim, "edge": axes[0].edge, "where": None, "at": None, **digests}
+        edge = next((axis.edge for axis in axes if not axis.wraps), "wrap")
+        periodic = {"periodic": [self.dims[column] for column in self.periodic]} if self.periodic else {}
+        return {**by_dim, "edge": edge, "where": None, "at": None, **digests, **periodic}
+
+    def refuse_periodic(self, what: str, fix: str) -> None:
+        if self.periodic:
+            raise ValueError(f"{what} cannot join objects across the end of a periodic dimension. {fix}")
 
     def _cells(self, origins: np.ndarray) -> dict[Hashable, np.ndarray]:
         cells = {}

@@ -8,7 +8,9 @@ from typing import Any
 
 import xarray as xr
 
+from tilewise.coords.values.packing import ADVICE, Packing
 from tilewise.engine.inputs import Input, take_input
+from tilewise.runtime.warning import warn_user
 from tilewise.storage import listing
 from tilewise.storage.stores.location import Location
 from tilewise.views.parts import open_parts
@@ -115,3 +117,16 @@ def require_alike(titles: Sequence[str], inputs: Sequence[Input], free: Sequence
                 raise ValueError(
                     f"{title} has {what} {value}, but {titles[0]} has {other}. Leave it out, or convert it to agree."
                 )
+    for name, variable in inputs[0].variables.items():
+        usual_packing = Packing.of(variable.attrs, inputs[0].frame) if len(inputs) > 1 else None
+        for title, data in zip(titles[1:], inputs[1:], strict=True):
+            own = data.variables[name] if data.several else next(iter(data.variables.values()))
+            if (
+                own.attrs is not variable.attrs
+                and (packing := Packing.of(own.attrs, data.frame)) != usual_packing
+            ):
+                warn_user(
+                    f"{title} has {packing}, but {titles[0]} has {usual_packing}, so their numbers mean different "
+                    f"things. {ADVICE}"
+                )
+                break

@@ -61,6 +61,8 @@ class WindowSet:
         settings = first.settings()
         counts = " × ".join(map(str, first.grid.counts)) + ", " if len(self.placements) == 1 else ""
         rows = {"stride": settings["stride"], "grid": f"{counts}edge={settings['edge']!r}"}
+        if first.periodic:
+            rows["periodic"] = settings["periodic"]
         if not all(each.origins.complete for each in self.placements):
             rows["skipped"] = f"{sum(len(each.grid) - len(each) for each in self.placements):,}"
         return rows
@@ -124,11 +126,16 @@ class WindowSet:
 
     @cached_property
     def _owners(self) -> Owners:
-        ends = np.empty((2, len(self), 1 + len(self.placements[0].dims)), np.int64)
+        found = []
         for scene, rows, origins in self.by_scene(np.arange(len(self))):
-            ends[:, rows, 0] = [[scene], [scene + 1]]
-            ends[:, rows, 1:] = self.placements[scene].cores(origins)
-        return Owners(*ends)
+            own, *ends = self.placements[scene].each_turn(*self.placements[scene].cores(origins))
+            again = np.arange(len(own)) >= len(rows)
+            found.append(
+                (again, rows[own], *(np.insert(e, 0, scene + i, axis=1) for i, e in enumerate(ends)))
+            )
+        again, numbers, lows, highs = map(np.concatenate, zip(*found, strict=True))
+        order = np.lexsort((numbers, again))
+        return Owners(numbers[order], lows[order], highs[order])
 
     def label_batch(self, data: Any, index: np.ndarray) -> Any:
         """A coordinate that differs between scenes, such as the CRS, lies along `window`."""

@@ -91,6 +91,10 @@ class Sampler:
         first = placements[0]
         self._unit, self._size = first.quantum, np.array(first.size)
         found = [placement.ground(np.minimum(self._size, placement.lengths)) for placement in placements]
+        if (
+            balance is not None
+        ):  # A crop around a cell near the start of a periodic dimension begins before that.
+            found = [each.each_turn(*boxes)[1:] for each, boxes in zip(placements, found, strict=True)]
         numbers = np.repeat(np.arange(len(scenes)), [len(lows) for lows, _ in found])
         lows, highs = (-(-np.concatenate(ends) // self._unit) for ends in zip(*found, strict=True))
         some = (highs > lows).all(axis=1)
@@ -113,6 +117,10 @@ class Sampler:
         """In the order of their scenes and origins, so that a pass without a shuffle reads each chunk once."""
         key = derive_key(self._seed, epoch)
         numbers, origins = self._anywhere(self._count, key) if self.balance is None else self._on_classes(key)
+        for column in self.placements[0].periodic:
+            origins[:, column] %= (
+                np.array([p.lengths[column] for p in self.placements])[numbers] // self._unit[column]
+            )
         order = np.lexsort((*origins.T[::-1], numbers))
         ends = np.searchsorted(numbers[order], np.arange(1, len(self.placements)))
         of_scenes = zip(self.placements, np.split(origins[order] * self._unit, ends), strict=True)

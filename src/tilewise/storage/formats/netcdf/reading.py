@@ -18,6 +18,7 @@ from tilewise.storage.formats import journal
 from tilewise.storage.formats.members import Members
 from tilewise.storage.formats.netcdf import hdf5
 from tilewise.storage.formats.pyramids.levels import require_level
+from tilewise.storage.formats.zarr.groups import keep_nodata_as_stored
 from tilewise.storage.sources.hdf5_lock import LOCK, alone_in_hdf5
 from tilewise.storage.stores.location import Location
 
@@ -82,7 +83,7 @@ def _groups(parent: Any) -> Iterator[Any]:
 class _Named(BackendArray):
     """A variable whose errors name its file. For a damaged chunk, the library says only "HDF error"."""
 
-    def __init__(self, array: xr.Variable, where: str) -> None:
+    def __init__(self, array: xr.Variable, where: Location) -> None:
         self.array, self.shape, self.dtype, self._where = array, array.shape, array.dtype, where
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
@@ -90,7 +91,8 @@ class _Named(BackendArray):
 
     def _read(self, key: tuple[Any, ...]) -> np.ndarray:
         try:
-            return self.array[key].values
+            with self._where.unchanged():
+                return self.array[key].values
         except RuntimeError as error:
             raise OSError(
                 f"{self._where} cannot be read: {error}. A chunk is damaged, or its filter is unknown."
@@ -102,7 +104,9 @@ class _Store(NetCDF4DataStore):
 
     def open_store_variable(self, name: str, var: Any) -> xr.Variable:
         found = super().open_store_variable(name, var)
-        lazy: Any = indexing.LazilyIndexedArray(_Named(found, found.encoding["source"]))
+        if journal.ATTRIBUTE in self.ds.ncattrs():
+            keep_nodata_as_stored(found.attrs)
+        lazy: Any = indexing.LazilyIndexedArray(_Named(found, Location.of(found.encoding["source"]).pinned()))
         return xr.Variable(found.dims, lazy, found.attrs, found.encoding)
 
 

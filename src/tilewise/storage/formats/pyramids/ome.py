@@ -102,13 +102,19 @@ def _axis(axis: str | Mapping[str, Any]) -> PyramidAxis:
 
 def _level(image: Location, dataset: Mapping[str, Any], entry: Mapping[str, Any], ndim: int) -> Level:
     scale, translation = _composed([dataset, entry], ndim)
-
+    if not scale.all() and (shape := _shape_of(image / dataset["path"])):
+        # Some writers give 0 where one time step, or one plane, has no length.
+        scale[(scale == 0) & (np.array(shape) == 1)] = 1
     if not (np.isfinite([scale, translation]).all() and scale.all()):
         raise ValueError(f"the scale is {scale.tolist()} and the translation {translation.tolist()}")
     if ".." in dataset["path"].split("/"):
         raise ValueError(f"the path {dataset['path']!r} leaves the image")
     nested = entry.get("version") in ("0.2", "0.3")
     return Level(image / dataset["path"], tuple(scale.tolist()), tuple(translation.tolist()), nested=nested)
+
+
+def _shape_of(array: Location) -> list[int] | None:
+    return (array.get_json("zarr.json") or array.get_json(".zarray") or {}).get("shape")
 
 
 def _composed(holders: Sequence[Mapping[str, Any]], ndim: int) -> tuple[np.ndarray, np.ndarray]:
@@ -125,6 +131,7 @@ def _composed(holders: Sequence[Mapping[str, Any]], ndim: int) -> tuple[np.ndarr
 def _dataset(level: Level, image: Location, entry: Mapping[str, Any]) -> dict[str, Any]:
     """A level's own transforms, which come before any that `entry` has for all levels."""
     outer, shift = _composed([entry], len(level.scale))
+    outer[outer == 0] = 1
     scale = {"type": "scale", "scale": (level.scale / outer).tolist()}
     translation = {"type": "translation", "translation": ((level.translation - shift) / outer).tolist()}
     path = level.location.url.removeprefix(f"{image.url}/")

@@ -1,5 +1,6 @@
 """A raster's cells and mask, read through GDAL."""
 
+import copy
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,7 +51,11 @@ class RasterCells(Source):
         if len(set(file.dtypes)) > 1:
             raise ValueError(f"its bands differ in type: {file.dtypes}. Convert them with gdal_translate -ot")
         self._name, self._options = file.name, {"driver": file.driver, **options}
-        self._files, self._placed = file.files, bool(file.crs) and not file.transform.is_identity
+        self._shown = file.name
+        self._placed = bool(file.crs) and not file.transform.is_identity
+        # GIS programs add statistics to a sidecar of notes whenever they show the raster.
+        self._files = [Location.of(path) for path in file.files if os.path.exists(path)]
+        self._watched = [where.pinned() for where in self._files if not where.name.endswith(".aux.xml")]
         self.shape = (file.count, *file.shape)
         self.dtype = np.dtype(file.dtypes[0].replace("complex_int16", "complex64"))
         bands = file.count if file.interleaving and file.interleaving.name == "pixel" else 1
@@ -58,9 +63,13 @@ class RasterCells(Source):
         self.chunks = (bands, max(rows, strip), columns)
 
     def locations(self) -> list[Location]:
-        return [Location.of(path) for path in self._files if os.path.exists(path)] or [
-            Location.of(self._name)
-        ]
+        return self._files or [Location.of(self._name)]
+
+    def moved(self, name: str, shown: object) -> "RasterCells":
+        """The same raster in another file, which messages call `shown`."""
+        other = copy.copy(self)
+        other._name, other._shown, other._watched = name, shown, []
+        return other
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         rasterio = require("rasterio", "geo")
@@ -69,7 +78,10 @@ class RasterCells(Source):
             with delaying_fork(), open_file(self._name, **self._options) as file:
                 return [self._read(file, box, [(s.start, s.stop) for s in box[-2:]]) for box in boxes]
         except rasterio.errors.RasterioIOError as error:
-            raise OSError(f"{self._name} cannot be read: {error.__cause__ or error}") from error
+            raise OSError(f"{self._shown} cannot be read: {error.__cause__ or error}") from error
+        finally:
+            for where in self._watched:
+                where.require_unchanged()
 
     def _read(self, file: Any, box: Box, window: Any) -> np.ndarray:
         return file.read(range(box[0].start + 1, box[0].stop + 1), window=tuple(window))

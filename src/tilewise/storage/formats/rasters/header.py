@@ -77,6 +77,7 @@ def read_header(name: str, level: int, shown: object) -> Header:
         attrs, lost = like.attrs | _of_bands(file), list[str]()
         if file.count == 1 and file.dtypes[0].startswith(("int", "uint")):
             attrs |= _of_classes(file, lost)
+        written_names = [file.tags(band).get("band") for band in file.indexes]
         flags = {flag.name for flag in file.mask_flag_enums[0]}
         mask = "alpha" if "alpha" in flags else "band" if flags == {"per_dataset"} else None
         if len(set(map(str, file.nodatavals))) > 1:
@@ -90,11 +91,24 @@ def read_header(name: str, level: int, shown: object) -> Header:
     like = _as_rioxarray_gives(name, level) if level else like
     like.attrs = attrs
     like.encoding["source"] = str(shown)
+    if record is not None:
+        like = _with_band_names(like, written_names)
     with open_raster(name, **overview_options(level)) as file:
         like = _with_whole_place(like, file)
     if lost:
         warn_user(f"{shown} is opened without {' and '.join(lost)}.")
     return Header(like, mask)
+
+
+def _with_band_names(like: xr.DataArray, names: list[Any]) -> xr.DataArray:
+    """A result of ours notes the coordinate `band` in each band's tags, unless that is 1, 2, 3…"""
+    if None in names or len(set(names)) < len(names) or all(name.lstrip("-").isdigit() for name in names):
+        return like
+    attrs = {key: value for key, value in like.attrs.items() if key != "band"}
+    tags = [{k: v for k, v in own.items() if k != "band"} for own in json.loads(attrs.pop(bands.TAGS, "[]"))]
+    like.attrs = attrs | ({bands.TAGS: json.dumps(tags)} if any(tags) else {}) | {bands.NUMBERS: names}
+    like.coords["band"] = names
+    return like
 
 
 def _as_rioxarray_gives(name: str, level: int) -> xr.DataArray:

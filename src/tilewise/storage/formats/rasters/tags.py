@@ -1,11 +1,11 @@
 """A result's place and meaning as GeoTIFF tags. GDAL writes them into a file of one cell, and they are copied out."""
 
+import io
 import json
 import re
-import tempfile
+import uuid
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
@@ -19,7 +19,7 @@ from tilewise.coords.values import bands, meaning
 from tilewise.runtime.extras import require
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.files import stored_dtype
-from tilewise.storage.formats.rasters.cells import open_raster, quietly
+from tilewise.storage.formats.rasters.cells import quietly
 from tilewise.storage.formats.tiff.tiles import Tags
 from tilewise.storage.formats.zarr.groups import ResultArray, json_safe
 
@@ -64,22 +64,27 @@ def template_of(
         "PALETTE" if palette else "RGB" if colours[:3] == list(bands.RGBA[:3]) else "MINISBLACK"
     )
     profile |= {"interleave": "pixel" if interleaved else "band", "endianness": "LITTLE"}
-    with tempfile.TemporaryDirectory() as folder, quietly(), rasterio.Env(GDAL_PAM_ENABLED=True):
-        with open_raster(path := Path(folder, "template.tif"), "w", "GTiff", **profile) as file:
+    # In memory, since GDAL does not say when a disk is full.
+    name = {"dirname": uuid.uuid4().hex, "filename": "template.tif"}
+    with (
+        quietly(),
+        rasterio.Env(GDAL_PAM_ENABLED=True),
+        rasterio.MemoryFile(**name) as memory,
+        rasterio.MemoryFile(**name | {"filename": "template.tif.aux.xml"}) as sidecar,
+    ):
+        with memory.open("GTiff", **profile) as file:
             file.update_tags(**tags | {journal.ATTRIBUTE: record})
             _describe_bands(file, described, lacking)
             if palette:
                 file.write_colormap(1, palette)
-        with require("tifffile", "geo").TiffFile(path) as template:
-            stored = path.read_bytes()
-            copied = {
-                tag.code: (tag.dtype, tag.count, stored[tag.valueoffset :][: tag.valuebytecount])
-                for tag in template.pages.first.tags
-                if tag.code not in _OF_STRIPS
-            }
-        notes = _notes(
-            path.with_name("template.tif.aux.xml"), meaning.class_names(array.attrs) if count == 1 else {}
-        )
+        stored, noted = (bytes(each.getbuffer()) if len(each) else b"" for each in (memory, sidecar))
+    with require("tifffile", "geo").TiffFile(io.BytesIO(stored)) as template:
+        copied = {
+            tag.code: (tag.dtype, tag.count, stored[tag.valueoffset :][: tag.valuebytecount])
+            for tag in template.pages.first.tags
+            if tag.code not in _OF_STRIPS
+        }
+    notes = _notes(noted, meaning.class_names(array.attrs) if count == 1 else {})
     return Template(
         copied,
         notes,
@@ -186,9 +191,9 @@ def _describe_bands(file: Any, described: bands.Bands, lacking: list[str]) -> No
             file.update_tags(band, **_texts(tags, lacking if band == 1 else []))
 
 
-def _notes(path: Path, names: Mapping[int, str]) -> bytes | None:
+def _notes(noted: bytes, names: Mapping[int, str]) -> bytes | None:
     """GDAL's sidecar for the template, with class names added, as GIS programs look for them there."""
-    root = ElementTree.parse(path).getroot() if path.exists() else ElementTree.Element("PAMDataset")
+    root = ElementTree.fromstring(noted) if noted else ElementTree.Element("PAMDataset")
     if names and 0 <= min(names) <= max(names) < _MOST_CATEGORIES:
         band = root.find("PAMRasterBand")
         band = ElementTree.SubElement(root, "PAMRasterBand", band="1") if band is None else band

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from xml.etree import ElementTree
@@ -12,6 +13,7 @@ import xarray as xr
 from tilewise.coords.axes.rulers import KINDS, Ruler
 from tilewise.coords.axes.units import METERS, unit_name
 from tilewise.coords.values import bands, meaning
+from tilewise.runtime.checks import held_by
 
 _MICROMETRE = "\N{MICRO SIGN}m"
 _RGB, _PALETTE, _YCBCR = 2, 3, 6
@@ -59,9 +61,17 @@ def describe(file: Any, number: int, sizes: Mapping[str, int]) -> Described:
         found.alpha = sizes["s"] - 1
     if colour and "c" not in sizes and sizes.get("s") == 3 + (found.alpha is not None):
         found.coords[bands.NAME] = xr.Variable(["s"], list(bands.RGBA[: sizes["s"]]))
-    if 42113 in page.tags:  # GDAL's nodata.
-        found.attrs["_FillValue"] = page.dtype.type(page.nodata)
+    if (nodata := _nodata_of(page)) is not None:
+        found.attrs["_FillValue"] = nodata
     return found
+
+
+def _nodata_of(page: Any) -> Any:
+    """GDAL's, if a cell can hold it. If none can, tifffile would give 0."""
+    text = str(page.tags.valueof(42113, "")).replace(",", ".")
+    with suppress(ValueError):
+        return held_by(page.dtype, int(text) if text.strip().lstrip("-").isdigit() else float(text))
+    return None
 
 
 def _per_unit(page: Any) -> dict[str, float]:

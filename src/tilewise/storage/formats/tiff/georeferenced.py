@@ -1,8 +1,7 @@
 """GeoTIFF. GDAL reads the header. It also reads a local file's cells, unless their codec is a plain one."""
 
-import tempfile
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +14,17 @@ from tilewise.storage.formats.rasters import reading as gdal
 from tilewise.storage.formats.rasters.cells import RasterCells, open_raster
 from tilewise.storage.formats.rasters.header import is_placed_by_sidecar, read_header
 from tilewise.storage.formats.tiff.segments import Segments, is_plain
+from tilewise.storage.formats.tiff.stand_in import DecodedByGdal, Directory, stand_in
 from tilewise.storage.sources.arrays import MappedSource
 from tilewise.storage.sources.base import Source
 from tilewise.storage.stores.location import Location
-from tilewise.storage.stores.ranges import RemoteHeader, remote_bytes
-from tilewise.storage.stores.remote import QUERY
+from tilewise.storage.stores.ranges import RemoteHeader
 
 #: A pixel scale, tie points, a transformation, the keys of a CRS, and rational polynomial coefficients.
 PLACING_TAGS = (33550, 33922, 34264, 34735, 50844)
 #: GDAL's metadata and nodata.
 GDAL_TAGS = (42112, 42113)
-_PALETTE, _YCBCR, _JPEG = 3, 6, 7
-_LARGEST_SIDECAR = 2**26
+_PALETTE = 3
 
 
 def has_tags(page: Any, codes: tuple[int, ...]) -> bool:
@@ -34,53 +32,45 @@ def has_tags(page: Any, codes: tuple[int, ...]) -> bool:
 
 
 @contextmanager
-def on_disk(location: Location, file: Any, header: RemoteHeader | None) -> Iterator[Path]:
-    """The file, or for a remote one a stand-in with its header and sidecars, but not its cells.
-
-    GDAL could ask the server itself, but would log a signed URL, and remember a request that failed.
-    """
+def on_disk(
+    location: Location, file: Any, header: RemoteHeader | None, level: int = 0
+) -> Iterator[tuple[Path, list[Directory]]]:
+    """The file for GDAL. For a remote one that is a stand-in without cells, which comes with its directories."""
     if header is None:
-        yield location.path
+        yield location.path, []
         return
-    for page in file.pages if has_tags(file.pages.first, PLACING_TAGS + GDAL_TAGS) else file.pages[:1]:
-        for tag in page.aspage().tags:
-            _ = tag.value  # tifffile reads long values only now.
-    stem = location.name.rpartition(".")[0] or location.name
-    sidecars = {"a.tif.aux.xml": f"{location.name}.aux.xml"}
-    if not has_tags(file.pages.first, PLACING_TAGS):
-        sidecars |= {"a.tfw": f"{stem}.tfw", "a.prj": f"{stem}.prj"}
-    with tempfile.TemporaryDirectory() as folder:
-        header.save(path := Path(folder, "a.tif"))
-        for local, remote in sidecars.items() if QUERY not in dict(location.options) else ():
-            with suppress(PermissionError):  # Some servers say so of any missing file.
-                if content := remote_bytes(location.parent / remote, slice(0, _LARGEST_SIDECAR)):
-                    path.with_name(local).write_bytes(content)
-        yield path
+    first = file.pages.first
+    alone = not any(page.index and not page.aspage().subfiletype & 5 for page in file.pages)
+    pages = [page.aspage() for page in file.pages] if alone or has_tags(first, PLACING_TAGS) else [first]
+    with stand_in(header, pages, has_tags(first, PLACING_TAGS), level) as directories:
+        yield directories[0].path, directories
 
 
 def is_placed(page: Any, path: Path) -> bool:
     return has_tags(page, PLACING_TAGS) or is_placed_by_sidecar(path)
 
 
-def read(location: Location, file: Any, path: Path, level: int) -> xr.DataArray:
+def read(location: Location, file: Any, path: Path, directories: list[Directory], level: int) -> xr.DataArray:
     first = file.pages.first
     if location.local:
         if level:
             return gdal.read(location.url, level, location)
         return gdal.read(location.url, 0, location, cells_without_gdal(location, file), _strip(first))
-    if first.photometric > _PALETTE and (first.photometric, first.compression) != (_YCBCR, _JPEG):
-        raise ValueError(
-            f"its colours are {first.photometric.name}, which is read only from disk. Download it"
-        )
     header = read_header(str(path), level, location)
     like = header.like
-    pages = [page for page in (frame.aspage() for frame in file.pages) if page.shaped[2:4] == like.shape[1:]]
-    image = next(page for page in pages if not page.is_mask)
-    cells = Segments.of_page(location, image, True, like.dtype, like.attrs.get("_FillValue", 0))
-    masks = [page for page in pages if page.is_mask and header.mask == "band"]
-    return header.dress(
-        cells, Segments.of_page(location, masks[0], False, np.dtype(bool), 0) if masks else None
+    of_level = [one for one in directories if one.page.shaped[2:4] == like.shape[1:]]
+    image = next(one for one in of_level if not one.is_mask)
+    if is_plain(image.page) and image.page.dtype == like.dtype:
+        fill = like.attrs.get("_FillValue", 0)
+        cells: Source = Segments.of_page(image.header.file, image.page, True, like.dtype, fill)
+    else:
+        cells = DecodedByGdal(image, _strip(image.page))
+    masks = (
+        Segments.of_page(one.header.file, one.page, False, np.dtype(bool), 0)
+        for one in of_level
+        if one.is_mask
     )
+    return header.dress(cells, next(masks, None) if header.mask == "band" else None)
 
 
 def _strip(page: Any) -> int:
@@ -90,7 +80,8 @@ def _strip(page: Any) -> int:
 
 def local_cells(location: Location, file: Any) -> Source:
     """The bands, rows and columns of a file on disk."""
-    if (cells := cells_without_gdal(location, file)) is not None:
+    # GDAL widens half floats.
+    if file.pages.first.dtype != np.float16 and (cells := cells_without_gdal(location, file)) is not None:
         return cells
     with open_raster(location.url) as raster:
         return RasterCells(raster, strip=_strip(file.pages.first))

@@ -21,7 +21,7 @@ from tilewise.storage.formats.pyramids import extras
 from tilewise.storage.formats.pyramids.levels import require_level
 from tilewise.storage.formats.tiff import georeferenced
 from tilewise.storage.formats.tiff.described import describe
-from tilewise.storage.formats.tiff.segments import Segments, open_tiff
+from tilewise.storage.formats.tiff.segments import SIGNATURES, Segments, open_tiff
 from tilewise.storage.sources.arrays import IndexedSource, MappedSource
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.derived import Opaque
@@ -29,7 +29,6 @@ from tilewise.storage.sources.lazy import lazy_variable
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.ranges import RemoteHeader
 
-SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 SERIES = "series"
 #: A private tag of our OME-TIFFs: JSON text with the job's record, and what OME has no place for.
 OWN_TAG = 65000
@@ -42,19 +41,19 @@ def recognises(location: Location) -> bool:
     return location.starts_with(*SIGNATURES)
 
 
-def open(location: Location, level: int) -> Any:
-    header = None if location.local else RemoteHeader(location)
+def open(location: Location, level: int, header: RemoteHeader | None = None) -> Any:
+    """`header` is for a remote file."""
     with open_tiff(location, header) as file:
         if location.local:
             _require_whole(file)
         first = file.pages.first
         if not any(page.index and not page.aspage().subfiletype & 5 for page in file.pages):
             # It has one image, and perhaps overviews and masks.
-            with georeferenced.on_disk(location, file, header) as path:
+            with georeferenced.on_disk(location, file, header, level) as (path, directories):
                 if georeferenced.has_tags(first, georeferenced.GDAL_TAGS) or georeferenced.is_placed(
                     first, path
                 ):
-                    return georeferenced.read(location, file, path, level)
+                    return georeferenced.read(location, file, path, directories, level)
         if len(file.series) == 1:
             return _read_series(location, file, header, 0, level)
         return _members(location, file.series, level)
@@ -128,7 +127,7 @@ def _read_series(
     coords: dict[Hashable, xr.Variable] = dict(found.coords)
     for dim in sizes.keys() & found.rulers.keys():
         coords[dim] = found.rulers[dim].coarser(factors[dim]).coordinate(dim, sizes[dim])
-    with georeferenced.on_disk(location, file, header) as path:
+    with georeferenced.on_disk(location, file, header) as (path, _):
         if georeferenced.is_placed(finest.keyframe, path):
             place = Frame(
                 {dim: full[dim] for dim in "yx"}, georeferenced.place_of_series(location, finest, path)
@@ -157,7 +156,7 @@ def cells_of(
         )
     reopen = partial(_as_zarr, location.path, number, level)
     pages = reopen()
-    return IndexedSource(pages, pages.chunks, reopen, location.path)
+    return IndexedSource(pages, pages.chunks, reopen, location.pinned())
 
 
 def _as_zarr(path: Path, number: int, level: int) -> zarr.Array:

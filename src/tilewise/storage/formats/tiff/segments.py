@@ -1,6 +1,7 @@
 """The cells of TIFF pages, decoded a strip or a tile at a time from wherever the file is."""
 
 import itertools
+import logging
 import math
 import operator
 import zlib
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, tile_parts
+from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, tile_parts, tiles_touching
 from tilewise.runtime.extras import require
 from tilewise.storage.sources.base import Source, native
 from tilewise.storage.stores.location import Location
@@ -22,6 +23,7 @@ from tilewise.storage.stores.ranges import RemoteHeader, read_ranges
 PLANES, ROWS, COLUMNS, SAMPLES = 0, 2, 3, 4
 #: For an axis that is none of those: it counts pages.
 PAGES = -1
+SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PALETTE = 3
 #: None, LZW, deflate under both its codes, PackBits and zstd.
 _LOSSLESS = (1, 5, 8, 32946, 32773, 50000)
@@ -32,6 +34,14 @@ def open_tiff(location: Location, header: RemoteHeader | None = None) -> Iterato
     handle = location.local or header or RemoteHeader(location)
     with require("tifffile", "tiff").TiffFile(handle) as file:
         yield file
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """tifffile complains of a nodata value that the cells cannot hold, which is handled where it is read."""
+    return "GDAL_NODATA" not in record.getMessage()
+
+
+logging.getLogger("tifffile").addFilter(_is_worth_logging)
 
 
 def is_plain(page: Any) -> bool:
@@ -127,13 +137,13 @@ class Segments(Source):
         dtype: np.dtype | None = None,
         fill: Any = 0,
     ) -> None:
-        self._location, self._axes, self._fill = location, axes, fill
+        self._location, self._axes, self._fill = location.pinned(), axes, fill
         self.shape, self.dtype, self.waits = shape, native(dtype or key.dtype), location.local is None
         strip = (1, min(key.rowsperstrip or key.imagelength, key.imagelength), key.imagewidth)
         sides = (key.tiledepth, key.tilelength, key.tilewidth) if key.is_tiled else strip
         self._segment = (1, *sides, key.shaped[SAMPLES])
         self.chunks = tuple(1 if axis == PAGES else self._segment[axis] for axis in axes)
-        self._codec: _AnyCodec | _PlainCodec = _AnyCodec(location, key.offset)
+        self._codec: _AnyCodec | _PlainCodec = _AnyCodec(self._location, key.offset)
         if is_plain(key):
             stored = key.dtype.newbyteorder(key.parent.byteorder)
             self._codec = _PlainCodec(
@@ -195,7 +205,23 @@ class Segments(Source):
     def locations(self) -> list[Location]:
         return [self._location]
 
+    def stored(self, boxes: Sequence[Box]) -> Iterator[tuple[int, bytes]]:
+        """The offset and the bytes of each strip or tile that the boxes touch."""
+        touched = {at for box in boxes for at in tiles_touching(box, self.chunks or ())}
+        ranges = sorted({(offset, length) for offset, length, _ in map(self._find, touched) if length})
+        for (offset, length), data in zip(ranges, read_ranges(self._location, ranges), strict=True):
+            self._require_whole(data, length)
+            yield offset, data
+
+    def _require_whole(self, data: bytes, length: int) -> None:
+        if len(data) < length:
+            raise OSError(f"{self._location} cannot be read: it is truncated.")
+
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
+        with self._location.unchanged():
+            return self._read(boxes)
+
+    def _read(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         assert self.chunks is not None
         results = [np.empty(box_shape(box), self.dtype) for box in boxes]
         wanted: dict[Shape, list[tuple[int, Box, Box]]] = {}
@@ -224,8 +250,7 @@ class Segments(Source):
         return ranges.item(0, index), ranges.item(1, index), index
 
     def _decoded(self, data: bytes, length: int, index: int) -> np.ndarray:
-        if len(data) < length:
-            raise OSError(f"{self._location} cannot be read: it is truncated.")
+        self._require_whole(data, length)
         try:
             values = self._codec(data, index)
         except (RuntimeError, ValueError, NotImplementedError, zlib.error) as error:

@@ -146,7 +146,7 @@ class _Unopened(Source):
     def __init__(
         self, location: Location, like: Source, shape: Shape, chunks: Shape | None, placed: bool
     ) -> None:
-        self._location, self._placed = location, placed
+        self._location, self._placed = location.pinned(), placed
         self._opened: Source | None = None
         self.shape, self.chunks = shape, chunks
         self.page = like.page if shape == like.shape else None
@@ -157,13 +157,13 @@ class _Unopened(Source):
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         if self._opened is None:
-            with open_tiff(self._location) as file:
+            with self._location.unchanged(), open_tiff(self._location) as file:
                 if self._placed:
                     cells = georeferenced.local_cells(self._location, file)
                 else:
                     cells = reading.cells_of(self._location, file.series[0], self.shape, 0, 0)
                 same = (file.pages.first.size, cells.dtype) == (math.prod(self.shape), self.dtype)
             if not same or cells.shape != self.shape:
-                raise OSError(f"{self._location} has changed since it was opened. Open it again.")
+                raise self._location.changed()
             self._opened = cells
         return self._opened.read_many(boxes)

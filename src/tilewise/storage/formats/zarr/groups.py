@@ -49,8 +49,8 @@ class ResultArray:
     def stored_attrs(self) -> dict[str, Any]:
         """CF attributes for a file.
 
-        Nodata other than NaN goes under `nodata`, which rioxarray reads: under `_FillValue`, xarray would
-        turn classes into floats.
+        The nodata of integers goes under `nodata`, which rioxarray reads: under `_FillValue`, xarray would
+        turn classes into floats. That of floats goes under both.
         """
         attrs = {key: self.attrs[key] for key in self.attrs if key not in ("_FillValue", "missing_value")}
         # rioxarray gives every raster a scale of 1 and an offset of 0, which xarray would decode to floats.
@@ -60,12 +60,21 @@ class ResultArray:
         if self.nodata is not None and self.dtype.kind != "b":
             masked = packed or self.nodata != self.nodata
             attrs["_FillValue" if masked else "nodata"] = self.dtype.type(self.nodata)
+            if self.dtype.kind == "f":
+                attrs["_FillValue"] = self.dtype.type(self.nodata)
         others = [str(name) for name in self.frame.coords if name not in self.frame.dims]
         if others or self.masked:
             attrs["coordinates"] = " ".join([*others, MASK] if self.masked else others)
         if self.frame.grid_mapping is not None:
             attrs["grid_mapping"] = self.frame.grid_mapping
         return attrs | cf_flags(attrs, self.dtype)
+
+
+def keep_nodata_as_stored(attrs: dict[Any, Any]) -> None:
+    """For the undecoded attributes of a result of ours. It opens with the values that it has in memory."""
+    unpacked = "scale_factor" not in attrs and "add_offset" not in attrs
+    if unpacked and "nodata" in attrs and np.isclose(attrs.get("_FillValue", np.nan), attrs["nodata"]):
+        del attrs["_FillValue"]
 
 
 def json_safe(value: Any) -> Any:

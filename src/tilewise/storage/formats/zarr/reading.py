@@ -14,6 +14,7 @@ from tilewise.storage.formats import journal, n5
 from tilewise.storage.formats.pyramids import extras, multiscale, ome
 from tilewise.storage.formats.pyramids.levels import as_stored, require_level
 from tilewise.storage.formats.rasters import reading as gdal
+from tilewise.storage.formats.zarr.groups import keep_nodata_as_stored
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.lazy import lazy_variable
 from tilewise.storage.sources.wrapping import as_source
@@ -106,6 +107,8 @@ def _read(
     for name, variable in list(raw.data_vars.variables.items()):
         if variable.dtype.kind in "biufc" and variable.ndim:
             sources[name] = source(zarr.open_array(store, path=f"{folder}/{name}", mode="r"))
+            if record is not None:
+                keep_nodata_as_stored(variable.attrs)
             raw[name] = lazy_variable(sources[name], variable.dims, variable.attrs)
             raw.variables[name].encoding = variable.encoding
     dataset = keep_bounds(xr.decode_cf(raw, decode_coords="all"))

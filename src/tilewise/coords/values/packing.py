@@ -1,0 +1,55 @@
+"""The scale and the offset that turn stored numbers into physical values."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewise.coords.frame import NODATA_KEYS, Frame
+from tilewise.coords.values import bands
+
+_KEYS = ("scale_factor", "add_offset", "scales", "offsets")
+ADVICE = "Open each with tw.open(path, unpack=True), or pass --unpack, for physical values."
+
+
+class Packing(NamedTuple):
+    """Each has one entry, or one for each band along `dim`."""
+
+    scales: tuple[float, ...] = (1.0,)
+    offsets: tuple[float, ...] = (0.0,)
+    dim: Hashable = None
+
+    @classmethod
+    def of(cls, attrs: Mapping[Any, Any], frame: Frame) -> "Packing":
+        if "scales" in attrs or "offsets" in attrs:
+            attrs = bands.of_remaining_bands(
+                {k: attrs[k] for k in (*_KEYS, bands.NUMBERS) if k in attrs}, frame
+            )
+        scales = _floats(attrs.get("scales", attrs.get("scale_factor", 1)))
+        offsets = _floats(attrs.get("offsets", attrs.get("add_offset", 0)))
+        if (count := max(len(scales), len(offsets))) == 1:
+            return cls(scales, offsets)
+        dims = [dim for dim, n in frame.sizes.items() if n == count and dim not in frame.spatial]
+        return cls(scales, offsets, "band" if "band" in dims else dims[0] if len(dims) == 1 else None)
+
+    def __str__(self) -> str:
+        scale, offset = (each[0] if len(each) == 1 else each for each in self[:2])
+        return f"the scale {scale} and the offset {offset}"
+
+    def without(self, attrs: Mapping[Any, Any], dtype: np.dtype) -> dict[Any, Any]:
+        """The attributes of the cells once they are unpacked to `dtype`."""
+        kept = {key: value for key, value in attrs.items() if key not in (*_KEYS, *NODATA_KEYS)}
+        if self == Packing():
+            return kept
+        ranges = {key: kept.pop(key) for key in ("valid_range", "valid_min", "valid_max") if key in kept}
+        if self.dim is None and self.scales[0] > 0:
+            kept |= {
+                key: np.asarray(np.multiply(ends, self.scales[0]) + self.offsets[0], dtype)[()]
+                for key, ends in ranges.items()
+            }
+        return kept
+
+
+def _floats(value: Any) -> tuple[float, ...]:
+    values = tuple(np.ravel(value).astype(float).tolist())
+    return values[:1] if len(set(values)) == 1 else values

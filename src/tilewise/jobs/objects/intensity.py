@@ -1,0 +1,93 @@
+"""The image that objects are measured on."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewise.coords.agreement import require_agreement
+from tilewise.coords.axes.rulers import is_made_up
+from tilewise.coords.frame import Frame
+from tilewise.coords.values.bands import NAME, as_words
+from tilewise.engine.inputs import Input
+from tilewise.geometry.boxes import Box, box_shape
+from tilewise.jobs.objects.label import only_variable
+from tilewise.storage.variables import Variable, read_valid
+
+
+@dataclass(frozen=True)
+class Intensity:
+    """`variable` has the labels' names for its dimensions. Each step along its others is a band, with a suffix."""
+
+    variable: Variable
+    dims: tuple[Hashable, ...]
+    suffixes: list[str]
+    identity: dict[str, Any]
+
+    @classmethod
+    def of(cls, given: Input, labels: Frame) -> "Intensity":
+        variable, frame = only_variable(given, "intensity"), given.frame
+        if not set(labels.dims) & set(frame.dims) or all(map(is_made_up, (*labels.dims, *frame.dims))):
+            last = frame.shape[-len(labels.dims) :] == labels.shape
+            own = frame.dims[-len(labels.dims) :] if last else frame.dims[: len(labels.dims)]
+            frame = frame.renamed(
+                {dim: f"band {dim}" for dim in frame.dims} | dict(zip(own, labels.dims, strict=False))
+            )
+        # A raster's one band of labels is not the image's first.
+        frame = frame.renamed(
+            {d: f"band {d}" for d, n in labels.sizes.items() if n == 1 and d not in labels.spatial}
+        )
+        shared = [dim for dim in labels.dims if labels.sizes[dim] > 1 or dim in frame.dims]
+        if not set(shared) <= set(frame.dims):
+            raise ValueError(
+                f"intensity, {given.frame.sizes}, lacks dimensions of the labels, {labels.sizes}."
+            )
+        require_agreement(("The labels", "intensity"), labels, frame, shared)
+        names = dict(zip(variable.dims, frame.dims, strict=True))
+        others = [d for d in frame.dims if d not in shared]
+        suffixes = band_suffixes(frame, others)
+        mask = variable.mask and Variable(
+            variable.mask.source, tuple(names[dim] for dim in variable.mask.dims)
+        )
+        return cls(
+            Variable(variable.source, frame.dims, {}, variable.nodata, mask),
+            labels.dims,
+            suffixes,
+            given.geometry(),
+        )
+
+    @property
+    def cell_bytes(self) -> int:
+        source = self.variable.source
+        return 9 + len(self.suffixes) * (source.dtype.itemsize * (source.overhead + 1) + 1)
+
+    def bands(self, box: Box) -> Iterator[np.ndarray]:
+        """Each as rows of floats, with NaN for nodata."""
+        spans, dims = dict(zip(self.dims, box, strict=True)), self.variable.dims
+        own = tuple(
+            spans.get(dim, slice(0, n)) for dim, n in zip(dims, self.variable.source.shape, strict=True)
+        )
+        others = [axis for axis, dim in enumerate(dims) if dim not in spans]
+        order = [*others, *(dims.index(dim) for dim in self.dims if dim in dims)]
+        values, valid = (
+            each if each is None else each.transpose(order) for each in read_valid(self.variable, own)
+        )
+        assert values is not None
+        for band in np.ndindex(*values.shape[: len(others)]):
+            floats = values[band].astype(float, "C")
+            if valid is not None:
+                floats[~valid[band]] = np.nan
+            yield floats.reshape(-1, box_shape(box)[-1])
+
+
+def band_suffixes(frame: Frame, dims: list[Hashable]) -> list[str]:
+    """For the names of columns: one for each step along these dimensions, in C order."""
+    suffixes = [""]
+    for dim in (dim for dim in dims if frame.sizes[dim] > 1):
+        known = [v for key, v in frame.coords.items() if key in (NAME, dim) and v.dims == (dim,)]
+        words = next(
+            (w for v in known if len(set(w := as_words(v.values))) == v.size), range(frame.sizes[dim])
+        )
+        suffixes = [f"{suffix}_{word}" for suffix in suffixes for word in words]
+    return suffixes

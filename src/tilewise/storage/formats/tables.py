@@ -1,0 +1,257 @@
+"""Tables in one file, written a part at a time: CSV, Parquet, GeoPackage, GeoJSON and FlatGeobuf.
+
+Each part is a `DataFrame` with the same columns, and there is at least one. A column called "geometry" holds
+shapely's geometries. An index is stored if it has a name.
+"""
+
+import codecs
+import csv
+import json
+import re
+import shutil
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tilewise.runtime.extras import require
+from tilewise.runtime.warning import ignoring
+
+GEOMETRY = "geometry"
+#: GDAL's names for the formats in which every row has a geometry.
+DRIVERS = {".gpkg": "GPKG", ".geojson": "GeoJSON", ".fgb": "FlatGeobuf"}
+SUFFIXES = (".csv", ".parquet", *DRIVERS)
+#: A spreadsheet takes such text for a formula, unless a quote comes first. Text that has one already gets another.
+_FORMULA = re.compile(r"'* *[-=+@\t\r]")
+
+
+def write_table(parts: Iterable[pd.DataFrame], path: Path, crs: Any) -> None:
+    """The suffix gives the format. `crs` is that of the geometries, or None."""
+    suffix, parts = path.suffix.lower(), iter(parts)
+    if suffix == ".csv":
+        _write_csv(parts, path)
+    elif suffix == ".parquet":
+        _write_parquet(parts, path, crs)
+    elif suffix == ".geojson" and crs is None:
+        _write_plain_geojson(map(_flat, parts), path)
+    else:
+        _write_with_gdal(map(_flat, parts), path, crs)
+
+
+def read_table(path: Path, like: Mapping[str, Any], crs: Any) -> pd.DataFrame:
+    """`like` is what `described` gave for a part. GeoJSON's geometries go back to `crs`."""
+    suffix, index, dtypes = path.suffix.lower(), like.get("index", "id"), like.get("dtypes", {})
+    wanted = like.get(GEOMETRY, False)
+    if suffix == ".parquet":
+        return require("geopandas", "geo").read_parquet(path) if wanted else pd.read_parquet(path)
+    if suffix == ".csv":
+        table = _read_csv(path, dtypes)
+        geometries = (
+            require("shapely", "geo").from_wkt(table.pop(GEOMETRY).to_numpy(object)) if wanted else None
+        )
+    else:
+        with ignoring("Several features with id"):
+            options = {"DATE_AS_STRING": "YES"} if suffix == ".geojson" else {}
+            meta, _, stored, columns = require("pyogrio.raw", "geo").read(
+                path, read_geometry=wanted, **options
+            )
+        # An empty GeoJSON has no fields.
+        table = pd.DataFrame(
+            dict(zip(meta["fields"], columns, strict=True)) or dict.fromkeys(dtypes or [index], ())
+        )
+        geometries = require("shapely", "geo").from_wkb(stored) if wanted else None
+    table = table[list(dtypes)].astype(dtypes) if dtypes else table
+    table = table.set_index(index) if index else table
+    if geometries is None:
+        return table
+    reprojected = suffix == ".geojson" and crs is not None
+    shapes = with_geometry(table.assign(**{GEOMETRY: geometries}), 4326 if reprojected else crs)
+    return shapes.to_crs(crs) if reprojected else shapes
+
+
+def described(part: pd.DataFrame) -> dict[str, Any]:
+    """What a file may not tell of its table."""
+    dtypes = {str(name): str(dtype) for name, dtype in _flat(part[:0]).dtypes.items() if name != GEOMETRY}
+    return {"index": part.index.name, "dtypes": dtypes, GEOMETRY: GEOMETRY in part}
+
+
+def with_geometry(table: pd.DataFrame, crs: Any) -> pd.DataFrame:
+    """A `GeoDataFrame`, if it has geometries."""
+    if GEOMETRY not in table:
+        return table
+    geopandas = require("geopandas", "geo")
+    return geopandas.GeoDataFrame(
+        table.assign(**{GEOMETRY: geopandas.array.from_shapely(table[GEOMETRY].to_numpy(), crs)})
+    )
+
+
+def _flat(part: pd.DataFrame) -> pd.DataFrame:
+    return part.reset_index(drop=part.index.name is None)
+
+
+def _escaped(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def _unescaped(value: Any) -> Any:
+    return value[1:] if isinstance(value, str) and value.startswith("'") and _FORMULA.match(value) else value
+
+
+def _write_csv(parts: Iterator[pd.DataFrame], path: Path) -> None:
+    plain = True
+    with path.open("w", encoding="utf-8", newline="") as file:
+        for number, part in enumerate(map(_flat, parts)):
+            texts = {n: c.map(_escaped) for n, c in part.items() if c.dtype.kind in "OU" and n != GEOMETRY}
+            words = "".join(map(str, chain(part.columns, *texts.values())))
+            plain = plain and words.isascii()
+            if GEOMETRY in part:
+                texts[GEOMETRY] = require("shapely", "geo").to_wkt(part[GEOMETRY].to_numpy(), -1)
+            # Left to itself, Python's writer does not quote a lone carriage return, which would start a new row.
+            quoting: Any = csv.QUOTE_NONNUMERIC if "\r" in words else csv.QUOTE_MINIMAL
+            for name, column in texts.items():
+                part[name] = column
+            part.rename(columns=_escaped).to_csv(file, header=not number, index=False, quoting=quoting)
+    if not plain:  # Without a mark at the start, Excel reads accents in the system's own encoding.
+        unmarked = path.replace(path.with_suffix(".partial"))
+        with unmarked.open("rb") as old, path.open("wb") as new:
+            new.write(codecs.BOM_UTF8)
+            shutil.copyfileobj(old, new)
+        unmarked.unlink()
+
+
+def _read_csv(path: Path, dtypes: Mapping[str, str]) -> pd.DataFrame:
+    texts = [_escaped(name) for name, dtype in dtypes.items() if dtype in ("object", "str", "string")]
+    how: Any = {"dtype": dict.fromkeys(texts, object), "keep_default_na": False, "na_values": [""]}
+    table = pd.read_csv(path, float_precision="round_trip", **how).rename(columns=_unescaped)
+    for name in [name for name, column in table.items() if column.dtype.kind == "O"]:
+        table[name] = table[name].map(_unescaped)
+    return table
+
+
+def _as_arrow(parts: Iterator[pd.DataFrame], keep_index: bool) -> Iterator[Any]:
+    """Arrow tables of one schema, with geometries as WKB."""
+    arrow, schema = require("pyarrow", "parquet"), None
+    for part in parts:
+        if GEOMETRY in part:
+            part = part.assign(**{GEOMETRY: require("shapely", "geo").to_wkb(part[GEOMETRY].to_numpy())})
+        table = arrow.Table.from_pandas(part, schema, keep_index and part.index.name is not None)
+        if schema is None:  # A column with no value yet has no type.
+            kinds = {
+                name: arrow.binary() if name == GEOMETRY else arrow.string() for name in table.column_names
+            }
+            fields = [f.with_type(kinds[f.name]) if f.type == arrow.null() else f for f in table.schema]
+            schema = arrow.schema(fields, table.schema.metadata)
+        yield table.cast(schema)
+
+
+def _write_parquet(parts: Iterator[pd.DataFrame], path: Path, crs: Any) -> None:
+    tables = _as_arrow(parts, keep_index=True)
+    first = next(tables)
+    metadata = dict(first.schema.metadata)
+    if GEOMETRY in first.column_names:  # That makes it GeoParquet, for which no CRS is null.
+        projjson = None if crs is None else require("pyproj", "geo").CRS(crs).to_json_dict()
+        column: dict[str, Any] = {"encoding": "WKB", "geometry_types": [], "crs": projjson}
+        metadata[b"geo"] = json.dumps(
+            {"version": "1.0.0", "primary_column": GEOMETRY, "columns": {GEOMETRY: column}}
+        )
+    # A dictionary pays only for text, and trying one for every column of floats doubles the time.
+    texts = [field.name for field in first.schema if "string" in str(field.type)]
+    schema, parquet = first.schema.with_metadata(metadata), require("pyarrow.parquet", "parquet")
+    with parquet.ParquetWriter(path, schema, use_dictionary=texts) as file:
+        for table in chain([first], tables):
+            file.write_table(table)
+
+
+def _write_plain_geojson(parts: Iterator[pd.DataFrame], path: Path) -> None:
+    """For shapes in an image. GDAL would not keep a class's name as text inside QuPath's nested properties."""
+    separator = "\n"
+    with path.open("w", encoding="utf-8") as file:
+        file.write('{"type": "FeatureCollection", "features": [')
+        for part in filter(len, parts):
+            shapes = require("shapely", "geo").to_geojson(part.pop(GEOMETRY).to_numpy())
+            rows = part.to_json(orient="records", lines=True, date_format="iso", double_precision=15).split(
+                "\n"
+            )
+            for shape, row in zip(shapes, rows, strict=False):
+                file.write(
+                    f'{separator}{{"type": "Feature", "geometry": {shape or "null"}, "properties": {row}}}'
+                )
+                separator = ",\n"
+        file.write("\n]}\n")
+
+
+def _for_gdal(part: pd.DataFrame) -> pd.DataFrame:
+    """Its integers are signed, and it has no half floats and no objects."""
+    for name in part.columns.drop(GEOMETRY):
+        column = part[name]
+        if column.dtype == np.uint64:
+            part[name] = (
+                column.astype(np.int64) if column.to_numpy().max(initial=0) < 2**63 else column.astype(str)
+            )
+        elif column.dtype == np.float16:
+            part[name] = column.astype(np.float32)
+        elif column.dtype == object:
+            part[name] = column.map(
+                lambda v: json.dumps(v) if isinstance(v, dict) else str(v), "ignore"
+            ).astype(object)
+    return part
+
+
+def _write_with_gdal(parts: Iterator[pd.DataFrame], path: Path, crs: Any) -> None:
+    driver, first = DRIVERS[path.suffix.lower()], next(parts)
+    kinds = {geometry.geom_type for geometry in first[GEOMETRY][:1] if geometry is not None}
+    tables = _as_arrow(map(_for_gdal, chain([first], parts)), keep_index=False)
+    head, count, failures = next(tables), 0, []
+
+    def batches() -> Iterator[Any]:
+        nonlocal count
+        try:
+            for table in chain([head], tables):
+                count += len(table)
+                yield from table.to_batches()
+        except BaseException as error:  # On its way through GDAL it would lose its kind.
+            failures.append(error)
+
+    options = {
+        "GeoJSON": {"RFC7946": "YES", "COORDINATE_PRECISION": "9", "AUTODETECT_JSON_STRINGS": "NO"},
+        "GPKG": {"FID": "row_number" if "fid" in map(str.lower, head.column_names) else "fid"},
+        "FlatGeobuf": {"SPATIAL_INDEX": "NO"},  # An index would put the rows in another order.
+    }
+    with ignoring("'crs' was not provided"):
+        require("pyogrio.raw", "geo").write_arrow(
+            require("pyarrow", "geo").RecordBatchReader.from_batches(head.schema, batches()),
+            str(path),
+            driver=driver,
+            geometry_name=GEOMETRY,
+            geometry_type=first.attrs.get("geometry_type") or next(iter(kinds), "Unknown"),
+            crs=None if crs is None else crs.to_wkt(),
+            layer_options=options[driver],
+        )
+    if failures:
+        raise failures[0]
+    if not _is_whole(path, driver, count):
+        raise OSError("GDAL left it unfinished")
+
+
+def _is_whole(path: Path, driver: str, count: int) -> bool:
+    """GDAL does not say when the disk fills while it closes a file."""
+    if driver == "GeoJSON":
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - 8, 0))
+            return file.read().replace(b"\r", b"").endswith(b"\n]\n}\n")
+    if driver == "GPKG":
+        with closing(sqlite3.connect(path)) as database:
+            query = "SELECT count(*) FROM {} WHERE {}"
+            indexed = database.execute(
+                query.format("gpkg_extensions", "extension_name = 'gpkg_rtree_index'")
+            ).fetchone()
+            counted = database.execute(
+                query.format("gpkg_ogr_contents", f"feature_count = {count}")
+            ).fetchone()
+        return bool(indexed[0] and counted[0])
+    return len(require("pyogrio", "geo").read_bounds(path)[0]) == count if count else path.stat().st_size > 0
