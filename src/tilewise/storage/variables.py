@@ -48,6 +48,13 @@ class Variable:
         """`nodata` as a scalar of the cells' dtype, if they are real numbers and can hold it."""
         return held_by(self.source.dtype, self.nodata) if self.source.dtype.kind in "biuf" else None
 
+    @property
+    def carried_nodata(self) -> Any:
+        """What a copy declares. Complex cells keep a real number, as in GDAL."""
+        if self.source.dtype.kind != "c" or self.nodata is None or self.nodata != self.nodata:
+            return self.held_nodata
+        return np.real(self.nodata)
+
 
 def read_valid(variable: Variable, box: Box, nan: bool = True) -> tuple[np.ndarray, np.ndarray | None]:
     """The cells of `box`, and where they are not nodata, masked or, with `nan`, NaN. None stands for everywhere."""
@@ -84,9 +91,7 @@ def dressed(variable: Variable, frame: Frame, name: Hashable) -> xr.DataArray:
     coords, attrs = dict(frame.only(variable.dims).coords), dict(variable.attrs)
     if variable.mask is not None:
         coords[MASK] = lazy_variable(variable.mask.source, variable.mask.dims)
-    nodata, declared = variable.held_nodata, [key for key in NODATA_KEYS if key in attrs]
-    if variable.source.dtype.kind == "c":
-        nodata = variable.nodata
+    nodata, declared = variable.carried_nodata, [key for key in NODATA_KEYS if key in attrs]
     attrs = {key: value for key, value in attrs.items() if key not in declared}
     if nodata is not None and (declared or nodata == nodata):
         attrs |= dict.fromkeys(declared or ["_FillValue"], nodata)

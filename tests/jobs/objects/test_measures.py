@@ -93,9 +93,9 @@ def test_files_and_points_on_their_objects(tmp_path, monkeypatch, suffix, empty)
 
 def test_a_stop_resumes_and_bad_outputs_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(measures, "_TASK_CELLS", 40)
-    labels, calls, run = noise((20, 20)) // 20, [], measures._Measure.__call__
+    labels, calls, run = noise((20, 20)) // 20, [], measures.Measure.__call__
     monkeypatch.setattr(
-        measures._Measure, "__call__", lambda *a: calls.append(1) or (1 / 0 if len(calls) == 5 else run(*a))
+        measures.Measure, "__call__", lambda *a: calls.append(1) or (1 / 0 if len(calls) == 5 else run(*a))
     )
     with pytest.raises(ZeroDivisionError):
         tw.objects(labels, out=tmp_path / "a.csv", workers=1)

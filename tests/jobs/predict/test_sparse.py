@@ -46,7 +46,8 @@ def test_every_format_has_the_fill_elsewhere(tmp_path, name, how):
     stored = tw.predict(np.sqrt, few(), out=tmp_path / name, **layout, **how)
     np.testing.assert_array_equal(stored.squeeze(), expected)
     if name in ("v2", "v3"):
-        np.testing.assert_array_equal(xr.open_zarr(tmp_path / name, consolidated=False).prediction, expected)
+        read = xr.open_zarr(tmp_path / name, consolidated=False, mask_and_scale=False)
+        np.testing.assert_array_equal(read.prediction, expected)
 
 
 def test_it_resumes_and_a_lost_shard_is_named(tmp_path, traffic):

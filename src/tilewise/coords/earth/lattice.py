@@ -85,7 +85,7 @@ class Lattice:
 
     def holds(self, places: np.ndarray, margin: float = -1e-6) -> np.ndarray:
         """Whether each lies inside, and at least `margin` cells from any edge at which the Earth goes on."""
-        low, high = np.full(len(self.shape), margin), np.subtract(self.shape, margin)
+        low, high = np.full(len(self.shape), float(margin)), np.subtract(self.shape, float(margin))
         if self.period:
             low[-1], high[-1] = -np.inf, np.inf
             ends = np.abs(self.points(np.array([0, self.shape[0]]), 0)[1])

@@ -82,7 +82,7 @@ def _result_group(
         attrs = meaning.without_dangling_links(attrs, {*given.variables, *frame.coords})
         masked = variable.mask is not None
         arrays[keys[own]] = ResultArray(
-            frame, source.dtype, attrs, variable.held_nodata, None, source.array, masked
+            frame, source.dtype, attrs, variable.carried_nodata, None, source.array, masked
         )
     if given.mask is not None:
         arrays[MASK] = ResultArray(

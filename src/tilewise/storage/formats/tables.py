@@ -127,7 +127,11 @@ def _write_csv(parts: Iterator[pd.DataFrame], path: Path) -> None:
 def _read_csv(path: Path, dtypes: Mapping[str, str]) -> pd.DataFrame:
     texts = [_escaped(name) for name, dtype in dtypes.items() if dtype in ("object", "str", "string")]
     how: Any = {"dtype": dict.fromkeys(texts, object), "keep_default_na": False, "na_values": [""]}
-    table = pd.read_csv(path, float_precision="round_trip", **how).rename(columns=_unescaped)
+    with ignoring(
+        "The 'float_precision' argument is deprecated"
+    ):  # Before pandas 3.1 the default loses a bit.
+        table = pd.read_csv(path, float_precision="round_trip", **how)
+    table = table.rename(columns=_unescaped)
     for name in [name for name, column in table.items() if column.dtype.kind == "O"]:
         table[name] = table[name].map(_unescaped)
     return table

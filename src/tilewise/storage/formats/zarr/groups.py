@@ -59,7 +59,7 @@ class ResultArray:
             attrs = {key: value for key, value in attrs.items() if key not in ("scale_factor", "add_offset")}
         if self.nodata is not None and self.dtype.kind != "b":
             masked = packed or self.nodata != self.nodata
-            attrs["_FillValue" if masked else "nodata"] = self.dtype.type(self.nodata)
+            attrs["_FillValue" if masked else "nodata"] = self.dtype.type(self.nodata).real
             if self.dtype.kind == "f":
                 attrs["_FillValue"] = self.dtype.type(self.nodata)
         others = [str(name) for name in self.frame.coords if name not in self.frame.dims]
