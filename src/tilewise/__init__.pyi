@@ -15,6 +15,8 @@ from .jobs.stats.api import stats as stats
 from .jobs.table.api import Table as Table
 from .jobs.table.schema import Field as Field
 from .jobs.transform.api import transform as transform
+from .jobs.tune.api import tune as tune
+from .jobs.tune.tuning import Tuning as Tuning
 from .jobs.windows.api import Windows as Windows
 from .jobs.windows.api import windows as windows
 from .storage.opening import open as open

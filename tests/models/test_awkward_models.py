@@ -5,7 +5,7 @@ import torch
 from torch.nn.utils import prune
 
 import tilewise as tw
-from tilewise.models.files import FileModel
+from tilewise.models.files import FileRunner
 from tilewise.models.torch import torch_runner
 from tilewise.runtime.shipping import pack
 
@@ -49,9 +49,7 @@ class Half(torch.nn.Module):
 @pytest.mark.parametrize("squeeze", [False, True])
 def test_an_exported_model_gets_its_inputs_type_and_its_batch_axis_back(tmp_path, squeeze):
     torch.export.save(torch.export.export(Half(squeeze), (torch.zeros(1, 1, 8, 8),)), tmp_path / "a.pt2")
-    np.testing.assert_array_equal(
-        tw.predict(FileModel(tmp_path / "a.pt2", None), WINDOWS), CELLS.repeat(3, 0), strict=True
-    )
+    np.testing.assert_array_equal(tw.predict(tmp_path / "a.pt2", WINDOWS), CELLS.repeat(3, 0), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -72,9 +70,9 @@ def test_every_onnx_provider_can_be_chosen(monkeypatch, tmp_path, device, expect
     monkeypatch.setattr(
         onnxruntime, "InferenceSession", lambda *_, providers: asked.extend(providers) or 1 / 0
     )
-    model = FileModel(tmp_path / "a.onnx", device)
+    model = FileRunner(tmp_path / "a.onnx", device)
     with pytest.raises(ValueError, match="division by zero"):
-        model(CELLS)
+        model.start(CELLS)
     assert [name.removesuffix("ExecutionProvider") for name, _ in asked] == expected
     assert pack(model, "It")[2] == ("CUDA" in expected)
 

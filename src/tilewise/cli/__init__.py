@@ -13,9 +13,10 @@ from cyclopts import CycloptsError
 from tilewise.cli.commands import app
 
 # The library's messages suggest keywords, which here are flags.
-_FLAGS = "axes|device|edge|executor|gaps|if_exists|layout|memory|method|periodic|scratch|variable"
+_FLAGS = "axes|device|edge|executor|gaps|if_exists|layout|memory|method|periodic|precision|scratch|variable"
 _KEYWORD = re.compile(rf"""\b({_FLAGS})=(["'])(.+?)\2""")
 _AS_FLAGS = {
+    "as size= to tw.tune, and that tuning to predict": "as --size",
     "scratch=False": "--scratch none",
     'like="finest"': "--stack-method linear",
     'tw.stack(files, "time")': "--stack DIM",

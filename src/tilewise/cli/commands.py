@@ -13,6 +13,7 @@ from tilewise.cli.shared import (
     Laid,
     Many,
     Method,
+    Network,
     NewGrid,
     Reading,
     Shared,
@@ -37,6 +38,9 @@ app = App(
 _DEFAULTS, _PLAIN, _ONE, _SAME, _ALL = Shared(), Display(), Many(), NewGrid(), Reading()
 
 
+_UNLAID = Laid()
+
+
 def _listed(variable: str | None) -> list[str] | None:
     return None if variable is None else [variable]
 
@@ -48,17 +52,16 @@ def _report(out: str, result: Any) -> None:
         print(f"Wrote {out}: {', '.join(f'{dim} {n}' for dim, n in result.sizes.items())}")
 
 
-@app.command(sort_key=0, usage="Usage: tilewise predict SOURCE... OUT --model MODEL --size SIZE [OPTIONS]")
+@app.command(sort_key=0, usage="Usage: tilewise predict SOURCE... OUT --model MODEL [OPTIONS]")
 def predict(
     source: str,
     out: str,
     /,
     *more: str,
-    model: str,
-    laid: Laid,
+    network: Network,
+    laid: Laid = _UNLAID,
+    tuning: str | None = None,
     batch_size: int = BATCH_SIZE,
-    prepare: str | None = None,
-    device: str | None = None,
     dims: str | None = None,
     scale: str = "1",
     anchor: str | None = None,
@@ -83,10 +86,8 @@ def predict(
         source: A file, store or URL; or many scenes, as a folder or a glob.
         out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store. For many, it has {name} or {index}.
         more: With more paths, as from a shell's own glob, all are scenes but the last, which is the output.
-        model: module:name, file.py:name, a .onnx file, or a .pt2 file from torch.export.
+        tuning: A file from tilewise tune.
         batch_size: Windows in a batch. The default shrinks to fit --memory.
-        prepare: A function from a Batch to the model's input, as file.py:name.
-        device: Such as cuda, for a PyTorch or ONNX model.
         dims: Names of the output's axes after the batch axis, such as class,y,x.
         scale: Output cells for each source cell, such as 2 or 1/16.
         anchor: Where a window's one value is stamped, such as time=next.
@@ -102,7 +103,7 @@ def predict(
         dtype: Of the result.
         name: Of the result.
     """
-    from tilewise.cli.loading import load_function, load_model
+    from tilewise.cli.loading import load_function
     from tilewise.jobs.predict.archive import FIELD
     from tilewise.storage.listing import is_many
 
@@ -111,7 +112,7 @@ def predict(
     one = len(sources) == 1 and not FIELD.search(out) and (part.many.stack or not is_many(sources[0]))
     data = shared.open(sources[0], part) if one else shared.scenes(sources, part)
     windows = laid.over(data, shared.storage)
-    loaded, device = load_model(model, device)
+    model, running = network.load()
     as_given = {
         "batch_size": batch_size,
         "expand": expand,
@@ -121,7 +122,7 @@ def predict(
         "min_iou": min_iou,
     }
     parsed = {
-        "prepare": prepare and load_function("--prepare", prepare),
+        "tuning": tuning and tw.Tuning.load(tuning),
         "dims": dims and tuple(dim.strip() for dim in dims.split(",")),
         "scale": per_dimension("--scale", scale, number),
         "anchor": per_dimension("--anchor", anchor, str),
@@ -133,7 +134,43 @@ def predict(
         "coords": values.pairs("--coord", coord, listed=True),
         **display.keywords,
     }
-    _report(out, shared.run(tw.predict, loaded, windows, out=out, device=device, **as_given, **parsed))
+    _report(out, shared.run(tw.predict, model, windows, out=out, **running, **as_given, **parsed))
+
+
+@app.command(sort_key=0.5, usage="Usage: tilewise tune SOURCE... --model MODEL [OPTIONS]")
+def tune(
+    *paths: str,
+    network: Network,
+    out: str | None = None,
+    size: str | None = None,
+    tolerance: float = 0.02,
+    memory: str | None = None,
+    seconds: float | None = None,
+    part: Reading = _ALL,
+    storage: StorageOptions = None,
+) -> None:
+    """Measure a model on samples of the data: its stride and halo, and how it runs fastest.
+
+    Args:
+        paths: Files, stores, folders or globs. A last one that ends in .json is taken for --out.
+        out: A .json file to save the tuning in, for predict's --tuning.
+        size: For a network that sees its whole window: the size that it was trained on.
+        tolerance: The largest difference from one pass, in standard deviations of the output.
+        memory: The prediction's budget, with the model's working memory. Default: 1GiB.
+        seconds: For the search.
+        storage: KEY=VALUE for S3. Repeat it for several.
+    """
+    if out is None and paths[1:] and paths[-1].lower().endswith(".json"):
+        paths, out = paths[:-1], paths[-1]
+    if not paths:
+        raise ValueError("tune takes one or more sources, as in 'scenes/*.tif'.")
+    scenes, (model, running) = Shared(storage=storage).scenes(paths, part), network.load()
+    limits: dict[str, Any] = {"tolerance": tolerance, "memory": memory, "seconds": seconds}
+    data = scenes if scenes[1:] else scenes[0]
+    print(found := tw.tune(model, data, size=per_dimension("--size", size), **running, **limits))
+    if out is not None:
+        found.save(out)
+        print(f"Wrote {out}")
 
 
 @app.command(sort_key=1)
@@ -319,33 +356,28 @@ def detect(
     out: str,
     /,
     *,
-    model: str,
-    laid: Laid,
+    network: Network,
+    laid: Laid = _UNLAID,
+    tuning: str | None = None,
     batch_size: int = BATCH_SIZE,
-    prepare: str | None = None,
-    device: str | None = None,
     part: Reading = _ALL,
     shared: Shared = _DEFAULTS,
 ) -> None:
     """Run a detector over windows, and list each object once.
 
+    The model returns a dict for each window, with boxes as x0, y0, x1, y1.
+
     Args:
         source: A file or store that tilewise opens, or its URL.
         out: A .csv, .parquet, .gpkg or .geojson file.
-        model: module:name or file.py:name. It returns a dict for each window, with boxes as x0, y0, x1, y1.
+        tuning: A file from tilewise tune.
         batch_size: Windows in a batch. The default shrinks to fit --memory.
-        prepare: A function from a Batch to the model's input, as file.py:name.
-        device: Such as cuda, for a PyTorch model.
     """
-    from tilewise.cli.loading import load_function
-
-    windows = laid.over(shared.open(source, part), shared.storage)
-    how = {
-        "batch_size": batch_size,
-        "prepare": prepare and load_function("--prepare", prepare),
-        "device": device,
-    }
-    _report_table(out, shared.run(tw.detect, load_function("--model", model), windows, out=out, **how))
+    if laid.size is None:
+        raise ValueError("detect needs the --size of its windows.")
+    windows, (model, running) = laid.over(shared.open(source, part), shared.storage), network.load()
+    how = {"batch_size": batch_size, "tuning": tuning and tw.Tuning.load(tuning), **running}
+    _report_table(out, shared.run(tw.detect, model, windows, out=out, **how))
 
 
 @app.command(sort_key=3, usage="Usage: tilewise transform SOURCE... OUT [OPTIONS]")

@@ -10,22 +10,13 @@ from typing import Any
 
 import cloudpickle
 
-from tilewise.models.files import NEEDS, FileModel
-from tilewise.runtime.extras import require
+from tilewise.models.files import NEEDS
 from tilewise.storage.listing import matching
 
 
-def load_model(text: str, device: str | None) -> tuple[Any, str | None]:
-    """The model, and the device that is left for `predict` to use."""
-    path = Path(text).expanduser().absolute()
-    if path.suffix.lower() not in NEEDS:
-        return load_function("--model", text), device
-    if not path.is_file():
-        raise FileNotFoundError(f"The model {path} does not exist.")
-    require(*NEEDS[path.suffix.lower()])
-    model = FileModel(path, device)
-    assert model.loaded  # A file that cannot be loaded is refused before any work.
-    return model, None
+def load_model(text: str) -> Any:
+    """A file of weights stays a path."""
+    return text if Path(text).suffix.lower() in NEEDS else load_function("--model", text)
 
 
 def load_function(flag: str, text: str) -> Any:

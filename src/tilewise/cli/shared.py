@@ -1,6 +1,7 @@
 """The flags that every job takes, and running a job with them."""
 
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -21,15 +22,16 @@ Signed = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 
 
 @Parameter(name="*", group="Windows")
-@dataclass
+@dataclass(frozen=True)
 class Laid:
     """The flags that lay windows.
 
     Args:
-        size: Of a window: 256, 256,256, 256x256 or y=256,x=256.
+        size: Of a window: 256, 256,256, 256x256 or y=256,x=256. Without it, predict measures the model.
         overlap: Cells that neighbouring windows share, or below 1 a share of the size.
         stride: Cells from one window to the next, instead of --overlap.
         edge: What a last window that does not fit does.
+        align: Start every window on a multiple of this, such as the network's stride.
         halo: Context on each side, which the result leaves out.
         pad: Values outside the array: reflect, edge, wrap or a number.
         where: Keep only windows with a true cell: valid (not nodata), a variable's name, or a file that is not 0.
@@ -38,10 +40,11 @@ class Laid:
         periodic: A dimension that closes on itself, such as lon. Repeat it for several.
     """
 
-    size: str
+    size: str | None = None
     overlap: str | None = None
     stride: str | None = None
     edge: Literal["shift", "drop", "pad"] = "shift"
+    align: str | None = None
     halo: str = "0"
     pad: Signed = "reflect"
     where: str | None = None
@@ -50,12 +53,20 @@ class Laid:
     periodic: list[str] | None = None
 
     def over(self, data: Any, storage: list[str] | None) -> Any:
+        """Without --size, the data itself."""
+        if self.size is None:
+            if given := [name for name, value in vars(self).items() if value != getattr(Laid(), name)]:
+                raise ValueError(
+                    f"--{given[0].replace('_', '-')} is for windows of your own. Give their --size too."
+                )
+            return data
         return tw.windows(
             data,
             values.per_dimension("--size", self.size),
             overlap=values.per_dimension("--overlap", self.overlap, values.number),
             stride=values.per_dimension("--stride", self.stride),
             edge=self.edge,
+            align=values.per_dimension("--align", self.align),
             halo=values.per_dimension("--halo", self.halo),
             pad=values.per_dimension("--pad", self.pad, values.word_or_number),
             where=mask_from(self.where, storage),
@@ -63,6 +74,36 @@ class Laid:
             gaps=self.gaps,
             periodic=self.periodic,
         )
+
+
+@Parameter(name="*", group="Model")
+@dataclass(frozen=True)
+class Network:
+    """The flags that say how a model runs.
+
+    Args:
+        model: module:name, file.py:name, a .onnx file, or a .pt2 file from torch.export.
+        prepare: A function from a Batch to the model's input, as file.py:name.
+        device: Such as cuda, for a PyTorch or ONNX model. Several share the batches: cuda:0,cuda:1.
+        precision: auto takes the fastest whose outputs stay close. Default: the model's own.
+    """
+
+    model: str
+    prepare: str | None = None
+    device: str | None = None
+    precision: Literal["auto", "bfloat16", "float16"] | None = None
+
+    def load(self) -> tuple[Any, dict[str, Any]]:
+        """The model, and the keywords that go with it."""
+        from tilewise.cli.loading import load_function, load_model
+        from tilewise.runtime.machine import HUGE_PAGES
+
+        for name, value in HUGE_PAGES.items():  # torch reads them when it is imported.
+            if "torch" not in sys.modules:
+                os.environ.setdefault(name, value)
+        prepare = self.prepare and load_function("--prepare", self.prepare)
+        device = [each.strip() for each in self.device.split(",")] if self.device else None
+        return load_model(self.model), {"prepare": prepare, "device": device, "precision": self.precision}
 
 
 def mask_from(text: str | None, storage: list[str] | None) -> Any:

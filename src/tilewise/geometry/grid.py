@@ -14,17 +14,24 @@ from tilewise.geometry.boxes import Shape, ceil_div
 class WindowAxis:
     """Windows of `size` cells, `stride` apart, along `length` cells.
 
-    `edge` is "shift", "drop", "pad", or "wrap" for an axis that closes on itself.
+    `edge` is "shift", "drop", "pad", or "wrap" for an axis that closes on itself. With `align`, a shifted
+    last window starts on a multiple of that, and runs over the end if it must.
     """
 
     length: int
     size: int
     stride: int
     edge: str = "drop"
+    align: int = 0
 
     @property
     def wraps(self) -> bool:
         return self.edge == "wrap"
+
+    @property
+    def runs_over(self) -> bool:
+        """Whether a window may end beyond the array."""
+        return self.edge == "pad" or (self.edge == "shift" and self.align > 0)
 
     @cached_property
     def count(self) -> int:
@@ -32,7 +39,7 @@ class WindowAxis:
             return ceil_div(self.length, self.stride)
         spare = self.length - self.size
         if spare < 0:
-            return int(self.edge == "pad" and self.length > 0)
+            return int(self.runs_over and self.length > 0)
         if self.edge == "drop":
             return spare // self.stride + 1
         count = ceil_div(spare, self.stride) + 1
@@ -42,7 +49,10 @@ class WindowAxis:
     @cached_property
     def last(self) -> int:
         """The last window's origin."""
-        return self.length - self.size if self.edge == "shift" else (self.count - 1) * self.stride
+        if self.edge != "shift":
+            return (self.count - 1) * self.stride
+        spare = self.length - self.size
+        return ceil_div(max(spare, 0), self.align) * self.align if self.align else spare
 
     @property
     def even(self) -> bool:

@@ -1,18 +1,45 @@
 """The runner for a user's model. torch is imported only for a model that came from it."""
 
-import sys
+import os
+from pathlib import Path
 from typing import Any
 
-from tilewise.models.runner import Runner
+from tilewise.models.files import NEEDS, FileRunner
+from tilewise.models.runner import PLAIN, Form, Parser, Runner
+from tilewise.models.several import SeveralDevices
+from tilewise.runtime.extras import is_instance, require
 
 
-def as_runner(model: Any, device: Any) -> Runner:
-    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+def as_runner(model: Any, device: Any, form: Form = PLAIN, parser: Parser | None = None) -> Runner:
+    devices = list(device) if isinstance(device, list | tuple) else [device]
+    if not devices:
+        raise ValueError('device=[] names no device. Give some, such as ["cuda:0", "cuda:1"].')
+    runners = [_on(each, model, form, parser, own_copy=number > 0) for number, each in enumerate(devices)]
+    if form.precision and not runners[0].has_forms:
+        raise ValueError(
+            f"precision={form.precision!r} is only for a torch.nn.Module or a .pt2 file. Leave it out: a function "
+            "chooses its own, and an ONNX file has the one that it was saved with."
+        )
+    return SeveralDevices(runners) if runners[1:] else runners[0]
+
+
+def _on(device: Any, model: Any, form: Form, parser: Parser | None, own_copy: bool) -> Runner:
+    if is_instance(model, "torch.nn", "Module"):
         from tilewise.models.torch import torch_runner
 
-        return torch_runner(model, device)
+        return torch_runner(model, device, form, parser, own_copy)
+    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() in NEEDS:
+        if not (path := Path(model).expanduser().absolute()).is_file():
+            raise FileNotFoundError(f"The model {path} does not exist.")
+        require(*NEEDS[path.suffix.lower()])
+        runner = FileRunner(path, device, form, parser)
+        assert runner.loaded  # A file that cannot be loaded is refused before any work.
+        return runner
     if not callable(model):
-        raise TypeError(f"model must be a function or a torch.nn.Module, not a {type(model).__name__}.")
+        raise TypeError(
+            "model must be a function or a torch.nn.Module, or the path of a .onnx or .pt2 file; "
+            f"not a {type(model).__name__}."
+        )
     if device is not None:
         raise ValueError(f"device={device!r} is only for a torch.nn.Module. A function moves its own input.")
-    return Runner(model)
+    return Runner(model, parser)

@@ -1,6 +1,7 @@
 """Models saved as ONNX or by `torch.export`."""
 
 import os
+import sys
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -8,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.models.arrays import shape_fits
-from tilewise.models.runner import Outputs
+from tilewise.models.arrays import shape_fits, to_numpy
+from tilewise.models.runner import PLAIN, Form, Parser, Runner, as_outputs
+from tilewise.runtime.machine import cpu_count, worker_number
+from tilewise.runtime.warning import warn_user
 
-#: A model, and its input's shape, with None for each length that is free.
-Loaded = tuple[Callable[[np.ndarray], Outputs], list[int | None]]
+#: A model's runner, its input's shape with None for each length that is free, and the dtype to give it.
+Loaded = tuple[Runner, list[int | None], np.dtype | None]
 
 
-def _onnx(path: Path, device: str | None) -> Loaded:
+def onnx_session(model: Path | bytes, device: str | None) -> Any:
     import onnxruntime as runtime
 
     runtime.disable_telemetry_events()
@@ -28,26 +31,35 @@ def _onnx(path: Path, device: str | None) -> Loaded:
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # Its errors are raised as well.
     # In a worker, this variable holds its share of the cores.
-    options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS") or 0)
+    options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS") or cpu_count())
+    # Its threads would otherwise spin between batches, on the cores that read and write.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     # TensorRT leaves the operators that it lacks to CUDA. OpenVINO takes a kind of device, as in openvino:GPU.
     names = [provider, *([known["cuda"]] if kind.lower() == "tensorrt" and "cuda" in known else [])]
     providers = [
         (name, {"device_id" if number.isdigit() else "device_type": number} if number else {})
         for name in names
     ]
-    session = runtime.InferenceSession(path, options, providers=providers)
+    session = runtime.InferenceSession(model, options, providers=providers)
+    session.disable_fallback()  # A run that fails on the device would be repeated on the CPU, as would all later ones.
+    if provider not in session.get_providers():
+        warn_user(
+            f'onnxruntime could not start device="{device}", so the model runs on the CPU. Check that the libraries '
+            f"which its {provider} needs are installed."
+        )
+    return session
+
+
+def _onnx(path: Path, device: str | None, form: Form) -> Loaded:
+    session = onnx_session(path, device)
     entry = _only(session.get_inputs())
     name = entry.type.removeprefix("tensor(").removesuffix(")")
     dtype, names = np.dtype("float32" if name == "float" else name), [o.name for o in session.get_outputs()]
-
-    def run(batch: np.ndarray) -> Outputs:
-        cast = batch.astype(dtype, casting="same_kind" if dtype.kind == "f" else "safe", copy=False)
-        return dict(zip(names, session.run(None, {entry.name: cast}), strict=True))
-
-    return run, [n if isinstance(n, int) else None for n in entry.shape]
+    runner = Runner(lambda batch: dict(zip(names, session.run(None, {entry.name: batch}), strict=True)))
+    return runner, [n if isinstance(n, int) else None for n in entry.shape], dtype
 
 
-def _exported(path: Path, device: str | None) -> Loaded:
+def _exported(path: Path, device: str | None, form: Form) -> Loaded:
     import torch
     from torch.export.passes import move_to_device_pass
 
@@ -59,15 +71,11 @@ def _exported(path: Path, device: str | None) -> Loaded:
     example = next(node for node in program.graph.nodes if node.name == name).meta["val"]
     if device is not None:
         program = move_to_device_pass(program, device)
-    runner = torch_runner(program.module(), device, example.dtype if example.is_floating_point() else None)
-
-    def run(batch: np.ndarray) -> Outputs:
-        if example.is_floating_point():
-            return runner.start(batch)()
-        wanted = torch.empty(0, dtype=example.dtype, device="cpu").numpy().dtype
-        return runner.start(torch.from_numpy(batch.astype(wanted, casting="safe", copy=False)))()
-
-    return run, [n if isinstance(n, int) else None for n in example.shape]
+    shape = [n if isinstance(n, int) else None for n in example.shape]
+    if example.is_floating_point():
+        return torch_runner(program.module(), device, form, dtype=example.dtype), shape, None
+    whole = torch.empty(0, dtype=example.dtype, device="cpu").numpy().dtype
+    return torch_runner(program.module(), device, form), shape, whole
 
 
 def _only(inputs: Any) -> Any:
@@ -81,26 +89,42 @@ _LOADERS = {".onnx": _onnx, ".pt2": _exported}
 NEEDS = {".onnx": ("onnxruntime", "onnx"), ".pt2": ("torch", "torch")}
 
 
-class FileModel:
+class FileRunner(Runner):
     """It gives a batch the channel axis and the batch size that the model was saved with. It pickles by path."""
 
-    def __init__(self, path: Path, device: str | None) -> None:
-        self._path, self._device = path, device
-        self._tilewise_files = [path]
+    def __init__(self, path: Path, device: Any, form: Form = PLAIN, parser: Parser | None = None) -> None:
+        super().__init__(path, parser)
+        self._device, self.form = None if device is None else str(device), form
+        self.has_forms = path.suffix.lower() == ".pt2"
+        if self.has_forms and self.needs_gpu:
+            self.ahead, self.spare = 1, 2
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.model]
 
     @property
     def needs_gpu(self) -> bool:
         return (self._device or "").lower().startswith(("cuda", "tensorrt"))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FileModel, (self._path, self._device)
+    @property
+    def gpu(self) -> Any:
+        return self.loaded[0].gpu
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "loaded"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._device in ("cuda", "tensorrt"):
+            self._device = f"{self._device}:{worker_number() % _gpu_count()}"
 
     @cached_property
     def loaded(self) -> Loaded:
         try:
-            return _LOADERS[self._path.suffix.lower()](self._path, self._device)
+            return _LOADERS[self.model.suffix.lower()](self.model, self._device, self.form)
         except Exception as error:
-            raise ValueError(f"The model {self._path} cannot be loaded: {error}") from error
+            raise ValueError(f"The model {self.model} cannot be loaded: {error}") from error
 
     def _with_batch_axis(self, values: np.ndarray, n: int) -> np.ndarray:
         """A model that ends in `squeeze()` loses the axis of a batch of one."""
@@ -108,23 +132,42 @@ class FileModel:
             return values
         if n > 1:
             raise ValueError(
-                f"{self._path.name} returned {values.shape} for {n} windows. Its first axis must be the batch."
+                f"{self.model.name} returned {values.shape} for {n} windows. Its first axis must be the batch."
             )
         return values[None]
 
-    def __call__(self, batch: np.ndarray) -> Any:
-        run, shape = self.loaded
+    def begin(self, inputs: Any) -> Callable[[], Any]:
+        (runner, shape, dtype), batch = self.loaded, to_numpy(inputs)
+        runner.strict = self.strict
         batch = batch[:, None] if batch.ndim == len(shape) - 1 else batch
         if shape and not shape_fits(batch.shape, [None, *shape[1:]]):
             raise ValueError(
-                f"{self._path.name} takes {tuple(n or 'any' for n in shape[1:])} for each window, not "
+                f"{self.model.name} takes {tuple(n or 'any' for n in shape[1:])} for each window, not "
                 f"{batch.shape[1:]}. Change --size, or rearrange the batch with --prepare."
             )
-        step = (shape[0] if shape else None) or len(batch)
-        parts = []
-        for at in range(0, len(batch), step):
-            some = batch[at : at + step]
-            found = run(some if len(some) == step else np.resize(some, (step, *batch.shape[1:])))
-            parts.append({key: self._with_batch_axis(values, step) for key, values in found.items()})
-        outputs = {key: np.concatenate([part[key] for part in parts])[: len(batch)] for key in parts[0]}
-        return outputs if len(outputs) > 1 else outputs.popitem()[1]
+        if dtype is not None:
+            batch = batch.astype(dtype, casting="same_kind" if dtype.kind == "f" else "safe", copy=False)
+        n, waits = len(batch), []
+        step = (shape[0] if shape else None) or n
+        for at in range(0, n, step):
+            some: Any = (
+                batch[at : at + step] if at + step <= n else np.resize(batch[at:], (step, *batch.shape[1:]))
+            )
+            if self.has_forms and dtype is not None:  # As an array, integers would be turned into floats.
+                some = sys.modules["torch"].from_numpy(some)
+            waits.append(runner.begin(some))
+
+        def wait() -> Any:
+            parts = [
+                {k: self._with_batch_axis(v, step) for k, v in as_outputs(each()).items()} for each in waits
+            ]
+            outputs = {key: v[:n] for key, v in (Parser().join(parts) if parts[1:] else parts[0]).items()}
+            return outputs if len(outputs) > 1 else outputs.popitem()[1]
+
+        return wait
+
+
+def _gpu_count() -> int:
+    """onnxruntime does not tell, and its users may have no torch. Linux's driver has a file for each GPU."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return max(len(visible.split(",") if visible else list(Path("/dev").glob("nvidia[0-9]*"))), 1)

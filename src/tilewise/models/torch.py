@@ -1,8 +1,10 @@
 """Running a `torch.nn.Module`, on the CPU or a GPU."""
 
 import copy
+import io
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import chain
 from typing import Any
@@ -10,33 +12,105 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilewise.models.arrays import map_leaves
-from tilewise.models.runner import Outputs, Runner, as_outputs, named
+from tilewise.models.arrays import is_container, map_leaves
+from tilewise.models.forms import FORMS
+from tilewise.models.runner import PLAIN, Form, Parser, Runner
+from tilewise.runtime.machine import worker_number
+from tilewise.runtime.warning import ignoring, warn_user
+
+
+def _tensors(module: Any) -> list[Any]:
+    return list(chain(module.parameters(), module.buffers()))
+
+
+def _copy_on(device: Any, model: Any) -> Any:
+    """Moving the user's own module would disturb its optimiser."""
+    if isinstance(
+        model, torch.jit.ScriptModule
+    ):  # A frozen one has its weights in its graph, where `to` misses them.
+        file = io.BytesIO()
+        with ignoring(category=DeprecationWarning):
+            torch.jit.save(model, file)
+            return torch.jit.load(io.BytesIO(file.getvalue()), map_location=device)
+    # weight_norm and pruning leave a computed weight on a module, which cannot be copied with its graph.
+    held = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(t): t.detach().to(device) for t in held if isinstance(t, torch.Tensor) and not t.is_leaf}
+    return copy.deepcopy(model, computed).to(device)
+
+
+def _is_branch(value: Any) -> bool:
+    return isinstance(value, Mapping) or type(value) in (tuple, list)
 
 
 class TorchRunner(Runner):
-    model: Any
+    """Args:
+    dtype: For the input's floats.
+    own_copy: Whether another runner uses the model at the same time.
+    """
 
-    def __init__(self, model: Any, device: Any, dtype: Any) -> None:
-        super().__init__(model)
-        self._device, self._dtype = device, dtype
+    has_forms = True
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model, self._device, self._dtype)
+    def __init__(
+        self, model: Any, device: Any, dtype: Any, form: Form, parser: Parser | None, own_copy: bool = False
+    ) -> None:
+        super().__init__(model, parser)
+        self._device, self._dtype, self.form, self._own_copy = device, dtype, form, own_copy
+        # Copying or pickling a module undoes its `compile()`.
+        self._compiled = [
+            n for n, part in model.named_modules() if getattr(part, "_compiled_call_impl", None)
+        ]
+        self._network: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Weights travel on the CPU, or every worker would load them onto the same GPU."""
+        on_gpu = any(tensor.is_cuda for tensor in _tensors(self.model))
+        state = {name: value for name, value in vars(self).items() if name not in ("_module", "_streams")}
+        return state | {"model": _copy_on("cpu", self.model) if on_gpu else self.model, "_network": None}
 
     @cached_property
     def _module(self) -> Any:
-        """The model, or a copy of it on the device: moving the user's own would disturb its optimiser."""
-        there = {tensor.device for tensor in chain(self.model.parameters(), self.model.buffers())}
+        """The model, or a copy of it on the device."""
+        there = {tensor.device for tensor in _tensors(self.model)}
         wanted = torch.empty(0, device=self._device).device
-        if not there or wanted in there:
-            return self.model
-        # weight_norm and pruning leave a computed weight on a module, which cannot be copied with its graph.
-        held = (value for module in self.model.modules() for value in vars(module).values())
-        computed = {
-            id(t): t.detach().to(wanted) for t in held if isinstance(t, torch.Tensor) and not t.is_leaf
-        }
-        return copy.deepcopy(self.model, computed).to(wanted)
+        frozen = not there and isinstance(self.model, torch.jit.ScriptModule)
+        in_place = wanted in there if there else not (frozen and wanted.type != "cpu")
+        module = self.model if in_place and not self._own_copy else _copy_on(wanted, self.model)
+        for part in map(module.get_submodule, self._compiled):
+            if part._compiled_call_impl is None:
+                part.compile()
+        return module
+
+    def _in_form(self, inputs: Any) -> Callable[[Any], Any]:
+        """The plain form runs under autocast, which suits any network. Converting a copy's weights is faster."""
+        lower = self.form.precision and getattr(torch, self.form.precision)
+
+        def cast(value: Any, _: object) -> Any:
+            return value.to(lower) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+
+        def plain(inputs: Any) -> Any:
+            with torch.autocast(self._device.type, lower) if lower else nullcontext():
+                return self._module(inputs)
+
+        if self.form.name == "plain":
+            return plain
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                example = None
+                if isinstance(inputs, torch.Tensor):
+                    self.form = replace(self.form, example=self.form.example or (1, *inputs.shape[1:]))
+                    example = torch.zeros(self.form.example or (), dtype=inputs.dtype, device=inputs.device)
+                module = _copy_on(self._device, self._module).requires_grad_(False)
+                network = FORMS[self.form.name].make(module, example)
+                if lower:  # After folding, which is done at full precision.
+                    (network if isinstance(network, torch.nn.Module) else module).to(lower)
+        except Exception as error:
+            if self.strict:
+                raise
+            warn_user(
+                f"The network runs as it is, since its {self.form.name} form cannot be made here: {error}"
+            )
+            return plain
+        return (lambda inputs: network(map_leaves(cast, inputs, _is_branch))) if lower else network
 
     @property
     def needs_gpu(self) -> bool:
@@ -80,26 +154,41 @@ class TorchRunner(Runner):
             wanted
         )
 
-    def call(self, inputs: Any) -> Any:
-        with torch.inference_mode():
-            return self._module(
-                map_leaves(self._input, inputs, lambda v: isinstance(v, Mapping) or type(v) in (tuple, list))
-            )
+    def _call(self, inputs: Any) -> Any:
+        inputs = map_leaves(self._input, inputs, _is_branch)
+        if self._network is None:
+            self._network = self._in_form(inputs)
+        result = self._network(inputs)
+        if self.form.precision:  # The result has the dtype that it would have had.
+            lower, own = getattr(torch, self.form.precision), self._dtype or torch.float32
+            result = map_leaves(lambda v, _: v.to(own) if getattr(v, "dtype", 0) is lower else v, result)
+        return tuple(result) if isinstance(result, list) else result
 
-    def _call(self, inputs: Any) -> dict[Any, Any]:
-        result = self.call(inputs)
-        return named(tuple(result) if isinstance(result, list) else result)
-
-    def start(self, inputs: Any) -> Callable[[], Outputs]:
+    def begin(self, inputs: Any) -> Callable[[], Any]:
         with torch.inference_mode():
-            outputs = as_outputs(self._call(inputs))
-        return lambda: outputs
+            result = self._call(inputs)
+        return lambda: result
 
 
 class CudaRunner(TorchRunner):
     """Copies go through pinned memory on streams of their own, so both overlap the model on another batch."""
 
     ahead = 1
+    spare = 2
+
+    def __init__(self, model: Any, device: Any, *more: Any, any_gpu: bool = False) -> None:
+        """With `any_gpu`, the user named none, and each worker process takes its own."""
+        super().__init__(model, device, *more)
+        self._any_gpu = any_gpu
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._any_gpu:
+            self._device = torch.device("cuda", worker_number() % max(torch.cuda.device_count(), 1))
+
+    @property
+    def gpu(self) -> Any:
+        return self._device
 
     @cached_property
     def _streams(self) -> Callable[[str, Any], Any]:
@@ -133,17 +222,23 @@ class CudaRunner(TorchRunner):
         arrivals.append(down.record_event())
         return pinned
 
-    def start(self, inputs: Any) -> Callable[[], Outputs]:
+    def begin(self, inputs: Any) -> Callable[[], Any]:
         arrivals: list[Any] = []
         with torch.inference_mode(), torch.cuda.device(self._device):
-            outputs = {key: self._download(value, arrivals) for key, value in self._call(inputs).items()}
+            result = map_leaves(
+                lambda value, _: self._download(value, arrivals), self._call(inputs), _is_nested
+            )
 
-        def wait() -> Outputs:
+        def wait() -> Any:
             for event in arrivals:
                 event.synchronize()
-            return as_outputs(outputs)
+            return result
 
         return wait
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, Mapping) or is_container(value)
 
 
 def _pinned(shape: Any, dtype: Any) -> Any:
@@ -151,9 +246,16 @@ def _pinned(shape: Any, dtype: Any) -> Any:
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
-def torch_runner(model: Any, device: Any, dtype: Any = None) -> TorchRunner:
+def torch_runner(
+    model: Any,
+    device: Any,
+    form: Form = PLAIN,
+    parser: Parser | None = None,
+    own_copy: bool = False,
+    dtype: Any = None,
+) -> TorchRunner:
     """`dtype` is for the input's floats, if it is not that of the weights."""
-    tensors = list(chain(model.parameters(), model.buffers()))
+    tensors = _tensors(model)
     dtype = dtype or next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
     try:
         chosen = torch.device(device if device is not None else tensors[0].device if tensors else "cpu")
@@ -163,4 +265,8 @@ def torch_runner(model: Any, device: Any, dtype: Any = None) -> TorchRunner:
         raise ValueError(
             f'device={device!r}, but torch sees {torch.cuda.device_count()} CUDA devices. Use device="cpu".'
         )
-    return (CudaRunner if chosen.type == "cuda" else TorchRunner)(model, chosen, dtype)
+    if chosen.type != "cuda":
+        return TorchRunner(model, chosen, dtype, form, parser, own_copy)
+    any_gpu = device is None or chosen.index is None
+    chosen = torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+    return CudaRunner(model, chosen, dtype, form, parser, own_copy, any_gpu=any_gpu)

@@ -81,6 +81,11 @@ class Budget(int):
     cache_of_gathered_shuffled = _Share(2, 5)
 
     # For running a model.
+    #: What a tuned model may work in, and the batches, outputs and canvas that go with its windows.
+    model = _Share(5, 8)
+    beside_model = _Share(1, 4)
+    #: The cells of a window that a model is measured on, which take up to a thousand bytes each.
+    probed_cells = _Share(1, 2000, 2**12, 2**19)
     #: The first batch, whose outputs may be many times as large. With more, the model is first given one window.
     first_batch = _Share(1, 32)
     #: The cache while the first batch is read.

@@ -1,7 +1,7 @@
 """The types of the arguments that public functions share."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -34,9 +34,12 @@ PerDimension: TypeAlias = T | Sequence[T] | Mapping[Any, T]
 Masks: TypeAlias = Path | ArrayLike | Sequence[Path | ArrayLike | None] | None
 
 #: Such as "cuda:1", or a `torch.device`.
-Device: TypeAlias = "str | int | torch.device | None"
+Device: TypeAlias = "str | int | torch.device | Sequence[str | int | torch.device] | None"
 Reducing: TypeAlias = Literal["mean", "median", "mode", "min", "max", "nearest"]
 Resampling: TypeAlias = Literal["nearest", "linear", "cubic", "mean", "mode"]
 
 #: What a job on arrays returns: xarray for xarray, a path or `out`, and otherwise NumPy.
 Arrays: TypeAlias = xr.DataArray | xr.Dataset | np.ndarray | dict[Any, np.ndarray]
+#: A function, a `torch.nn.Module`, or the path of a `.onnx` or `.pt2` file.
+Network: TypeAlias = Callable[[Any], Any] | Path
+Precision: TypeAlias = Literal["auto", "bfloat16", "float16"] | None

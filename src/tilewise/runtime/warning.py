@@ -21,13 +21,13 @@ def warn_user(message: str) -> None:
 
 
 @contextmanager
-def ignoring(message: str = "", category: type[Warning] = Warning) -> Iterator[None]:
-    """Hide another library's warnings whose text starts with the pattern `message`.
+def ignoring(message: str = "", category: type[Warning] = Warning, action: str = "ignore") -> Iterator[None]:
+    """Hide another library's warnings whose text starts with the pattern `message`, or take another `action`.
 
     `warnings.catch_warnings` puts back a copy of all filters, which undoes what other threads did meanwhile.
     """
     filters: Any = warnings.filters
-    entry = ("ignore", re.compile(message, re.IGNORECASE), category, None, 0)
+    entry = (action, re.compile(message, re.IGNORECASE), category, None, 0)
     filters.insert(0, entry)
     try:
         yield

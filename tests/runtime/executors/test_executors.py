@@ -23,7 +23,7 @@ from skimage import measure
 import tilewise as tw
 from tilewise.cli import main
 from tilewise.jobs.objects import joining
-from tilewise.models.files import FileModel
+from tilewise.models.files import FileRunner
 from tilewise.runtime.executors import choose_executor
 from tilewise.storage.stores.location import Location
 
@@ -181,7 +181,7 @@ def test_ray_asks_for_a_gpu_for_a_model_on_one(executor, tmp_path):
     if executor != "ray":
         pytest.skip("only Ray is told of GPUs")
     with pytest.raises(ValueError, match="the Ray cluster has none"):
-        choose_executor("ray", None).prepare(FileModel(tmp_path / "a.onnx", "cuda"))
+        choose_executor("ray", None).prepare(FileRunner(tmp_path / "a.onnx", "cuda"))
 
 
 @quick_on(*EXECUTORS)

@@ -109,7 +109,7 @@ def test_a_remote_file_that_changes(web, tmp_path):
     write(tmp_path / "a.tif", np.tile(CELLS, (1, 20, 20)), **UTM)
     opened = tw.open(f"{web.url}/a.tif")
     write(tmp_path / "a.tif", np.tile(CELLS, (1, 30, 20)), **UTM)
-    with pytest.raises(OSError, match="a.tif.*changed"):
+    with pytest.raises(OSError, match=r"a\.tif.*changed"):
         opened.load()
 
 

@@ -14,14 +14,14 @@ from tilewise.engine.plans import Job
 from tilewise.engine.stages import Stage, filled
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.driver.feeder import Done, Feeder
-from tilewise.jobs.driver.model import Model, Signature, blaming, copied, require_signature, signature_of
+from tilewise.jobs.driver.model import Model, Signature, blaming, require_signature, signature_of
 from tilewise.jobs.windows.api import Windows
 from tilewise.jobs.windows.layout.masks import Mask
 from tilewise.jobs.windows.reading.decodes import first_bytes, worst
 from tilewise.jobs.windows.reading.footprint import Footprint, Footprints
 from tilewise.jobs.windows.reading.plan import Access, ReadPlan, direct_plan
 from tilewise.jobs.windows.reading.reader import WindowReader, plan_with_copies
-from tilewise.models.runner import Outputs
+from tilewise.models.runner import Outputs, copied
 from tilewise.runtime.budget import Budget, DefaultBatchSize, settle_budget, with_slack
 from tilewise.runtime.checks import require_fits, whole_number
 from tilewise.storage.sources.cache import BlockCache
@@ -76,7 +76,8 @@ class Driver:
     def held(self) -> int:
         """Batches being cut, in use and prepared; and outputs from planning, in use, and being converted."""
         outputs = 3 + self.model.runner.ahead + self.remote
-        return 3 * self.batch + outputs * self.outputs + self.model.spare * (self.batch + self.outputs)
+        spare = self.model.spare + self.model.runner.spare
+        return 3 * self.batch + outputs * self.outputs + spare * (self.batch + self.outputs)
 
     def shrink(self, most: int | None = None) -> bool:
         """Make the default batch smaller, if it can be: well below what was refused, to leave room for a cache."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewise.geometry.boxes import Shape
 from tilewise.jobs.batches.batch import Batch
-from tilewise.models.runner import RAGGED, Outputs, Runner
+from tilewise.models.runner import RAGGED, Outputs, Runner, copied
 from tilewise.runtime.forks import PerProcess
 
 #: Each output's key, shape for one window, and dtype.
@@ -40,12 +40,16 @@ class Model:
     """The user's `prepare` and model. One thread calls them at a time.
 
     Attributes:
+        tuning: For the output's record, if the model runs as a `Tuning` says.
+        precision: The one that was asked for, if not the model's own.
         shared: Whether several tasks may use it at once. Outputs are then copied, since it may reuse their memory.
     """
 
     runner: Runner
     prepare: Callable[[Batch], Any] | None
     shared: bool
+    tuning: dict[str, Any] | None = None
+    precision: str | None = None
     _use: PerProcess[_Use] = field(default_factory=lambda: PerProcess(_Use))
     #: The batches, and their outputs, that it holds besides those which go in and come out.
     spare: ClassVar[int] = 0
@@ -72,7 +76,8 @@ class Model:
 
     def settings(self) -> dict[str, Any]:
         """What resuming compares."""
-        return {}
+        own = {"tuning": self.tuning, "precision": self.precision}
+        return {name: value for name, value in own.items() if value}
 
     def start(self, batch: Batch) -> Callable[[], Outputs]:
         """What comes back waits for the outputs."""
@@ -80,17 +85,13 @@ class Model:
             with blaming("prepare", batch):
                 inputs = batch.data if self.prepare is None else self.prepare(batch)
             with blaming("the model", batch):
-                wait = self.runner.start(inputs)
+                wait = self.runner.start(inputs, len(batch))
                 if (
                     not self.shared or self.runner.ahead
                 ):  # A runner that works ahead gives arrays of their own.
                     return wait
                 outputs = copied(wait())
         return lambda: outputs
-
-
-def copied(outputs: Outputs) -> Outputs:
-    return {key: values.copy() for key, values in outputs.items()}
 
 
 def signature_of(outputs: Outputs, n: int) -> Signature:

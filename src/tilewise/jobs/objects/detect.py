@@ -1,7 +1,6 @@
 """`tw.detect`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -14,18 +13,25 @@ from tilewise.engine.stages import peak_memory
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.driver.driver import Driver
 from tilewise.jobs.driver.feeder import Feeder
-from tilewise.jobs.driver.model import Model
 from tilewise.jobs.objects.merging import merged
-from tilewise.jobs.objects.tables import TableResult, crs_of_plane, in_coordinates, in_the_scanner, on_the_map
+from tilewise.jobs.objects.tables import (
+    TableResult,
+    crs_of_plane,
+    earlier_table_settings,
+    in_coordinates,
+    in_the_scanner,
+    on_the_map,
+)
+from tilewise.jobs.tune.api import Running, batch_size_of
+from tilewise.jobs.tune.tuning import Tuning
 from tilewise.jobs.windows.api import Windows, require_windows
 from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.models.arrays import to_numpy
-from tilewise.models.choosing import as_runner
-from tilewise.models.runner import Outputs, Runner
+from tilewise.models.runner import Outputs, Parser
 from tilewise.runtime.budget import BATCH_SIZE
 from tilewise.runtime.extras import require
 from tilewise.runtime.receipts import advance
-from tilewise.runtime.types import Device
+from tilewise.runtime.types import Device, Network, Precision
 from tilewise.runtime.warning import warn_user
 
 _BATCHES_IN_A_TASK = 8
@@ -41,12 +47,14 @@ _FORM = (
 
 @job
 def detect(
-    model: Callable[[Any], Any],
+    model: Network,
     windows: Windows,
     *,
+    tuning: Tuning | None = None,
     batch_size: int = BATCH_SIZE,
     prepare: Callable[[Batch], Any] | None = None,
     device: Device = None,
+    precision: Precision = None,
     **shared: Unpack[JobKeywords],
 ) -> Job[pd.DataFrame]:
     """Run a detector over windows, and list each object once.
@@ -58,9 +66,11 @@ def detect(
         model: It returns a dict for each window of a batch, as torchvision's do: `boxes` as `x0, y0, x1, y1`
             in the cells that it was given, and other values for each box, such as `scores` and `labels`.
         windows: From `tw.windows`, best with an overlap or a halo as wide as an object.
+        tuning: From `tw.tune` on these windows: the batch size, the form and the precision.
         batch_size: Windows in a batch. The default shrinks where that many do not fit `memory`.
         prepare: Turns a `Batch` into the model's input.
-        device: For a `torch.nn.Module`.
+        device: As in `tw.predict`.
+        precision: As in `tw.predict`.
         **shared: `out`, `memory`, `executor` and the like. `out` is as for `tw.objects`, with boxes for geometries.
 
     Returns:
@@ -75,16 +85,19 @@ def detect(
         "detect", "Leave out periodic=, and roll the array so that its seam crosses no object."
     )
     plane = _plane(placement)
+    running = Running(model, prepare, device, precision)
+    tuning = running.tuned(windows, tuning, options, lambda _: earlier_table_settings(options))[1]
     # Boxes are joined into arrays of their own, so tasks can share the model without copying its outputs.
-    driver = Driver(
-        Model(_Detector(as_runner(model, device)), prepare, shared=False), windows, batch_size, options
-    )
+    ready = running.as_model(tuning, shared=False, parser=_Boxes())
+    driver = Driver(ready, windows, batch_size_of(tuning, batch_size), options)
     options.fitting(lambda options: driver.settle(options, driver.held + driver.batch), driver.shrink)
     length, held = driver.n * _BATCHES_IN_A_TASK, driver.held + driver.batch
     stage, decodes = driver.stage_in_order("detect", _detect, length, held, check=_require_all_windows)
     frame = placement.frame
     crs = crs_of_plane(frame) if options.out else None
-    result = TableResult("detect", windows._identity(), frame, driver.sources(), options, crs)
+    result = TableResult(
+        "detect", windows._identity() | ready.settings(), frame, driver.sources(), options, crs
+    )
     result.require_map(frame)
 
     def collect(parts: Iterator[Outputs]) -> None:
@@ -114,18 +127,13 @@ def _plane(placement: Placement) -> list[int]:
     return plane
 
 
-class _Detector(Runner):
+class _Boxes(Parser):
     """It gives the boxes of all of a batch's windows, one after another."""
 
-    def __init__(self, runner: Runner) -> None:
-        super().__init__(runner.model)
-        self._runner = runner
+    def join(self, parts: Sequence[Outputs]) -> Outputs:
+        return _joined(parts)
 
-    def ready(self) -> AbstractContextManager[Any]:
-        return self._runner.ready()
-
-    def start(self, inputs: Any) -> Callable[[], Outputs]:
-        result = self._runner.call(inputs)
+    def parse(self, result: Any) -> Outputs:
         if isinstance(result, tuple) and len(result) == 2 and result[0] == {} and isinstance(result[1], list):
             result = result[1]  # In TorchScript, torchvision's detectors return their losses first.
         if isinstance(result, Mapping) and "boxes" in result:
@@ -134,8 +142,7 @@ class _Detector(Runner):
             own is None or isinstance(own, Mapping) for own in result
         ):
             raise TypeError(f"The model returned a {type(result).__name__}. {_FORM}")
-        outputs = _joined([_of_window(own or {"boxes": []}) for own in result])
-        return lambda: outputs
+        return _joined([_of_window(own or {"boxes": []}) for own in result])
 
 
 def _as_array(values: Any) -> np.ndarray:

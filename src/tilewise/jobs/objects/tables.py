@@ -17,7 +17,7 @@ from tilewise.engine.stages import Stage, run_stages
 from tilewise.storage.formats.tables import with_geometry
 from tilewise.storage.outputs.memory import MemoryOutput
 from tilewise.storage.outputs.scratch import Scratch
-from tilewise.storage.outputs.table_file import TableOutput
+from tilewise.storage.outputs.table_file import TableOutput, look_at
 
 
 class TableResult:
@@ -76,6 +76,14 @@ class TableResult:
             # Reading holds the file's own form of the rows beside them.
             return self._output.read(self._options.budget.returned_table)
         return self._table
+
+
+def earlier_table_settings(options: Options) -> Mapping[str, Any]:
+    """The settings of the run that is being resumed, if any."""
+    if options.out is None or options.out.local is None or options.if_exists != "resume":
+        return {}
+    (found,) = look_at(options.out, resuming=True).values()
+    return found.record["settings"] if found.record else {}
 
 
 def crs_of_plane(frame: Frame) -> Any:

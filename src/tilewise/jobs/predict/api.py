@@ -1,7 +1,8 @@
 """`tw.predict`: a model over windows, stitched."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -10,29 +11,33 @@ from numpy.typing import DTypeLike
 from tilewise.engine.options import OF_ARRAYS, ArrayJobKeywords, Options
 from tilewise.engine.plans import Job, job
 from tilewise.engine.results import earlier_settings
+from tilewise.geometry.boxes import Shape
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.driver.driver import Driver
 from tilewise.jobs.driver.model import Model
-from tilewise.jobs.predict.archive import archive_job
+from tilewise.jobs.predict.archive import archive_job, outs_of
 from tilewise.jobs.predict.dense.planning import Prediction
 from tilewise.jobs.predict.flips import Mirroring
 from tilewise.jobs.predict.instances.planning import instances_job
 from tilewise.jobs.predict.settings import Anchor, Blending, ByOutput, Dims, Finish, Settings
+from tilewise.jobs.tune.api import Running, batch_size_of
+from tilewise.jobs.tune.tuning import Tuning
 from tilewise.jobs.windows.api import Windows, for_each_scene, require_windows
-from tilewise.models.choosing import as_runner
-from tilewise.runtime.budget import BATCH_SIZE
+from tilewise.runtime.budget import BATCH_SIZE, BudgetTooSmall
 from tilewise.runtime.checks import whole_number
-from tilewise.runtime.types import Arrays, Device, Masks, PerDimension
+from tilewise.runtime.types import Arrays, Device, Masks, Network, PerDimension, Precision, Scenes
 
 
 @job
 def predict(
-    model: Callable[[Any], Any],
-    windows: Windows,
+    model: Network,
+    windows: Windows | Scenes,
+    tuning: Tuning | None = None,
     *,
     batch_size: int = BATCH_SIZE,
     prepare: Callable[[Batch], Any] | None = None,
     device: Device = None,
+    precision: Precision = None,
     dims: ByOutput[Dims] = None,
     scale: ByOutput[PerDimension[float]] = 1,
     anchor: Anchor = None,
@@ -56,11 +61,16 @@ def predict(
     a tuple, `dims`, `scale`, `blend` and `finish` may be dicts by output.
 
     Args:
-        model: A function of `batch.data`, or a `torch.nn.Module`, which gets tensors of its own float type.
-        windows: From `tw.windows`.
+        model: A function of `batch.data`; a `torch.nn.Module`, which gets tensors of its own float type; or the path
+            of a `.onnx` or `.pt2` file.
+        windows: From `tw.windows`. Or the data itself, one scene or many: the model is then measured, and the result
+            is what one pass over each whole scene would give.
+        tuning: From `tw.tune`, so that the model is not measured again. With windows of your own, it gives the batch
+            size, the form and the precision. A resumed job uses the one that it began with.
         batch_size: Windows in a batch. The default shrinks where that many do not fit `memory`.
         prepare: Turns a `Batch` into the model's input.
-        device: For a `torch.nn.Module`. Default: where its parameters are.
+        device: For a module or a file. Default: where its parameters are. Those of a list share the batches.
+        precision: "bfloat16" or "float16"; "auto" for the fastest whose outputs stay close; None for the model's own.
         dims: Names of the output's axes after the batch axis. Default: found by their lengths.
         scale: Output cells for each source cell, such as 2 or 1/16; or a dict by dimension.
         anchor: By dimension, "first", "last" or "next": where a window's one cell is stamped, instead of at
@@ -89,8 +99,18 @@ def predict(
         xarray for an xarray source, a path or `out`; otherwise NumPy. Several outputs give a `Dataset` or a dict.
         Many scenes give a list.
     """
-    options, windows = Options.of(shared, OF_ARRAYS), require_windows(windows)
+    options, running = Options.of(shared, OF_ARRAYS), Running(model, prepare, device, precision)
     whole_number("batch_size", batch_size)
+    own_windows = isinstance(windows, Windows)
+    if own_windows:
+        windows = require_windows(windows)
+    windows, tuning = running.tuned(windows, tuning, options, partial(_begun, shared.get("out"), options))
+    if tuning is not None and not own_windows:
+        scale = tuning._scale() if isinstance(scale, int) and scale == 1 else scale
+        blend = blend or (None if tuning._blended else "nearest")
+        if options.memory is not None:
+            shared = {**shared, "memory": _beside_model(tuning, windows, options)}
+            options = Options.of(shared, OF_ARRAYS)
     keywords: dict[str, Any] = {
         "dims": dims,
         "scale": scale,
@@ -102,10 +122,26 @@ def predict(
     keywords |= {"fill": fill, "dtype": dtype, "name": name, "attrs": attrs, "coords": coords}
     masks = for_each_scene("mask", mask, len(windows._scenes), windows._many)
     shared_model = windows._many or not options.executor.shares_memory
-    one = _OneScene(
-        Model(as_runner(model, device), prepare, shared_model), keywords, masks, batch_size, flips, min_iou
-    )
+    ready, n = running.as_model(tuning, shared_model), batch_size_of(tuning, batch_size)
+    one = _OneScene(ready, keywords, masks, n, flips, min_iou, None if own_windows else {})
     return archive_job(one, windows, shared, options) if windows._many else one(windows, options, None)[0]
+
+
+def _begun(out: Any, options: Options, windows: Windows) -> Mapping[str, Any]:
+    """The settings of the first output that an earlier run has begun. One that is in the way is refused here."""
+    many = windows._many and out is not None
+    outs = outs_of(out, windows._scenes, options.storage_options) if many else [options.out]
+    return next(filter(None, [earlier_settings(replace(options, out=each)) for each in outs]), {})
+
+
+def _beside_model(tuning: Tuning, windows: Windows, options: Options) -> int:
+    """What is left of the budget once the model has its working memory, in each process that runs it."""
+    each = max(map(tuning._memory, {placement.lengths for placement in windows._set.placements}))
+    needed = each * (options.executor.per_machine if options.processes else 1)
+    if options.budget - needed < options.budget.beside_model:
+        least = needed * options.budget // options.budget.model
+        raise BudgetTooSmall.of(options.budget, least, ", since the model works in that too")
+    return options.budget - needed
 
 
 @dataclass(frozen=True)
@@ -118,6 +154,8 @@ class _OneScene:
     batch_size: int
     flips: Any
     min_iou: float
+    #: Where each scene has a window of its own size: the signatures that are known, by that size.
+    by_size: dict[Shape, Any] | None
 
     def __call__(self, windows: Windows, options: Options, known: Any) -> tuple[Job, Any]:
         mask, windows = self.masks[windows._scenes[0].number], windows._of_scene(0)
@@ -130,10 +168,14 @@ class _OneScene:
             windows = windows[settings.mask.has_any(windows._placement, np.arange(len(windows)))]
             settings = Settings.of(windows, mask, **self.keywords)
         earlier = earlier_settings(options) or {}
+        if self.by_size is not None:
+            known = self.by_size.get(windows._placement.spans)
         driver = Driver(model, windows, self.batch_size, options, earlier.get("model output") or known)
         job = (
             instances_job(driver, settings, self.min_iou, earlier)
             if instances
             else Prediction(driver, settings).job()
         )
+        if self.by_size is not None and driver.signature:
+            self.by_size[windows._placement.spans] = driver.signature
         return job, driver.signature

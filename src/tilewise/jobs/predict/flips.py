@@ -20,7 +20,7 @@ class Mirroring(Model):
     spare = 2
 
     def __init__(self, model: Model, flips: Any, settings: Settings) -> None:
-        super().__init__(model.runner, model.prepare, model.shared, model._use)
+        super().__init__(model.runner, model.prepare, model.shared, model.tuning, model.precision, model._use)
         placement = settings.placement
         given = list(flips) if is_sequence(flips) else [flips]
         dims = list(by_name("flips", dict.fromkeys(given), placement.frame.dims))
@@ -32,7 +32,7 @@ class Mirroring(Model):
         self._names: dict[Any, list[Hashable]] = {}
 
     def settings(self) -> dict[str, Any]:
-        return {"flips": self._dims}
+        return super().settings() | {"flips": self._dims}
 
     def start(self, batch: Batch) -> Callable[[], Outputs]:
         # The batch itself goes last, since the model may change it.

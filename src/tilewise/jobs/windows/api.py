@@ -243,6 +243,7 @@ def windows(
     overlap: PerDimension[float] | None = None,
     stride: PerDimension[int] | None = None,
     edge: Literal["shift", "drop", "pad"] = "shift",
+    align: PerDimension[int] | None = None,
     halo: PerDimension[int] = 0,
     pad: PerDimension[str | float] = "reflect",
     where: Masks = None,
@@ -266,6 +267,8 @@ def windows(
         stride: Cells from one window to the next, instead of `overlap`. Default: `size`.
         edge: "shift" moves a last window back to end at the edge, "drop" keeps only windows on the stride, and
             "pad" lets the last one run over.
+        align: Every origin is a multiple of this, such as a network's stride. The overlap grows to make it so, and a
+            shifted last window runs over the edge if it must.
         halo: Context on both sides. A model sees `size + 2 * halo` cells, and `predict` keeps the core.
         pad: Values outside the array: "reflect", "edge", "wrap" or a number; or a dict of them by dimension.
         where: A boolean mask over some or all windowed dimensions. Keeps windows whose core has a true cell.
@@ -283,9 +286,24 @@ def windows(
     """
     one_of("gaps", gaps, ("warn", "skip", "allow"))
     laying = Laying(
-        size, overlap, stride, edge, halo, pad, min_fraction, reference, gaps, periodic, storage_options
+        size,
+        overlap,
+        stride,
+        edge,
+        halo,
+        pad,
+        min_fraction,
+        reference,
+        gaps,
+        periodic,
+        storage_options,
+        align,
     )
-    many, (items, taken) = listing.is_many(data), take_scenes(data, storage_options)
+    return laid(data, laying, where, at)
+
+
+def laid(data: Scenes, laying: Laying, where: Masks = None, at: Any = None) -> Windows:
+    many, (items, taken) = listing.is_many(data), take_scenes(data, laying.storage_options)
     wheres, ats = for_each_scene("where", where, len(items), many), for_each_scene("at", at, len(items), many)
     scenes, placements = [], []
     for number, (members, path) in enumerate(taken):
@@ -302,7 +320,7 @@ def windows(
                 f"{scene.title} has the windowed dimensions and ratios {own}, but the first has {usual}."
             )
     as_dataset = all(isinstance(item, xr.Dataset) for item in items)
-    remark = _remark("stride", stride, first) or _remark("overlap", overlap, first)
+    remark = _remark("stride", laying.stride, first) or _remark("overlap", laying.overlap, first)
     return Windows(scenes, WindowSet(placements), many, as_dataset, _remark=remark)
 
 

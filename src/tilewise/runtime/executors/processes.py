@@ -18,7 +18,7 @@ from typing import Any
 import loky
 
 from tilewise.runtime.executors.base import Packed, Remote
-from tilewise.runtime.machine import cpu_count, share_cores
+from tilewise.runtime.machine import HUGE_PAGES, cpu_count, share_cores
 from tilewise.runtime.shipping import work
 
 _THREAD_LIMITS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "NUMBA", "BLIS")
@@ -59,7 +59,7 @@ class Processes(Remote):
         cores = max(1, cpu_count() // self.workers)
         limits = {f"{library}_NUM_THREADS": str(cores) for library in _THREAD_LIMITS}
         # loky would take a second job's buffers for a leak, and restart the worker with a warning.
-        env = limits | {"LOKY_MAX_MEMORY_LEAK_SIZE": str(sys.maxsize)}
+        env = HUGE_PAGES | limits | {"LOKY_MAX_MEMORY_LEAK_SIZE": str(sys.maxsize)}
         setup = {"env": env, "initializer": _start, "initargs": (os.getpid(), cores)}
         pool = loky.get_reusable_executor(self.workers, timeout=60, **setup)
         with tempfile.TemporaryDirectory(prefix=f"tilewise-{os.getpid()}-") as folder:

@@ -38,6 +38,17 @@ class TableFile:
         return tables.read_table(self._location.path, self._like, self._crs)
 
 
+def look_at(file: Location, resuming: bool) -> dict[Location, Found]:
+    """The state of a table, by where that was found."""
+    if file.path.is_dir():
+        raise FileExistsError(f"{file} is a folder. Remove it, or choose another out.")
+    if (work := work_beside(file, "parts")) is not None and (resuming or not file.path.exists()):
+        return {file.beside("parts"): work}
+    if not file.path.exists():
+        return {file: Found("absent")}
+    return {file: Found("finished", journal.parse_record(sidecar_record.read(file), file))}
+
+
 class TableOutput(Output):
     """`write` must be called once, while the job runs. `crs` is that of the geometries."""
 
@@ -58,14 +69,7 @@ class TableOutput(Output):
         return self._suffix in tables.DRIVERS
 
     def _look(self) -> dict[Location, Found]:
-        file, work = self.location, work_beside(self.location, "parts")
-        if file.path.is_dir():
-            raise FileExistsError(f"{file} is a folder. Remove it, or choose another out.")
-        if work is not None and (self._if_exists == "resume" or not file.path.exists()):
-            return {file.beside("parts"): work}
-        if not file.path.exists():
-            return {file: Found("absent")}
-        return {file: Found("finished", journal.parse_record(sidecar_record.read(file), file))}
+        return look_at(self.location, self._if_exists == "resume")
 
     def _doubts(self) -> list[str]:
         found = self._found.get(self.location)

@@ -65,7 +65,9 @@ def _arrange(
     data, mask, seen = driver.source.data, settings.mask, math.prod(geometry.seen)
     pack = pack or driver.n * max(options.budget.pack_cells // seen // driver.n, 1)
     compared = (
-        driver.windows._identity() | settings.comparable() | {"model output": driver.signature, _PACK: pack}
+        driver.windows._identity()
+        | settings.comparable()
+        | {"model output": driver.signature, **driver.model.settings(), _PACK: pack}
     )
     compared |= {
         "blend": "instances",

@@ -231,6 +231,8 @@ class OutputGeometry:
         length = ceil_div(axis.length * rate.numerator, rate.denominator)
         # Rounding the length up must not make room for one more window.
         room = math.floor(axis.length * rate) if axis.edge == "drop" else length
+        if axis.align and axis.edge == "shift" and axis.count:
+            room = int((axis.last + axis.size) * rate)
         cells = WindowAxis(room, int(axis.size * rate), math.ceil(axis.stride * rate), axis.edge)
         move = Move(length, float((1 / rate - 1) / 2), float(1 / rate))
         return StitchedAxis(column, cells, rate, False, move)

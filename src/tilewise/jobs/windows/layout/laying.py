@@ -34,16 +34,17 @@ class Laying:
     """The keywords of `tw.windows` that all scenes share."""
 
     size: Any
-    overlap: Any
-    stride: Any
-    edge: str
-    halo: Any
-    pad: Any
-    min_fraction: float | None
-    reference: Hashable
-    gaps: str
-    periodic: Any
-    storage_options: Mapping[str, Any] | None
+    overlap: Any = None
+    stride: Any = None
+    edge: str = "shift"
+    halo: Any = 0
+    pad: Any = "reflect"
+    min_fraction: float | None = None
+    reference: Hashable = None
+    gaps: str = "allow"
+    periodic: Any = None
+    storage_options: Mapping[str, Any] | None = None
+    align: Any = None
 
     def over(self, data: Input | Mapping[Hashable, Input], where: Any, at: Any) -> tuple[Input, Placement]:
         size, edge, pad = self.size, self.edge, self.pad
@@ -59,9 +60,17 @@ class Laying:
         if not dims:
             raise ValueError(f"size={size!r} names no dimension. Choose from {list(frame.dims)}.")
         one_of("edge", edge, ("shift", "drop", "pad"))
-        if at is not None and (self.overlap is not None or self.stride is not None):
-            raise ValueError("at places each window itself. Leave out overlap and stride.")
+        if at is not None and any(given is not None for given in (self.overlap, self.stride, self.align)):
+            raise ValueError("at places each window itself. Leave out overlap and stride, and align.")
         strides = _strides(source, sizes, self.overlap, self.stride)
+        aligns = {} if self.align is None else per_windowed("align", self.align, frame, sizes)
+        for dim, unit in whole_numbers("align", aligns, 1).items():
+            if unit > min(strides[dim], sizes[dim]) or (self.stride is not None and strides[dim] % unit):
+                raise ValueError(
+                    f"Windows of {sizes[dim]} cells, {strides[dim]} apart along {dim!r}, cannot start on multiples of "
+                    f"align={unit}. Make the size and the stride multiples of it."
+                )
+            strides[dim] -= strides[dim] % unit
         require_at_most(max(strides.values()), 2**62, "The size or stride is", "Use a smaller one.", "cells")
         halos = whole_numbers("halo", per_windowed("halo", self.halo, frame, sizes), 0)
         pads = dict.fromkeys(dims, pad)
@@ -76,7 +85,12 @@ class Laying:
         periodic = periodic_dims(self.periodic, frame, dims)
         pads |= dict.fromkeys(periodic, "wrap")
         edges = dict.fromkeys(dims, edge) | dict.fromkeys(periodic, "wrap")
-        grid = Grid(tuple(WindowAxis(frame.sizes[dim], sizes[dim], strides[dim], edges[dim]) for dim in dims))
+        grid = Grid(
+            tuple(
+                WindowAxis(frame.sizes[d], sizes[d], strides[d], edges[d], int(aligns.get(d, 0)))
+                for d in dims
+            )
+        )
         if long := [dim for dim in periodic if sizes[dim] > frame.sizes[dim]]:
             raise ValueError(
                 f"The window would go more than once round {long[0]!r}: {sizes[long[0]]} cells of "
@@ -92,7 +106,7 @@ class Laying:
             tuple(pads.get(dim, "reflect") for dim in dims),
             {name: (variable.dims, variable.attrs) for name, variable in source.variables.items()},
             nested,
-            padded=any(halos.values()) or at is not None or edge == "pad" or bool(periodic),
+            padded=any(halos.values()) or at is not None or edge == "pad" or bool(periodic or aligns),
         )
         _require_sensible_size(placement, source)
         for value, each in product(placement.pad if placement.padded else (), source.sources):
@@ -170,7 +184,7 @@ def _strides(source: Input, sizes: dict[Hashable, int], overlap: Any, stride: An
 
 def _require_room(dims: tuple[Hashable, ...], grid: Grid) -> None:
     for dim, axis in zip(dims, grid.axes, strict=True):
-        if axis.size > axis.length > 0 and axis.edge != "pad":
+        if axis.size > axis.length > 0 and not axis.runs_over:
             raise ValueError(
                 f"The window is larger than the array along {dim!r}: {axis.size} cells of {axis.length}. "
                 'Use a smaller size, or edge="pad".'

@@ -73,9 +73,9 @@ class Placement:
 
     @property
     def quantum(self) -> np.ndarray:
-        """Origins are multiples of this, so that they lie between the cells of the coarsest member."""
+        """Origins are multiples of this, so that they are aligned, and lie between the coarsest member's cells."""
         denominators = [[rate.denominator for rate in self.rates(name)] for name in self.nested]
-        return np.lcm.reduce([[1] * len(self.dims), *denominators])
+        return np.lcm.reduce([[axis.align or 1 for axis in self.grid.axes], *denominators])
 
     def chosen(self, index: np.ndarray) -> "Placement":
         return replace(self, origins=self.origins.chosen(index)[0])
@@ -127,6 +127,7 @@ class Placement:
         """What resuming compares."""
         axes = self.grid.axes
         values = {"size": self.size, "stride": [a.stride for a in axes], "halo": self.halo, "pad": self.pad}
+        values |= {"align": [a.align for a in axes]} if any(a.align for a in axes) else {}
         by_dim = {name: dict(zip(self.dims, value, strict=True)) for name, value in values.items()}
         digests = {name: digest(value) for name, value in self.origins.listed().items()}
         edge = next((axis.edge for axis in axes if not axis.wraps), "wrap")
