@@ -10,6 +10,7 @@ from benchmarks.harness import RESULTS
 
 DOCS = Path(__file__).parents[1] / "docs"
 TITLES = {
+    "networks": "Real networks",
     "windows": "Windows and batches",
     "predict": "Prediction in memory",
     "streaming": "Prediction from store to store",

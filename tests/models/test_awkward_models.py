@@ -26,14 +26,14 @@ def test_a_frozen_model():
 )
 def test_computed_weights_move_to_another_device(change):
     net = change(torch.nn.Conv2d(1, 2, 1))
-    assert torch_runner(net, "meta").call(CELLS[None]).is_meta and not net.weight.is_meta
+    assert torch_runner(net, "meta").begin(CELLS[None])().is_meta and not net.weight.is_meta
 
 
 def test_float64_is_narrowed_before_it_travels(monkeypatch):
     runner, sent = torch_runner(torch.nn.Conv2d(1, 2, 1), None), []
     monkeypatch.setattr(runner, "_upload", lambda tensor, dtype: sent.append(dtype) or tensor.to(dtype))
     for dtype in ("f8", "u1"):
-        runner.call(CELLS[None].astype(dtype))
+        runner.begin(CELLS[None].astype(dtype))
     assert sent == [torch.float32, torch.uint8]
 
 

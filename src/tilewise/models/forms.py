@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewise.models.arrays import leaves, map_leaves
+from tilewise.models.onnx import onnx_session
 from tilewise.runtime.warning import ignoring
 
 Network = Callable[[Any], Any]
@@ -25,7 +26,8 @@ def _channels_last(module: Any, example: Any) -> Network:
 
 def _folded(module: Any, example: Any) -> Network:
     """Batch norm joins the convolution before it, and a ReLU overwrites a result that nothing else reads."""
-    from torch.fx.experimental.optimization import fuse
+    with ignoring(category=DeprecationWarning):
+        from torch.fx.experimental.optimization import fuse
 
     fused: Any = fuse(module, inplace=True)
 
@@ -62,8 +64,6 @@ def _frozen(module: Any, example: Any) -> Network:
 
 
 def _onnxruntime(module: Any, example: Any) -> Network:
-    from tilewise.models.files import onnx_session
-
     file, free = io.BytesIO(), {"x": [axis for axis in range(example.ndim) if axis != 1]}
     with _tracing():
         torch.onnx.export(module, (example,), file, dynamo=False, input_names=["x"], dynamic_axes=free)

@@ -217,7 +217,9 @@ def test_a_lower_precision(form):
         tw.predict(smooth, data, precision="float16")
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:No names were found"
+)
 @pytest.mark.parametrize("name", ["net.onnx", "net.pt2"])
 def test_a_model_in_a_file(tmp_path, name):
     net, data, example = network("dilated"), scene(70, 90), (torch.zeros(2, 1, 32, 32),)
@@ -281,7 +283,7 @@ def test_saving_and_loading(tmp_path, stored_fixture):
     tuning = tw.tune(smooth, scene(50, 60), seconds=0)
     tuning.save(tmp_path / "t.json")
     assert tw.Tuning.load(tmp_path / "t.json") == tuning and "halo" in str(tuning)
-    stored = tw.Tuning.load(stored_fixture("tuning-1.json"))
+    stored = tw.Tuning.load(stored_fixture("tuning_v1") / "tuning.json")
     assert_close(tw.predict(smooth, scene(50, 60), stored), smooth(scene(50, 60).values[None])[0])
     for text, message in {json.dumps({"format": 2}): "Upgrade", "[]": "not a tuning", "": "JSON"}.items():
         (tmp_path / "t.json").write_text(text)

@@ -85,7 +85,7 @@ class Race:
 
     Args:
         make: The model in a form.
-        budget: Of one process. If it is not `firm`, the model may take what a window of four halos needs.
+        budget: Of one process. If it is not `firm`, the model may take what a window of six halos needs.
     """
 
     def __init__(
@@ -149,8 +149,8 @@ class Race:
             _MOST_CELLS[self._gpu is not None],
         )
         if not self._firm and self._gpu is None:
-            useful = math.prod(axis.accepted(4 * axis.halo) for axis in self._tuning._axes)
-            most = max(most, min(useful, psutil.virtual_memory().available / 2 / max(trial.cell_bytes, 1)))
+            useful = math.prod(axis.accepted(6 * axis.halo) for axis in self._tuning._axes)
+            most = max(most, min(useful, psutil.virtual_memory().available / 4 / max(trial.cell_bytes, 1)))
         return int(most)
 
     def _forms(self, precision: str | None, best: Callable[[], tuple[Form, float]]) -> Iterator[Form]:
