@@ -20,6 +20,9 @@ from .jobs.tune.tuning import Tuning as Tuning
 from .jobs.windows.api import Windows as Windows
 from .jobs.windows.api import windows as windows
 from .storage.opening import open as open
+from .views.apply import apply as apply
+from .views.catalogue.stac import stac as stac
+from .views.composite import composite as composite
 from .views.mosaic import mosaic as mosaic
 from .views.resample import resample as resample
 from .views.shapes.rasterize import rasterize as rasterize

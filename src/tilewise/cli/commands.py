@@ -16,6 +16,7 @@ from tilewise.cli.shared import (
     Network,
     NewGrid,
     Reading,
+    Resampling,
     Shared,
     Signed,
     StorageOptions,
@@ -296,6 +297,62 @@ def mosaic(
     files = shared.scenes(paths[:-1], Reading(_listed(variable)))
     joined = tw.mosaic(files, overlap=overlap, unpack=unpack, **grid.keywords(shared.storage))
     _report(paths[-1], shared.run(tw.save, joined, paths[-1], **display.keywords))
+
+
+@app.command(sort_key=2.65, usage="Usage: tilewise composite SOURCE... OUT [OPTIONS]")
+def composite(
+    *paths: str,
+    method: str = "median",
+    dim: str = "time",
+    every: str | None = None,
+    bands: str | None = None,
+    where: str | None = None,
+    like: str | None = None,
+    crs: str | None = None,
+    spacing: str | None = None,
+    bounds: Signed = None,
+    resampling: Resampling | None = None,
+    unpack: bool = False,
+    variable: str | None = None,
+    display: Display = _PLAIN,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Reduce many dates to one, leaving out nodata and clouds.
+
+    Args:
+        paths: A STAC JSON file; or a file for each date, a glob, or one file of all dates. Then the output.
+        method: median, mean, min, max, first, last, count, or a quantile such as 0.25.
+        dim: The dimension to reduce.
+        every: Keep a step for each period of this pandas frequency, such as MS.
+        bands: The bands to take, such as red,nir.
+        where: The cells that count: a band and its values, such as scl=4,5,6; a vector file; or a file that is not 0.
+        like: A file whose grid and CRS to take.
+        crs: Such as EPSG:32633.
+        spacing: The size of a cell in the coordinates' units.
+        bounds: For STAC: west,south,east,north in the result's CRS.
+        resampling: For sources on other grids. Default for STAC: nearest.
+        unpack: Read physical values: apply the scale and the offset, and make nodata NaN.
+        variable: The variable to read.
+    """
+    from tilewise.cli.compositing import dated, selection
+
+    if len(paths) < 2:
+        raise ValueError("composite takes sources and an output, as in items.json summer.tif.")
+    grid = NewGrid(like, crs, spacing, resampling).keywords(shared.storage)
+    wanted = bands and [name.strip() for name in bands.split(",")]
+    cube = dated(
+        paths[:-1],
+        dim,
+        wanted or None,
+        where,
+        per_dimension("--bounds", bounds, number),
+        variable,
+        unpack,
+        grid,
+    )
+    data, kept = selection(cube, wanted or None, where, shared.storage)
+    result = tw.composite(data, word_or_number(method), dim=dim, where=kept, every=every)
+    _report(paths[-1], shared.run(tw.save, result, paths[-1], **display.keywords))
 
 
 def _report_table(out: str | None, table: Any) -> None:

@@ -111,7 +111,10 @@ def mask_from(text: str | None, storage: list[str] | None) -> Any:
     if text is None or (text.isidentifier() and (text == "valid" or not os.path.exists(text))):
         return text
     from tilewise.jobs.windows.layout.named_masks import where_not_zero
+    from tilewise.views.shapes.reading import is_vector_file
 
+    if is_vector_file(text):
+        return text
     return where_not_zero(tw.open(text, storage_options=values.storage_options(storage)))
 
 

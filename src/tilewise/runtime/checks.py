@@ -85,3 +85,23 @@ def fitting_value(name: str, value: Any, dtype: np.dtype) -> Any:
             f"{name}={value!r} does not fit {dtype}. Choose a value of that type, or a wider dtype."
         )
     return held
+
+
+def rounded(block: np.ndarray, dtype: np.dtype, missing: list[np.ndarray], fix: str) -> np.ndarray:
+    """Whole numbers that fit the dtype, with 0 where any of `missing` is true. NaN joins `missing`.
+
+    `fix` is for the error, and may have two fields for the dtype's limits.
+    """
+    block = np.rint(block.real) if block.dtype.kind in "fc" else block.copy()
+    if block.dtype.kind == "f" and (spoiled := np.isnan(block)).any():
+        missing.append(spoiled)
+    for cells in missing:
+        np.copyto(block, 0, where=cells, casting="unsafe")
+    if dtype.kind != "b" and block.size:
+        limits, low, high = np.iinfo(dtype), block.min().item(), block.max().item()
+        if low < limits.min or high > limits.max:
+            raise OverflowError(
+                f"The result has values from {low} to {high}, which do not fit {dtype}. Use a wider dtype, "
+                f"or {fix.format(limits.min, limits.max)}."
+            )
+    return block

@@ -135,8 +135,20 @@ def in_order(fn: Callable[[Any], T], items: Iterable[Any], at_once: int) -> Iter
         wait([future for future in running if not future.cancel()])
 
 
-def side_by_side(fn: Callable[[Any], None], items: Sequence[Any]) -> None:
-    """Call `fn` on each, on every core. A job's own threads keep the cores busy already, and call it in turn."""
+def side_by_side(fn: Callable[[Any], None], items: Sequence[Any], waits: bool = False) -> None:
+    """Call `fn` on each, on every core. A job's own threads keep the cores busy already, and call it in turn.
+
+    Calls that mostly wait for a server go to many threads. The caller runs those that no thread has started, so it
+    never waits for a pool that is full of its like.
+    """
+    if waits and len(items) > 1:
+        started = [READERS.get().submit(copy_context().run, fn, item) for item in items]
+        try:
+            for item, future in zip(items[::-1], started[::-1], strict=True):
+                fn(item) if future.cancel() else future.result()
+        finally:
+            wait([future for future in started if not future.cancel()])
+        return
     alone = len(items) < 2 or threading.current_thread().name.startswith("tilewise")
     deque(map(fn, items) if alone else in_order(fn, items, len(items)), maxlen=0)
 

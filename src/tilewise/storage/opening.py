@@ -15,6 +15,8 @@ from tilewise.storage.formats import known
 from tilewise.storage.formats.members import Members
 from tilewise.storage.formats.pyramids.levels import NoSuchLevel
 from tilewise.storage.formats.tiff import reading as tiff
+from tilewise.storage.sources.lazy import lazy_variable, source_behind
+from tilewise.storage.sources.wrapping import as_source
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.ranges import RemoteHeader
 from tilewise.storage.variables import Variable, dressed, unpacked
@@ -68,8 +70,16 @@ def open(
     if unpack:
         names: Any = variable
         return _unpacked(open(path, names, level=level, storage_options=storage_options))
-    location = Location.of(path, storage_options)
-    found = read_all(location, whole_number("level", level, 0))
+    data = _chosen(Location.of(path, storage_options), variable, whole_number("level", level, 0))
+    for own in data.data_vars.variables.values() if isinstance(data, xr.Dataset) else [data.variable]:
+        # Cells that xarray decodes are given a source too, so that slices of them are read as whole ones are.
+        if own.ndim and own.dtype.kind in "biufc" and not own._in_memory and source_behind(own) is None:
+            own._data = lazy_variable(as_source(own.copy(deep=False)), own.dims)._data
+    return data
+
+
+def _chosen(location: Location, variable: Any, level: int) -> Any:
+    found = read_all(location, level)
     if variable is None:
         return found if isinstance(found, xr.DataArray) else _only(found, location)
     several = not isinstance(variable, str | int)
@@ -103,12 +113,21 @@ def read_all(location: Location, level: int = 0) -> Any:
     """A `DataArray`, or a `Dataset` or mapping of all that `location` holds."""
     if location.local is None:
         return _read_remote(location, level)
+    if is_stac(location):
+        warn_user(f"{location} is STAC. GDAL may leave out some of its bands and their scales: use tw.stac.")
     for form in known.OPENED:
         if form.recognises(location):
             with _naming(location), _advising(location):
                 return form.open(location, level)
     fault = "in an unknown format" if location.path.stat().st_size else "empty"
     raise ValueError(f"{location} is {fault}. tilewise opens {known.NAMES}.")
+
+
+def is_stac(location: Location) -> bool:
+    if not (location.local and location.name.lower().endswith("json") and location.local.is_file()):
+        return False
+    with location.local.open("rb") as file:
+        return b'"stac_version"' in file.read(2**20).replace(b"\0", b"")
 
 
 def _read_remote(location: Location, level: int) -> Any:

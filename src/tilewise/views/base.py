@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewise.geometry.boxes import Box, box_shape
+from tilewise.geometry.boxes import Box, box_shape, tile_parts
 from tilewise.storage.sources.base import Source, locations_of
 from tilewise.storage.stores.location import Location
 from tilewise.storage.variables import Spread, Variable
@@ -34,25 +34,38 @@ class View(Source):
         return f"{self._how} {[part.version() for part in self._parts]}"
 
 
+def pieces_of(box: Box, tile: Sequence[int]) -> list[Box]:
+    """Its parts in each tile of a grid that starts at 0."""
+    return [
+        tuple(
+            slice(span.start + part.start, span.start + part.stop)
+            for span, part in zip(box, in_box, strict=True)
+        )
+        for _, _, in_box in tile_parts(box, tile)
+    ]
+
+
 def sources_of(variables: Iterable[Variable]) -> list[Source]:
     """Those of their cells and their masks."""
     return [each.source for variable in variables for each in (variable, variable.mask) if each is not None]
 
 
-class _Everywhere(Source):
-    overhead, dtype = 1, np.dtype(bool)
+class Constant(Source):
+    """`value`, a NumPy scalar, in every cell."""
 
-    def __init__(self, shape: Sequence[int]) -> None:
-        self.shape = tuple(shape)
+    overhead = 1
+
+    def __init__(self, shape: Sequence[int], value: Any) -> None:
+        self.shape, self.dtype, self._value = tuple(shape), value.dtype, value
 
     def read(self, box: Box) -> np.ndarray:
-        return np.broadcast_to(True, box_shape(box))
+        return np.broadcast_to(self._value, box_shape(box))
 
 
 def mask_over(variable: Variable, dims: Sequence[Hashable]) -> Variable:
     """Its mask on these of its dimensions, as a variable whose nodata is False. Without a mask, all is true."""
     shape = [variable.source.shape[variable.dims.index(dim)] for dim in dims]
-    everywhere = Variable(_Everywhere(shape), tuple(dims), nodata=False)
+    everywhere = Variable(Constant(shape, np.True_), tuple(dims), nodata=False)
     if (mask := variable.mask) is None:
         return everywhere
     return replace(everywhere, source=mask.source if mask.dims == tuple(dims) else Spread(mask, everywhere))

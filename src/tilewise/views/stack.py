@@ -27,6 +27,7 @@ from tilewise.storage import listing
 from tilewise.storage.variables import Variable, dressed
 from tilewise.views import grids, values
 from tilewise.views.base import mask_dims, mask_over
+from tilewise.views.dates import dates_of, with_common_band_names
 from tilewise.views.parts import Part, open_parts
 from tilewise.views.resample import checked_method, onto
 from tilewise.views.stacked import Stacked
@@ -48,11 +49,11 @@ def stack(
 ) -> xr.DataArray | xr.Dataset:
     """Join files or arrays along a dimension. Only their headers are read.
 
-    Times are put in order, and bands are named after their files.
+    Times are put in order; a raster's is read from its metadata. Bands are named after their files.
 
     Args:
         sources: A list of paths or arrays, which keeps its order; or a glob or a folder, in natural order (`s2`
-            before `s10`) and without hidden files and sidecars.
+            before `s10`) and without hidden files and sidecars. Along time, an entry may be a list of band files.
         dim: A dimension of the sources, or a new first one.
         variable: The variable to take from each file. A list of names gives a `Dataset`.
         coords: The coordinate along `dim`, such as a date or a depth for each file.
@@ -78,8 +79,19 @@ def stack(
         return xr.Dataset({name: stack(items, dim, variable=name, **how) for name in variable})
     if like is None and method is not None:
         raise ValueError(f'method={method!r} is for resampling, which needs a grid. Pass like="finest" too.')
+    as_bands, as_times = (letter_of(Frame({dim: 1}), dim) == letter for letter in "ct")
+    if (
+        as_times
+        and isinstance(sources, list | tuple)
+        and any(isinstance(each, list | tuple) for each in sources)
+    ):
+        each_date: dict[str, Any] = {"variable": variable, "like": like, "method": method, "unpack": unpack}
+        sources = [stack(own, "band", **each_date, storage_options=storage_options) for own in sources]
     parts = open_parts(sources, variable, storage_options)
-    as_bands = letter_of(Frame({dim: 1}), dim) == "c"
+    if as_times:
+        parts = with_common_band_names(parts)
+        if coords is None and not any(dim in (*part.model.sizes, *part.model.coords) for part in parts):
+            coords = dates_of(parts)
     if unpack:  # First, so that no resampled value is rounded.
         parts = values.all_unpacked(parts)
     if like is not None:

@@ -92,5 +92,5 @@ class Stacked(View):
                 else:
                     out[span] = values
 
-        side_by_side(fill, list(wanted))
+        side_by_side(fill, list(wanted), self.waits)
         return results

@@ -26,6 +26,8 @@ from tilewise.jobs.windows.api import Windows, for_each_scene, require_windows
 from tilewise.runtime.budget import BATCH_SIZE, BudgetTooSmall
 from tilewise.runtime.checks import whole_number
 from tilewise.runtime.types import Arrays, Device, Masks, Network, PerDimension, Precision, Scenes
+from tilewise.storage import listing
+from tilewise.views import grids
 
 
 @job
@@ -44,6 +46,7 @@ def predict(
     expand: bool = False,
     blend: ByOutput[Blending] = None,
     finish: ByOutput[Finish] = None,
+    like: Scenes | None = None,
     mask: Masks = None,
     fill: complex | None = None,
     dtype: DTypeLike | None = None,
@@ -80,7 +83,10 @@ def predict(
             booleans and `expand`). "instances" is for a model that gives objects ids which hold within a window: they
             are joined across windows, and numbered from 1 in C order of their first cells.
         finish: "argmax", or a cell-wise function of a blended block, whose axes are the result's.
-        mask: A boolean array, or the name of a member; for many scenes, a list. The result has `fill` where it is
+        like: An array or a path whose grid the result takes; for many scenes, a list or a glob. Blended scores are
+            interpolated there before `finish`, and integers are taken from the nearest cell.
+        mask: A boolean array or shapes, or the name of a member; for many scenes, a list. The result has
+        `fill` where it is
             false. With "valid", that is where every band is nodata, and windows with no valid cell are skipped.
         fill: Also for cells that no window reaches. Default: NaN for floats, else 0, or with `mask="valid"` the
             largest integer of the type.
@@ -121,9 +127,17 @@ def predict(
     }
     keywords |= {"fill": fill, "dtype": dtype, "name": name, "attrs": attrs, "coords": coords}
     masks = for_each_scene("mask", mask, len(windows._scenes), windows._many)
+    if windows._many and like is not None and listing.is_many(like):
+        like = listing.listed(like)
+    likes = for_each_scene("like", like, len(windows._scenes), windows._many)
+    likes = [None if each is None else grids.like_part(each, options.storage_options) for each in likes]
+    if like is not None and isinstance(blend, str) and blend == "instances":
+        raise ValueError(
+            'like= is for scores or classes. For instances, use tw.resample with method="nearest" afterwards.'
+        )
     shared_model = windows._many or not options.executor.shares_memory
     ready, n = running.as_model(tuning, shared_model), batch_size_of(tuning, batch_size)
-    one = _OneScene(ready, keywords, masks, n, flips, min_iou, None if own_windows else {})
+    one = _OneScene(ready, keywords, masks, likes, n, flips, min_iou, None if own_windows else {})
     return archive_job(one, windows, shared, options) if windows._many else one(windows, options, None)[0]
 
 
@@ -151,6 +165,7 @@ class _OneScene:
     model: Model
     keywords: dict[str, Any]
     masks: list[Any]
+    likes: list[Any]
     batch_size: int
     flips: Any
     min_iou: float
@@ -158,8 +173,11 @@ class _OneScene:
     by_size: dict[Shape, Any] | None
 
     def __call__(self, windows: Windows, options: Options, known: Any) -> tuple[Job, Any]:
-        mask, windows = self.masks[windows._scenes[0].number], windows._of_scene(0)
-        settings = Settings.of(windows, mask, storage_options=options.storage_options, **self.keywords)
+        number, windows = windows._scenes[0].number, windows._of_scene(0)
+        mask, like = self.masks[number], self.likes[number]
+        settings = Settings.of(
+            windows, mask, storage_options=options.storage_options, like=like, **self.keywords
+        )
         model = self.model
         if self.flips is not None and np.size(self.flips):
             model = Mirroring(model, self.flips, settings)

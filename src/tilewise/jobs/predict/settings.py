@@ -65,6 +65,8 @@ class Settings:
     #: The name that the mask was asked for by, if any.
     mask_name: str | None = None
     storage_options: Any = None
+    #: A `Part` whose grid the result takes.
+    like: Any = None
 
     @classmethod
     def of(cls, windows: Windows, mask: Any, **keywords: Any) -> "Settings":

@@ -3,6 +3,7 @@
 import numbers
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import cached_property
 from typing import Any, Literal, Self, overload
 
@@ -23,6 +24,7 @@ from tilewise.jobs.windows.reading.plan import Access
 from tilewise.jobs.windows.reading.reader import Readers
 from tilewise.jobs.windows.sampling.crops import Sampler
 from tilewise.jobs.windows.sampling.parts import split_windows
+from tilewise.jobs.windows.sampling.periods import are_ranges, split_by_dates
 from tilewise.runtime.checks import one_of, whole_number
 from tilewise.runtime.types import Masks, PerDimension, Scenes
 from tilewise.storage import listing
@@ -76,10 +78,10 @@ class Windows(Batched, Summarised):
 
     def split(
         self,
-        fractions: Mapping[Hashable, float],
+        fractions: Mapping[Hashable, Any],
         *,
-        block: PerDimension[int] | Literal["scene"],
-        gap: PerDimension[int] = 0,
+        block: PerDimension[int] | Literal["scene"] | None = None,
+        gap: PerDimension[int] | str | timedelta = 0,
         seed: int = 0,
     ) -> dict[Any, Self]:
         """Parts, such as for training and validation, that share no ground.
@@ -88,13 +90,20 @@ class Windows(Batched, Summarised):
         scenes that overlap on the map, in any CRS.
 
         Args:
-            fractions: Each part's share of the windows, such as `{"train": 0.8, "val": 0.2}`.
+            fractions: Each part's share of the windows, such as `{"train": 0.8, "val": 0.2}`. Or its first and
+                last date, such as `{"train": ("2001", "2015"), "val": ("2016", None)}`, which needs no `block`.
             block: Its size in cells, in the forms that `stride` takes; or `"scene"`.
-            gap: The least number of cells between the ground of two parts.
+            gap: The least number of cells between the ground of two parts. For dates it counts steps, or is a
+                duration such as `"30D"`, and the later part gives way.
             seed: Gives another choice of blocks.
         """
         laid = self._set.fixed("split. Split first, and draw crops from a part")
-        found = split_windows(self._scenes, laid, fractions, block, gap, whole_number("seed", seed, None))
+        if (block is None) != are_ranges(fractions):
+            raise TypeError("split takes shares with a block=, or ranges of dates without one.")
+        if block is None:
+            found = split_by_dates(laid, fractions, gap)
+        else:
+            found = split_windows(self._scenes, laid, fractions, block, gap, whole_number("seed", seed, None))
         return {
             name: replace(self, _set=laid.chosen(index), _part=(name, number))
             for number, (name, index) in enumerate(found.items())

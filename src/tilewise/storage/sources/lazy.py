@@ -1,5 +1,6 @@
 """A source dressed as a lazy xarray variable, and the way back."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,10 @@ from xarray.core import indexing
 
 from tilewise.coords.frame import Frame
 from tilewise.geometry.boxes import box_shape, box_size
+from tilewise.runtime.budget import DEFAULT_MEMORY, format_size
+from tilewise.runtime.warning import warn_user
 from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.picked import Picked
 
 
 class _Backend(BackendArray):
@@ -24,7 +28,28 @@ class _Backend(BackendArray):
         picked = [range(n)[k] for k, n in zip(key, self.shape, strict=True)]
         spans = [range(p, p + 1) if isinstance(p, int) else p for p in picked]
         shape = [len(p) for p in picked if isinstance(p, range)]
+        if (nbytes := math.prod(shape) * self.dtype.itemsize) > DEFAULT_MEMORY:
+            warn_user(
+                f"xarray is loading {format_size(nbytes)} into memory, as it does for arithmetic, comparisons, where "
+                "and clip. tw.apply computes the same block by block, when the cells are needed."
+            )
         return (read_picks(self.source, spans) if all(spans) else np.empty(shape, self.dtype)).reshape(shape)
+
+
+class _Lazy(indexing.LazilyIndexedArray):
+    """xarray's own would become an index for every cell once it is transposed."""
+
+    __slots__ = ()
+
+    def picked(self, order: Sequence[int] | None = None) -> Source:
+        source: Source = self.array.source
+        keys = zip(self.key.tuple, source.shape, strict=True)
+        return Picked.of(
+            source, [k % n if isinstance(k, np.ndarray) else range(n)[k] for k, n in keys], order
+        )
+
+    def transpose(self, order: Sequence[int]) -> Any:
+        return _Lazy(_Backend(self.picked(order))) if self.size else super().transpose(order)
 
 
 def read_picks(source: Source, picks: Sequence[Any], most: int = 2**25) -> np.ndarray:
@@ -47,7 +72,7 @@ def lazy_variable(
     source: Source, dims: Sequence[Hashable], attrs: Mapping[Any, Any] | None = None
 ) -> xr.Variable:
     encoding = {"preferred_chunks": dict(zip(dims, source.chunks, strict=True))} if source.chunks else {}
-    lazy: Any = indexing.LazilyIndexedArray(_Backend(source))
+    lazy: Any = _Lazy(_Backend(source))
     return xr.Variable(tuple(dims), indexing.CopyOnWriteArray(lazy), attrs, encoding)
 
 
@@ -67,12 +92,10 @@ def lazy_array(
 
 
 def source_behind(variable: xr.Variable) -> Source | None:
-    """The source of a `lazy_variable` that has not been sliced, transposed, decoded or written to since."""
+    """The source of a `lazy_variable`, sliced and transposed as that is. None if it was decoded or written to."""
     data: Any = variable._data
     while isinstance(data, indexing.CopyOnWriteArray):
         data = data.array
-    if type(data) is not indexing.LazilyIndexedArray or not isinstance(data.array, _Backend):
-        return None
-    spans = zip(data.key.tuple, data.array.shape, strict=True)
-    whole = all(isinstance(k, slice) and range(n)[k] == range(n) for k, n in spans)
-    return data.array.source if whole else None
+    return (
+        data.picked() if isinstance(data, _Lazy) and (data.size or data.shape == data.array.shape) else None
+    )

@@ -13,6 +13,7 @@ import xarray as xr
 
 from tilewise.coords.agreement import crs_name
 from tilewise.coords.earth.lattice import Lattice
+from tilewise.coords.frame import Frame
 from tilewise.coords.values import meaning
 from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, intersect, relative, shrink, whole
 from tilewise.geometry.index import BoxIndex
@@ -26,6 +27,7 @@ from tilewise.storage.stores.location import Location
 from tilewise.storage.variables import Variable, dressed
 from tilewise.views import grids
 from tilewise.views.base import View
+from tilewise.views.parts import Part
 from tilewise.views.shapes.placing import POLYGON, in_cells, plane_of
 from tilewise.views.shapes.reading import Shapes, read_shapes
 
@@ -66,6 +68,18 @@ def rasterize(
     if not isinstance(fill, numbers.Real | np.bool_):
         raise TypeError(f"fill must be a number, not {fill!r}.")
     grid = grids.like_part(like, storage_options)
+    return dressed(*burnt_on(shapes, grid, field, fill, all_touched, units, storage_options), field)
+
+
+def burnt_on(
+    shapes: Any,
+    grid: Part,
+    field: str | None = None,
+    fill: float = 0,
+    all_touched: bool = False,
+    units: str = "coords",
+    storage_options: Any = None,
+) -> tuple[Variable, Frame]:
     found = read_shapes(shapes, [] if field is None else [field], storage_options)
     frame, raster = plane_of(grid.title, grid.frame, units)
     values, known, names = _values(found, field, fill)
@@ -80,7 +94,7 @@ def rasterize(
             f"No shape of {found.title} lies on the grid of {grid.title}, so every cell is {fill}. "
             f"They span {own}: check that they are in {crs_name({'crs_wkt': found.crs})}."
         )
-    return dressed(Variable(source, frame.dims, {meaning.NAMES: names} if names else {}), frame, field)
+    return Variable(source, frame.dims, {meaning.NAMES: names} if names else {}), frame
 
 
 def _values(found: Shapes, field: str | None, fill: Any) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:

@@ -12,6 +12,7 @@ from tilewise.engine.stages import Stage, peak_memory
 from tilewise.jobs.downsample.overviews import overview_stages
 from tilewise.jobs.driver.driver import Driver
 from tilewise.jobs.predict.dense.hints import warn_of_instances
+from tilewise.jobs.predict.dense.onto import Onto
 from tilewise.jobs.predict.dense.schedule import Schedule, Scheduler
 from tilewise.jobs.predict.dense.sparse import leave_out_empty_shards
 from tilewise.jobs.predict.dense.worker import Worker
@@ -30,6 +31,7 @@ class Prediction:
     def __init__(self, driver: Driver, settings: Settings) -> None:
         self._driver, self._settings = driver, settings
         self._mask_bytes = 0
+        self._onto: Onto | None = None
         if (mask := settings.mask) and isinstance(mask.source, ValidCells):
             blocks = {
                 driver.source.variables[name].source: block for name, block in driver.source.blocks.items()
@@ -45,8 +47,12 @@ class Prediction:
 
     def _planned(self) -> Job:
         driver, first = self._driver, self._driver.first
-        stitched = stitched_outputs(self._settings, driver.signature, first and first[1])
-        form = driver.options.out and file_format(driver.options.out)
+        if self._settings.like is None:
+            stitched = stitched_outputs(self._settings, driver.signature, first and first[1])
+        else:
+            self._onto = Onto(self._settings, driver.signature, first and first[1])
+            stitched = self._onto.scores
+        form = driver.options.out and not self._onto and file_format(driver.options.out)
         for output in stitched:
             output.geometry.check_spacing(form.NAME if form and form.TRAITS.even_cells else None)
             if first is not None and len(driver.placement) > 1:
@@ -70,7 +76,7 @@ class Prediction:
             schedule = scheduler.schedule(driver.reading)
         driver.mask_cache.resize(schedule.mask_cache)
         worker = Worker(
-            driver.feeder(schedule.reads, once=schedule.merged), stitched, result.sinks, self._needed
+            driver.feeder(schedule.reads, once=schedule.merged), stitched, scheduler.into.sinks, self._needed
         )
         computed = (
             len(driver.placement) if schedule.merged else sum(grid.computed() for grid in schedule.groups)
@@ -78,7 +84,11 @@ class Prediction:
         stage = Stage(
             "predict", schedule.tasks(), worker, schedule.count, computed, "windows", schedule.memory
         )
-        stages = [replace(stage, serial=not driver.remote), *overview_stages(result)]
+        stages = [replace(stage, serial=not driver.remote)]
+        if self._onto:
+            stages = [replace(stages[0], fills=tuple(scheduler.into.sinks.values()))]
+            stages += self._onto.stages(scheduler.into, result)
+        stages += overview_stages(result)
         return Job(lambda: self._described(result, schedule, stages), lambda: driver.run(result, stages))
 
     def _arrange(self, stitched: list[StitchedOutput], options: Options) -> tuple[Result, Scheduler]:
@@ -89,16 +99,18 @@ class Prediction:
         for output in stitched:
             which = "" if output.geometry.key is None else f" of {output.name}"
             compared |= {keyword + which: value for keyword, value in output.comparable().items()}
+        compared |= self._onto.comparable() if self._onto else {}
         request = options.request("predict", compared, data.frame, driver.sources(settings.mask))
-        group = ResultGroup({output.name: output.array() for output in stitched}, {})
+        group = ResultGroup(self._onto.arrays() if self._onto else {p.name: p.array() for p in stitched}, {})
         result = Result(
             group, options, request, labelled=data.labelled, several=driver.signature[0][0] is not None
         )
-        only = leave_out_empty_shards(stitched, result)
+        only = None if self._onto else leave_out_empty_shards(stitched, result)
+        into = self._onto.sinks(driver.copies, options) if self._onto else result
         overview_stages(
             result
         )  # It refuses shards that the budget cannot hold, while smaller ones can be tried.
-        return result, Scheduler(driver, stitched, result, self._mask_bytes, only)
+        return result, Scheduler(driver, stitched, into, self._mask_bytes, only)
 
     def _described(self, result: Result, schedule: Schedule, own: list[Stage]) -> Plan:
         driver, source, count = self._driver, self._driver.source, len(self._driver.placement)

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tilewise.engine.copying import BEARABLE_DECODES, MOST_DECODES
 from tilewise.engine.results import Result
 from tilewise.jobs.driver.driver import Driver
+from tilewise.jobs.predict.dense.onto import ScoreSinks
 from tilewise.jobs.predict.dense.tasks import OwnedBoxes, TaskGrid
 from tilewise.jobs.predict.stitching.assembly import StitchedOutput
 from tilewise.jobs.predict.stitching.canvas import PIECE
@@ -57,11 +59,12 @@ class Scheduler:
         self,
         driver: Driver,
         stitched: Sequence[StitchedOutput],
-        result: Result,
+        result: Result | ScoreSinks,
         mask_bytes: int,
         only: list[list[int]] | None,
     ) -> None:
         self._driver, self._mask_bytes = driver, mask_bytes
+        self.into: Any = result
         self._remote = remote = driver.remote
         kinds = [[p for p in stitched if p.geometry.per_point == kind] for kind in (False, True)]
         self._whole = [TaskGrid(kind, result.sinks) for kind in kinds if kind]

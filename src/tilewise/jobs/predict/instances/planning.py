@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.coords.given import require_known, with_coordinates
 from tilewise.engine.options import Options
 from tilewise.engine.plans import Job, Plan
 from tilewise.engine.results import Result
@@ -21,7 +22,6 @@ from tilewise.jobs.driver.model import Signature
 from tilewise.jobs.objects.joining import choose_tile, ids_array, joining_stages, least_to_join, widening
 from tilewise.jobs.predict.instances.pieces import Instances, Pack, Packs, SharedNodes, joined, packed
 from tilewise.jobs.predict.settings import Settings
-from tilewise.jobs.predict.stitching.assembly import require_known_coordinates, with_coordinates
 from tilewise.jobs.predict.stitching.geometry import OutputGeometry
 from tilewise.jobs.windows.layout.masks import Mask
 from tilewise.jobs.windows.reading.cutter import Cutter
@@ -43,7 +43,7 @@ def instances_job(driver: Driver, settings: Settings, min_iou: Any, earlier: dic
 
     def planned() -> Job:
         geometry = _geometry(driver.signature, settings)
-        require_known_coordinates(settings, geometry.dims)
+        require_known(settings.coords or {}, geometry.dims)
         arrange = partial(_arrange, driver, settings, geometry, float(min_iou), earlier.get(_PACK))
         if settings.dtype is None:
             return widening(arrange, driver.options, driver.shrink)

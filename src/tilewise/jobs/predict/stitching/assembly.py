@@ -1,14 +1,13 @@
 """All of a model's outputs, from their first batch to the result's arrays."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-import xarray as xr
 
-from tilewise.coords.frame import Frame
+from tilewise.coords.given import coordinate, require_known, with_coordinates
 from tilewise.coords.values import meaning
 from tilewise.coords.values.bands import as_words
 from tilewise.geometry.boxes import Box, box_shape, relative, whole, with_axis
@@ -20,44 +19,6 @@ from tilewise.jobs.predict.stitching.geometry import OutputGeometry
 from tilewise.runtime.prefetch import Background
 from tilewise.storage.formats.zarr.groups import ResultArray
 from tilewise.storage.sources.base import Sink
-
-
-def _coordinate(name: Hashable, given: Any, sizes: Mapping[Hashable, int]) -> xr.Variable:
-    """From values along the dimension `name`, one value, or `(dimension, values)`, as xarray takes them."""
-    coord = (
-        xr.as_variable(given, name, auto_convert=False)
-        if isinstance(given, tuple | xr.DataArray) and not _is_listed(given)
-        else None
-    )
-    if coord is None:
-        values = np.asarray(given)
-        coord = xr.Variable([name] if values.ndim else [], values)
-    if any(dim in sizes and n != sizes[dim] for dim, n in coord.sizes.items()):
-        raise ValueError(
-            f"coords[{name!r}] has the sizes {dict(coord.sizes)}, but the result has {dict(sizes)}."
-        )
-    return coord
-
-
-def _is_listed(given: Any) -> bool:
-    return isinstance(given, tuple) and (len(given) < 2 or not np.ndim(given[1]))
-
-
-def with_coordinates(frame: Frame, given: Mapping[Any, Any]) -> Frame:
-    """With those of the user's coordinates whose dimensions it has."""
-    coords = {name: _coordinate(name, value, frame.sizes) for name, value in given.items()}
-    return replace(
-        frame, coords=frame.coords | {n: v for n, v in coords.items() if set(v.dims) <= set(frame.dims)}
-    )
-
-
-def require_known_coordinates(settings: Settings, dims: Sequence[Hashable]) -> None:
-    for name, given in (settings.coords or {}).items():
-        if not set(own := _coordinate(name, given, {}).dims) <= set(dims):
-            raise ValueError(
-                f"coords[{name!r}] lies along {list(own)}, but the result has {list(dict.fromkeys(dims))}. "
-                "Name the model's axes with dims=."
-            )
 
 
 @dataclass(frozen=True)
@@ -84,7 +45,7 @@ class StitchedOutput:
         classes, attrs = self.finisher.classes, dict(self.attrs)
         if classes in self.coords:  # They name the values now.
             names = as_words(
-                _coordinate(
+                coordinate(
                     classes, self.coords[classes], dict(zip(geometry.dims, geometry.shape, strict=True))
                 ).values
             )
@@ -168,7 +129,7 @@ def stitched_outputs(
         finisher = Finisher(geometry, blend.canvas_dtype, settings, None if sample is None else sample[key])
         described = settings.attrs_of(key, keys), settings.coords or {}
         stitched.append(StitchedOutput(settings.result_name(key), geometry, blend, finisher, *described))
-    require_known_coordinates(
-        settings, [dim for p in stitched for dim in (*p.geometry.dims, *p.finisher.sizes)]
+    require_known(
+        settings.coords or {}, [dim for p in stitched for dim in (*p.geometry.dims, *p.finisher.sizes)]
     )
     return stitched

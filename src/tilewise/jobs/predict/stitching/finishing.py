@@ -18,7 +18,7 @@ from tilewise.jobs.windows.reading.cutter import Cutter
 from tilewise.kernels import blend
 from tilewise.kernels.memory import flat_view
 from tilewise.models.runner import returned_array
-from tilewise.runtime.checks import fitting_value
+from tilewise.runtime.checks import fitting_value, rounded
 from tilewise.runtime.prefetch import all_at_once, cores_for
 from tilewise.storage.sources.lazy import read_picks
 
@@ -179,7 +179,7 @@ class Finisher:
             missing.append(~self._mask_at(self._mask, dict(zip(self.sizes, self.box(box), strict=True))))
         missing = [cells for cells in missing if cells.any()]
         if self.dtype.kind in "biu" and not np.can_cast(block.dtype, self.dtype):
-            block = self._rounded(block, missing)
+            block = rounded(block, self.dtype, missing, "finish=lambda block: block.clip({}, {})")
         if block is not into:
             np.copyto(into, block, casting="unsafe")
         for cells in missing:
@@ -206,22 +206,6 @@ class Finisher:
             flat, firsts, block.shape[axis], strides[1], best, np.empty(len(best), np.int32), classes, spoiled
         )
         return classes.reshape(before + after), spoiled.reshape(before + after)
-
-    def _rounded(self, block: np.ndarray, missing: list[np.ndarray]) -> np.ndarray:
-        """Whole numbers that fit the dtype. NaN joins `missing`."""
-        block = np.rint(block.real) if block.dtype.kind in "fc" else block.copy()
-        if block.dtype.kind == "f" and (spoiled := np.isnan(block)).any():
-            missing.append(spoiled)
-        for cells in missing:
-            np.copyto(block, 0, where=cells, casting="unsafe")
-        if self.dtype.kind != "b" and block.size:
-            limits, low, high = np.iinfo(self.dtype), block.min().item(), block.max().item()
-            if low < limits.min or high > limits.max:
-                raise OverflowError(
-                    f"The result has values from {low} to {high}, which do not fit {self.dtype}. Use a wider dtype, "
-                    f"or finish=lambda block: block.clip({limits.min}, {limits.max})."
-                )
-        return block
 
     def _mask_at(self, mask: Mask, spans: dict[Hashable, slice]) -> np.ndarray:
         """The mask on these cells of the result. One on the source's cells is read at their centres."""

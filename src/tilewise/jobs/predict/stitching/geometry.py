@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewise.coords.agreement import is_time
+from tilewise.coords.axes.rulers import letter_of
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import Move, regrid
 from tilewise.coords.values.bands import CHANNEL_COORDINATES
@@ -156,12 +157,17 @@ class OutputGeometry:
                 f"{both} dims={names} must give each axis after the batch axis a name of its own."
             )
         for dim, n in zip(names, shape, strict=True):
-            if n not in (allowed := lengths.get(dim, [placement.frame.sizes.get(dim, n)])):
+            own = n if letter_of(placement.frame, dim) == "c" else placement.frame.sizes.get(dim, n)
+            if n not in (allowed := lengths.get(dim, [own])):
                 fix = "Check scale=, halo= and anchor=" if dim in lengths else "Give that axis a new name"
                 raise ValueError(
                     f"{both} With dims={names}, {dim!r} has length {n}, not {sorted(set(allowed))}. {fix}."
                 )
-        self.new = {dim for dim in names if dim not in placement.frame.sizes}
+        self.new = {
+            d
+            for d, n in zip(names, shape, strict=True)
+            if d not in lengths and placement.frame.sizes.get(d) != n
+        }
         return list(names)
 
     def _kept_in_place(

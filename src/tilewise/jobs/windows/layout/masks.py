@@ -19,6 +19,8 @@ from tilewise.jobs.windows.layout.named_masks import on_finer_grid
 from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.jobs.windows.reading.cutter import Cutter
 from tilewise.storage.sources.base import Source
+from tilewise.views.conditions import inside
+from tilewise.views.shapes.reading import are_shapes
 
 _STRIP = 2**24
 
@@ -70,6 +72,8 @@ def take_mask(
     name: str, mask: Any, frame: Frame, windowed: Lengths, others: Lengths, storage_options: Any
 ) -> Mask:
     """Check a mask against the lengths allowed for each dimension. Unnamed axes are the last windowed ones."""
+    if are_shapes(mask):
+        mask = inside(mask, frame, storage_options)
     given = take_input(mask, storage_options)
     if given.several or given.sources[0].dtype != bool:
         kind = "a Dataset" if given.several else given.sources[0].dtype

@@ -1,0 +1,327 @@
+"""A user's function of sources, on a fixed grid of blocks, so that no cell depends on the box that it is read in."""
+
+import math
+import uuid
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, grow, relative
+from tilewise.models.runner import returned_array
+from tilewise.runtime.budget import DEFAULT_MEMORY, Budget
+from tilewise.runtime.checks import rounded
+from tilewise.runtime.prefetch import side_by_side
+from tilewise.runtime.warning import ignoring, warn_user
+from tilewise.storage.sources.cache import read_shared
+from tilewise.storage.variables import Spread, Variable
+from tilewise.views.base import View, pieces_of, sources_of
+
+PAD_MODES = ("reflect", "edge", "wrap")
+#: A block grows to about so many bytes, which stay in the processor's cache, or to so many halos.
+_BLOCK_BYTES, _HALOS = 2**20, 6
+#: The sides of the made-up block. They differ from each other, and from a usual number of bands.
+_TRIAL_SIDES = 17, 19, 23, 5, 7, 2, 3
+
+#: Along each dimension that blocks are cut along.
+Spans = Mapping[Hashable, slice]
+
+
+class Blockwise:
+    """Calls `fn` on blocks of `variables`, which are cut along the dimensions `over`."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        variables: Sequence[Variable],
+        over: Sequence[Hashable],
+        halos: Sequence[int],
+        pads: Sequence[Any],
+    ) -> None:
+        self._fn, self.variables = fn, variables
+        self.halos, self._pads = dict(zip(over, halos, strict=True)), dict(zip(over, pads, strict=True))
+        self.lengths = {dim: variables[0].source.shape[variables[0].dims.index(dim)] for dim in over}
+        #: Of all sources, for one cell along `over`.
+        self.cell_bytes = sum(
+            math.prod(self._shape(v, dict.fromkeys(over, 1))) * v.source.dtype.itemsize for v in variables
+        )
+        self.block = dict(zip(over, self._block(), strict=True))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain pickle, as a DataLoader uses, takes no lambda."""
+        return vars(self) | {"_fn": cloudpickle.dumps(self._fn)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _fn=cloudpickle.loads(state["_fn"]))
+
+    def __deepcopy__(self, memo: Any) -> "Blockwise":
+        return self
+
+    @staticmethod
+    def _shape(variable: Variable, sides: Mapping[Hashable, int]) -> Shape:
+        return tuple(sides.get(dim, n) for dim, n in zip(variable.dims, variable.source.shape, strict=True))
+
+    def _block(self) -> Shape:
+        """Whole chunks of every source, unless that is too large to hold."""
+        lengths = [max(n, 1) for n in self.lengths.values()]
+        chunks = [dict(zip(v.dims, v.source.chunks or (), strict=False)) for v in self.variables]
+        unit = [
+            min(max(own.get(dim, 1) for own in chunks), n)
+            for dim, n in zip(self.lengths, lengths, strict=True)
+        ]
+        cell_bytes, most = max(self.cell_bytes, 1), Budget(DEFAULT_MEMORY).applied_block
+        while math.prod(unit) * cell_bytes > most and max(unit) > 1:
+            longest = unit.index(max(unit))
+            unit[longest] = ceil_div(unit[longest], 2)
+        context = min(math.prod(_HALOS * halo or 1 for halo in self.halos.values()), most // 16 // cell_bytes)
+        return tuple(map(min, grow(unit, lengths, max(_BLOCK_BYTES // cell_bytes, context, 1)), lengths))
+
+    def _call(self, blocks: Sequence[np.ndarray], which: str) -> np.ndarray:
+        try:
+            # Nodata takes part in the arithmetic, and its result is replaced afterwards.
+            with np.errstate(all="ignore"):
+                return returned_array(self._fn(*blocks))
+        except Exception as error:
+            error.add_note(f"Raised by the function of tw.apply, for {which}.")
+            raise
+
+    def trial(self) -> tuple[np.ndarray, dict[Hashable, int]]:
+        """The result for made-up cells, and that block's sizes. It warns if a shorter block gives other values."""
+        sides = dict(zip(self.lengths, _TRIAL_SIDES * len(self.lengths), strict=False))
+        padded = {dim: n + 2 * self.halos[dim] for dim, n in sides.items()}
+        rng, blocks = np.random.default_rng(0), []
+        for variable in self.variables:
+            # Small numbers are safe as classes and as indices. They grow along the block, so its parts differ.
+            shape, dtype = self._shape(variable, padded), variable.source.dtype
+            ramp = sum(
+                np.indices(shape, sparse=True)[a] / n
+                for a, n in enumerate(shape)
+                if variable.dims[a] in sides
+            )
+            cells = 1 + rng.random(shape, np.float32) * (2 + 6 * ramp / len(sides))
+            blocks.append((cells > 3) if dtype.kind == "b" else cells.astype(dtype))
+        with ignoring():
+            found = np.array(self._call([b.copy() for b in blocks], f"made-up cells in a block of {padded}"))
+            halves = {dim: slice(0, n - sides[dim] // 2) for dim, n in padded.items()}
+            parts = [b[self._box(v, halves)].copy() for v, b in zip(self.variables, blocks, strict=True)]
+            other = self._call(parts, "made-up cells in a smaller block")
+        if other.ndim == found.ndim and found.dtype.kind in "biufc":
+            # The axes that differ are those of `over`, and each tells by how much it differs which it is.
+            margins = {n: self.halos[dim] for dim, n in padded.items()}
+            edges = [
+                margins.get(n, 0) if n != m else 0 for n, m in zip(found.shape, other.shape, strict=True)
+            ]
+            common = tuple(
+                slice(edge, min(n, m) - edge)
+                for edge, n, m in zip(edges, found.shape, other.shape, strict=True)
+            )
+            scale = float(np.abs(np.nan_to_num(found * 1.0, posinf=0, neginf=0)).max(initial=0))
+            if not np.allclose(found[common], other[common], 0, 1e-3 * scale, equal_nan=True):
+                warn_user(
+                    "The function gives other values for the same cells in another block, so the result will show its "
+                    "blocks. If it looks at neighbours, give it a wider halo=. If it uses a figure of the whole array, "
+                    "as x / x.max() does, get that from tw.stats first."
+                )
+        return found, sides
+
+    @staticmethod
+    def _box(variable: Variable, spans: Spans) -> Box:
+        return tuple(
+            spans.get(d, slice(0, n)) for d, n in zip(variable.dims, variable.source.shape, strict=True)
+        )
+
+    def read(self, variable: Variable, spans: Spans) -> np.ndarray:
+        """Cells that neighbouring blocks need too stay in the job's cache."""
+        source, box = variable.source, self._box(variable, spans)
+        ends = zip(box, source.chunks or (), source.shape, strict=False)
+        in_step = all(
+            span.start % side == 0 and (span.stop % side == 0 or span.stop == n) for span, side, n in ends
+        )
+        return source.read(box) if in_step else read_shared(source, box)
+
+    def padded(self, variable: Variable, spans: Spans) -> np.ndarray:
+        """The block with its halo, as an array that the function may change."""
+        picks = {
+            d: _picks(spans[d], self.halos[d], self.lengths[d], self._pads[d])
+            for d in variable.dims
+            if d in spans
+        }
+        if not any(self.halos[dim] for dim in picks):
+            cells = self.read(variable, spans)
+            return (
+                cells
+                if cells.flags.owndata and cells.flags.writeable and variable.source.array is None
+                else cells.copy()
+            )
+        out = np.empty(
+            self._shape(variable, {d: sum(n for _, n, _ in own) for d, own in picks.items()}),
+            variable.source.dtype,
+        )
+        for combination in product(*picks.values()):
+            runs = dict(zip(picks, combination, strict=True))
+            into = out[self._box(variable, {dim: slice(at, at + n) for dim, (at, n, _) in runs.items()})]
+            if outside := [self._pads[dim] for dim, (_, _, cells) in runs.items() if cells is None]:
+                into[...] = outside[-1]
+                continue
+            values = self.read(
+                variable, {dim: slice(int(c.min()), int(c.max()) + 1) for dim, (_, _, c) in runs.items()}
+            )
+            for dim, (_, _, cells) in runs.items():
+                if (np.diff(cells) != 1).any():
+                    values = values.take(cells - cells.min(), variable.dims.index(dim))
+            into[...] = values
+        return out
+
+    def run(self, spans: Spans, each_source: Callable[[Variable, np.ndarray], None]) -> np.ndarray:
+        """The function's result for a block. `each_source` first sees each source's cells, without their halo."""
+        blocks = [self.padded(variable, spans) for variable in self.variables]
+        cores = {dim: slice(self.halos[dim], self.halos[dim] + s.stop - s.start) for dim, s in spans.items()}
+        for variable, cells in zip(self.variables, blocks, strict=True):
+            each_source(variable, cells[self._box(variable, cores)])
+        return self._call(blocks, self.named(spans))
+
+    @staticmethod
+    def named(spans: Spans) -> str:
+        return "the block " + ", ".join(f"{dim}={span.start}:{span.stop}" for dim, span in spans.items())
+
+
+def _picks(span: slice, halo: int, length: int, pad: Any) -> list[tuple[int, int, Any]]:
+    """A span with its halo, in the parts before, in and after the array: where each starts, its length and
+    its cells.
+    """
+    first, runs = span.start - halo, []
+    last = span.stop + halo
+    for start, stop in ((first, 0), (max(first, 0), min(last, length)), (length, last)):
+        if start < stop:
+            cells: Any = np.arange(start, stop)
+            if start < 0 or stop > length:
+                turned = np.abs((cells + length - 1) % max(2 * length - 2, 1) - (length - 1))
+                cells = {"reflect": turned, "edge": cells.clip(0, length - 1), "wrap": cells % length}.get(
+                    pad
+                )
+            runs.append((start - first, stop - start, cells))
+    return runs
+
+
+class _OnBlocks(View):
+    def __init__(self, blocks: Blockwise, sizes: Mapping[Hashable, int], dtype: np.dtype, how: str) -> None:
+        super().__init__(sources_of(blocks.variables), how)
+        self._blocks, self._dims, self.shape, self.dtype = blocks, tuple(sizes), tuple(sizes.values()), dtype
+        self._block = self.chunks = tuple(max(blocks.block.get(dim, n), 1) for dim, n in sizes.items())
+        padded = math.prod(side + 2 * blocks.halos[dim] for dim, side in blocks.block.items())
+        own = max(self.chunk_bytes, 1)
+        reading = max(v.source.overhead * v.source.chunk_bytes for v in blocks.variables)
+        # The function's temporaries are unknown. They are taken to be as large as its result.
+        self.overhead = 2 + ceil_div(padded * blocks.cell_bytes + reading, own)
+        cut = any(blocks.halos.values()) or len({v.source.chunks for v in blocks.variables}) > 1
+        self.shares = sum(part.nbytes * (part.shares + cut) for part in self._parts if part.chunks) / max(
+            self.nbytes, 1
+        )
+
+    def _make(self, spans: Spans, shape: Shape) -> np.ndarray:
+        raise NotImplementedError
+
+    def read(self, box: Box) -> np.ndarray:
+        def made(piece: Box) -> np.ndarray:
+            starts = [span.start - span.start % side for span, side in zip(piece, self._block, strict=True)]
+            block = tuple(
+                slice(at, min(at + side, n))
+                for at, side, n in zip(starts, self._block, self.shape, strict=True)
+            )
+            spans = {
+                dim: span for dim, span in zip(self._dims, block, strict=True) if dim in self._blocks.block
+            }
+            cells = self._make(spans, box_shape(block))
+            return cells if piece == block else cells[relative(piece, block)].copy()
+
+        if len(pieces := pieces_of(box, self._block)) == 1:
+            return made(box)
+        out = np.empty(box_shape(box), self.dtype)
+        side_by_side(lambda piece: out.__setitem__(relative(piece, box), made(piece)), pieces)
+        return out
+
+
+class Present(_OnBlocks):
+    """Where every source has a valid cell in some band. `bands` count as such even if the result has them too."""
+
+    def __init__(self, blocks: Blockwise, sizes: Mapping[Hashable, int], bands: Sequence[Hashable]) -> None:
+        super().__init__(blocks, sizes, np.dtype(bool), "the valid cells")
+        self._bands = bands
+        self.may_lack = any(
+            v.source.dtype.kind == "f" or v.held_nodata is not None or v.mask for v in blocks.variables
+        )
+
+    def note(self, missing: list[np.ndarray], spans: Spans, variable: Variable, cells: np.ndarray) -> None:
+        """Add to `missing` where these cells of a source are, with an axis for each of the result's."""
+        sizes, nodata = dict(zip(self._dims, self.shape, strict=True)), variable.held_nodata
+        own = zip(variable.dims, variable.source.shape, strict=True)
+        kept = [dim for dim, n in own if sizes.get(dim) == n and dim not in self._bands]
+        gone = None
+        if cells.dtype.kind == "f" and cells.size and np.isnan(cells.min()):
+            gone = cells != cells
+        if nodata is not None and nodata == nodata:
+            gone = cells == nodata if gone is None else gone | (cells == nodata)
+        if variable.mask is not None:
+            hidden = ~self._blocks.read(Variable(Spread(variable.mask, variable), variable.dims), spans)
+            gone = hidden if gone is None else gone | hidden
+        if gone is not None and gone.any():
+            others = tuple(axis for axis, dim in enumerate(variable.dims) if dim not in kept)
+            gone = (gone.all(axis=others) if others else gone).transpose(
+                [kept.index(d) for d in self._dims if d in kept]
+            )
+            missing.append(gone[tuple(slice(None) if dim in kept else None for dim in self._dims)])
+
+    def _make(self, spans: Spans, shape: Shape) -> np.ndarray:
+        out, missing = np.ones(shape, bool), list[np.ndarray]()
+        for variable in self._blocks.variables:
+            self.note(missing, spans, variable, self._blocks.read(variable, spans))
+        for gone in missing:
+            out &= ~gone
+        return out
+
+
+class Applied(_OnBlocks):
+    """`returns` is the dtype that the function gave in its trial."""
+
+    def __init__(
+        self,
+        blocks: Blockwise,
+        sizes: Mapping[Hashable, int],
+        dtype: np.dtype,
+        present: Present,
+        nodata: Any,
+        returns: np.dtype,
+    ) -> None:
+        super().__init__(blocks, sizes, dtype, f"a function with the halo {list(blocks.halos.values())}")
+        self._present, self._gap, self._returns = present, 0 if nodata is None else nodata, returns
+        self._token = uuid.uuid4().hex
+
+    def version(self) -> str:
+        """Nothing tells whether two functions are the same, so a copy in scratch serves only this one."""
+        return self._token
+
+    def _make(self, spans: Spans, shape: Shape) -> np.ndarray:
+        missing: list[np.ndarray] = []
+        found = self._blocks.run(spans, partial(self._present.note, missing, spans))
+        halos = [self._blocks.halos.get(dim, 0) for dim in self._dims]
+        fits = found.ndim == len(shape) and all(
+            m in (n, n + 2 * h) for m, n, h in zip(found.shape, shape, halos, strict=False)
+        )
+        if not fits or not np.can_cast(found.dtype, self._returns, "same_kind"):
+            raise ValueError(
+                f"The function returned {found.dtype} {found.shape} for {self._blocks.named(spans)}, where "
+                f"{self._returns} {shape} was due. Its result must not depend on the values in that way."
+            )
+        found = found[
+            tuple(slice((m - n) // 2, (m + n) // 2) for m, n in zip(found.shape, shape, strict=True))
+        ]
+        out = np.empty(shape, self.dtype)  # The function may use its result's memory again.
+        if self.dtype.kind in "iu" and not np.can_cast(found.dtype, self.dtype):
+            found = rounded(found, self.dtype, missing, "clip them in the function")
+        np.copyto(out, found, "unsafe")
+        for gone in missing:
+            np.copyto(out, self.dtype.type(self._gap), where=gone)
+        return out

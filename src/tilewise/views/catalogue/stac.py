@@ -1,0 +1,259 @@
+"""`tw.stac`."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from tilewise.coords.earth import sphere
+from tilewise.coords.earth.crs import crs_of
+from tilewise.coords.earth.ground import Line, raster_frame
+from tilewise.coords.frame import Frame
+from tilewise.coords.values import bands as band_attrs
+from tilewise.coords.values import meaning
+from tilewise.coords.values.packing import Packing
+from tilewise.geometry.taps import METHODS
+from tilewise.runtime.checks import one_of
+from tilewise.runtime.prefetch import side_by_side
+from tilewise.runtime.types import Data, PerDimension, Resampling
+from tilewise.runtime.warning import warn_user
+from tilewise.storage.sources.derived import Converted
+from tilewise.storage.variables import Variable, dressed
+from tilewise.views import grids, values
+from tilewise.views.base import Constant, mask_over, nodata_for_gaps
+from tilewise.views.catalogue.assets import Assets
+from tilewise.views.catalogue.items import Band, Item, read_items
+from tilewise.views.mosaic import mosaic_of
+from tilewise.views.parts import Part
+from tilewise.views.stacked import Stacked
+
+_DIMS = "time", "band", "y", "x"
+_PACKING = "scale_factor", "add_offset"
+
+
+def stac(
+    items: Any,
+    bands: str | Sequence[str] | None = None,
+    *,
+    like: Data | None = None,
+    crs: Any = None,
+    spacing: PerDimension[float] | None = None,
+    bounds: Sequence[float] | None = None,
+    method: Resampling | None = None,
+    unpack: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> xr.DataArray:
+    """STAC items as an array of `(time, band, y, x)`. An asset that its item describes is not opened until it is read.
+
+    Items of one solar day are one step, where the earliest valid cell wins. A band that an item lacks is nodata.
+
+    Args:
+        items: A JSON file of an item, of many or of a catalogue; pystac's objects; a search; or a list of any of them.
+        bands: By asset key or common name. Default: every asset of one band.
+        like: An array or a path whose grid and CRS to take.
+        crs: Default: the most common one.
+        spacing: Default: that of the finest band.
+        bounds: West, south, east and north, in the result's CRS. Default: around all items.
+        method: For bands on other grids, as in `tw.resample`. Default: "nearest", which classes and flags always get.
+        unpack: Give floats in physical units, with NaN for nodata. Each item's own scale and offset apply.
+        storage_options: For URLs, as in `tw.open`.
+
+    Returns:
+        A lazy `DataArray`.
+    """
+    grids.require_one_grid(like, crs, spacing)
+    if like is not None and bounds is not None:
+        raise ValueError("like gives the whole grid. Leave out bounds, or slice like.")
+    one_of("method", method, (*METHODS, None))
+    found = read_items(items, storage_options)
+    names = _names(found, bands)
+    wanted = {(i, name): band for i, item in enumerate(found) for name in names if (band := item.band(name))}
+    parts = _opened(wanted, unpack, storage_options)
+    grid = (
+        _grid(list(parts.values()), crs, spacing, bounds)
+        if like is None
+        else grids.like_part(like, storage_options)
+    )
+    grid = grid.replaced(grid.variable, grid.frame.only(grid.frame.plane or grid.frame.dims[-2:]))
+    grid = next(
+        (
+            part
+            for part in {id(p.frame): p for p in parts.values()}.values()
+            if _same_grid(part.frame, grid.frame)
+        ),
+        grid,
+    )
+    days, nodata = _days(found), nodata_for_gaps(next(iter(parts.values())).variable)
+    blank = _blank(grid, next(iter(parts.values())).variable.source.dtype, nodata)
+
+    def plane(day: list[int], name: str) -> Variable:
+        keys = [(i, name) for i in day if (i, name) in parts]
+        if not keys:
+            return blank
+        own = [parts[key] for key in keys]
+        if len(own) == 1 and own[0].frame is grid.model:
+            return own[0].variable
+        how = "nearest" if wanted[keys[0]].holds_flags else method or "nearest"
+        return mosaic_of(own, grid, None, None, how, "first").variable
+
+    planes = [[plane(day, name) for name in names] for day in days]
+    if lacking := sum(each is blank for each in chain(*planes)):
+        warn_user(
+            f"{lacking} of the {len(days) * len(names)} bands of all days have no asset, and are nodata."
+        )
+    box = tuple(map(slice, (0, 0), grid.frame.shape))
+    if all(each is blank or each.source.lacks(box) for each in chain(*planes)):
+        warn_user(
+            "Every item lies outside that grid, so every cell is nodata. bounds are in the result's CRS."
+        )
+
+    def stacked(sources: Sequence[Sequence[Variable]]) -> Stacked:
+        return Stacked([Stacked([each.source for each in day], None) for day in sources], None)
+
+    dims = (*_DIMS[:2], *grid.frame.dims)
+    mask = None
+    if any(each.mask for each in chain(*planes)):
+        mask = Variable(stacked([[mask_over(each, each.dims) for each in day] for day in planes]), dims)
+    times = np.array([found[day[0]].time for day in days], "M8[ns]")
+    coords = grid.frame.coords | {"time": xr.Variable("time", times), "band": xr.Variable("band", names)}
+    frame = Frame({"time": len(days), "band": len(names), **grid.frame.sizes}, coords)
+    return dressed(Variable(stacked(planes), dims, _attrs(parts, names), nodata, mask), frame, None)
+
+
+def _names(items: Sequence[Item], asked: Any) -> list[str]:
+    every = [band for item in items for band in item.bands]
+    if asked is None:
+        plain = [band for band in every if band.count == 1 and "jp2" not in str(band.fields.get("type"))]
+        asked = list(dict.fromkeys(band.names[0] for band in plain or every))
+    names: list[str] = []
+    for name in [asked] if isinstance(asked, str) else asked:
+        # The key of an asset of several bands stands for them all.
+        own = list(dict.fromkeys(band.names[0] for band in every if band.key == name)) or [name]
+        if not any(own[0] in band.names for band in every):
+            known = sorted({each for band in every for each in band.names})
+            raise ValueError(f"No item has a band {name!r}. They have {known}.")
+        names += own
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"bands={asked!r} must name one or more rasters among the assets, each once.")
+    return names
+
+
+def _opened(wanted: Mapping[Any, Band], unpack: bool, storage_options: Any) -> dict[Any, Part]:
+    """With one dtype and one nodata."""
+    assets, opened = Assets(storage_options), {}
+
+    def open_one(key: Any) -> None:
+        opened[key] = assets.part(wanted[key])
+
+    side_by_side(
+        open_one, list(wanted), waits=any("data_type" not in band.fields for band in wanted.values())
+    )
+    parts = [opened[key] for key in wanted]
+    if unpack:
+        baselines = {str(band.fields.get("s2:processing_baseline", "")) >= "04" for band in wanted.values()}
+        if len(baselines) > 1 and not any(part.variable.attrs.get("add_offset") for part in parts):
+            warn_user(
+                "The items lie on both sides of Sentinel-2's baseline 04.00, but none gives the offset that it added."
+            )
+        parts = values.all_unpacked(parts)
+    dtype = np.result_type(*{part.variable.source.dtype for part in parts})
+    for i, part in enumerate(parts):
+        if (source := part.variable.source).dtype != dtype:
+            parts[i] = replace(
+                part, variable=replace(part.variable, source=Converted(source, dtype, np.asarray))
+            )
+    return dict(zip(wanted, values.alike(parts, as_bands=True), strict=True))
+
+
+def _days(items: Sequence[Item]) -> list[list[int]]:
+    """The numbers of the items of each solar day. Longitudes run on across the date line, so that a pass
+    stays whole.
+    """
+    centre = next((item.longitude for item in items if item.longitude is not None), 0.0)
+    days: dict[Any, list[int]] = {}
+    for number, item in enumerate(items):
+        longitude = centre if item.longitude is None else float(sphere.nearest_turn(item.longitude, centre))
+        days.setdefault((item.time + pd.Timedelta(hours=longitude / 15)).date(), []).append(number)
+    return list(days.values())
+
+
+def _blank(grid: Part, dtype: np.dtype, nodata: Any) -> Variable:
+    shape, dims = grid.frame.shape, grid.frame.dims
+    mask = Variable(Constant(shape, np.False_), dims) if nodata is None else None
+    return Variable(Constant(shape, dtype.type(nodata or 0)), dims, {}, nodata, mask)
+
+
+def _same_grid(a: Frame, b: Frame) -> bool:
+    return (
+        a.sizes == b.sizes
+        and all(a.coords[d].equals(b.coords.get(d)) for d in a.dims)
+        and crs_of(a) == crs_of(b)
+    )
+
+
+def _grid(parts: Sequence[Part], crs: Any, spacing: Any, bounds: Any) -> Part:
+    """Its cells are the finest band's where their size and CRS allow, and else start on multiples of their size."""
+    distinct = list({id(part.frame): part for part in parts}.values())
+    rasters = {id(part.frame): grids.raster_of(part.title, part.frame) for part in distinct}
+    usual = Counter(rasters[id(part.frame)].crs for part in parts).most_common(1)[0][0]
+    target = grids.parsed_crs(usual if crs is None else crs)
+    wkt = target.to_wkt()
+    native = [r for r in rasters.values() if grids.parsed_crs(r.crs) == target and not r.transform[0, 2]]
+    if native:
+        finest = min(native, key=lambda raster: abs(raster.transform[0, 1])).transform
+        steps, corner = np.abs([finest[0, 1], finest[1, 2]]), finest[:, 0]
+    else:
+        steps, corner = (
+            np.full(2, float(f"{min(r.cell_side_in(wkt) for r in rasters.values()):.3g}")),
+            np.zeros(2),
+        )
+    if spacing is not None:
+        given = grids.spacings(spacing, Frame({"y": 1, "x": 1}))
+        asked = np.array([given.get("x", steps[0]), given.get("y", steps[1])])
+        steps, corner = asked, corner if np.allclose(asked, steps) else np.zeros(2)
+    if bounds is None:
+        each = np.array([grids.bounds_in(wkt, rasters[id(part.frame)], part.title)[0] for part in distinct])
+        middles = each[:, ::2].mean(axis=1, keepdims=True)
+        each[:, ::2] += sphere.nearest_turn(middles, middles[0], sphere.turn_in(wkt)) - middles
+        bounds = [*each[:, :2].min(axis=0), *each[:, 2:].max(axis=0)]
+    if np.shape(bounds) != (4,) or not np.isfinite(bounds).all():
+        raise ValueError(f"bounds={bounds!r} must be four numbers: west, south, east and north.")
+    low, high = np.array(bounds, float).reshape(2, 2)
+    high[0] += sphere.turn_in(wkt) * (high[0] < low[0])
+    if (high <= low).any():
+        raise ValueError(f"bounds={bounds!r} must have west below east, and south below north.")
+    first, last = np.floor((low - corner) / steps + 1e-6), np.ceil((high - corner) / steps - 1e-6)
+    old = math.sqrt(sum(math.prod(part.frame.shape) for part in distinct))
+    columns, rows = (grids.require_countable(dim, n, old) for dim, n in zip("xy", last - first, strict=True))
+    y, x = (
+        Line(corner[1] + last[1] * steps[1], -steps[1], rows),
+        Line(corner[0] + first[0] * steps[0], steps[0], columns),
+    )
+    frame = raster_frame(target, y, x)
+    return Part("the grid", Variable(Constant(frame.shape, np.False_), frame.dims), frame)
+
+
+def _attrs(parts: Mapping[Any, Part], names: Sequence[str]) -> dict[str, Any]:
+    """Each band's scale, offset and units, where all its items agree."""
+    described, mixed, classes = [], [], set()
+    for name in names:
+        own = [part.variable.attrs for (_, band), part in parts.items() if band == name]
+        attrs = own[0]
+        if len({Packing.of(each, Frame({})) for each in own}) > 1:
+            mixed.append(name)
+            attrs = {key: value for key, value in attrs.items() if key not in _PACKING}
+        classes.add(attrs.get(meaning.NAMES))
+        described.append(band_attrs.Bands.of(Frame({}), attrs, None))
+    if mixed:
+        warn_user(
+            f"The items differ in the scale or offset of {mixed}, so their numbers mean different things on different "
+            "days. Pass unpack=True for physical values."
+        )
+    shared = {meaning.NAMES: classes.pop()} if len(classes) == 1 and None not in classes else {}
+    return band_attrs.joined(described, list(names)) | shared
