@@ -17,6 +17,7 @@ TITLES = {
     "layouts": "Awkward layouts",
     "files": "GeoTIFF",
     "views": "Many files and grids",
+    "composites": "Composites and lazy maths",
     "training": "Training sets",
     "objects": "Objects",
     "downsample": "Downsampling kernels",

@@ -200,7 +200,7 @@ def mosaic(report, folder):
     theirs(folder / "theirs")
     np.testing.assert_array_equal(ours(folder / "ours")[0], tw.open(folder / "theirs.tif")[0])
     case = "25 scenes of 3 × 2048² uint16 to one GeoTIFF"
-    report.faster(case, "rasterio.merge", *race_writing(ours, theirs, rounds=4), 1)
+    report.faster(case, "rasterio.merge", *race_writing(ours, theirs, rounds=4), 1.2)
     job = "tw.save(tw.mosaic({!r}), {!r}, memory='256MB')"
     peak(
         report,

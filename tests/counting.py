@@ -4,6 +4,8 @@ import errno
 import threading
 from collections import Counter
 
+from tilewise.storage.formats.tiff.tiles import EncodedTiles
+
 
 class Traffic:
     """How often each Zarr chunk was decoded and each shard written, by the array's path and the position."""
@@ -51,4 +53,13 @@ def count_traffic(monkeypatch):
     monkeypatch.setattr(bulk, "read", counted_read)
     monkeypatch.setattr(ZarrArray, "_from_one_small_chunk", counted_chunk)
     monkeypatch.setattr(ZarrArray, "_store", counted_write)
+    store_tiles = EncodedTiles._store
+
+    def counted_tiles(self, key, *more):
+        if traffic.fail_after is not None and traffic.written.total() >= traffic.fail_after:
+            raise OSError(28, "No space left on device")
+        store_tiles(self, key, *more)
+        traffic.written[self._folder.url, key] += 1
+
+    monkeypatch.setattr(EncodedTiles, "_store", counted_tiles)
     return seen

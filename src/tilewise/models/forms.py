@@ -67,12 +67,17 @@ def _onnxruntime(module: Any, example: Any) -> Network:
     file, free = io.BytesIO(), {"x": [axis for axis in range(example.ndim) if axis != 1]}
     with _tracing():
         torch.onnx.export(module, (example,), file, dynamo=False, input_names=["x"], dynamic_axes=free)
-    session, nesting = onnx_session(file.getvalue(), None), module(example)
-    if len(leaves(nesting)) != len(session.get_outputs()):
-        raise ValueError("Not all of its outputs are tensors.")
+    nesting, sessions = module(example), dict[Any, Any]()
 
     def run(inputs: Any) -> Any:
-        outputs = iter(session.run(None, {"x": inputs.numpy()}))
+        # A session keeps the memory that it has worked in, and for another size would take more beside that.
+        if (size := inputs.shape[1:]) not in sessions:
+            sessions.clear()
+            sessions[size] = onnx_session(file.getvalue(), None)
+        found = sessions[size].run(None, {"x": inputs.numpy()})
+        if len(found) != len(leaves(nesting)):
+            raise ValueError("Not all of its outputs are tensors.")
+        outputs = iter(found)
         return map_leaves(lambda *_: next(outputs), nesting)
 
     return run
@@ -100,6 +105,6 @@ FORMS = {
     "folded": Kind(_folded, 0),
     "channels last": Kind(_channels_last, 0),
     "frozen": Kind(_frozen, 4, on_gpu=False),
-    "onnxruntime": Kind(_onnxruntime, 20, on_gpu=False),
+    "onnxruntime": Kind(_onnxruntime, 4, on_gpu=False),
     "compiled": Kind(_compiled, 600),
 }

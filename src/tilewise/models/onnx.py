@@ -22,6 +22,7 @@ def onnx_session(model: Path | bytes, device: str | None) -> Any:
     options.log_severity_level = 4  # Its errors are raised as well.
     # In a worker, this variable holds its share of the cores.
     options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS") or cpu_count())
+    options.enable_mem_pattern = False  # From the second run on, it would hold its working memory twice.
     # Its threads would otherwise spin between batches, on the cores that read and write.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # TensorRT leaves the operators that it lacks to CUDA. OpenVINO takes a kind of device, as in openvino:GPU.

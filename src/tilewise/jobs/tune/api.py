@@ -28,7 +28,7 @@ from tilewise.runtime.types import Device, Network, PerDimension, Precision, Sce
 
 _PRECISIONS = (None, "auto", "bfloat16", "float16")
 #: By the number of windowed dimensions: the default seconds for the search.
-_SECONDS = {1: 12, 2: 12, 3: 40}
+_SECONDS = {1: 14, 2: 14, 3: 45}
 #: Tuning for one job searches for at most this share of the job's time.
 _OF_THE_JOB = 0.25
 _TOLERANCE = 0.02

@@ -39,6 +39,8 @@ class Trial:
     #: Of working memory, for each cell of the batch.
     cell_bytes: float
     outputs: Outputs
+    #: What the first call took beyond the quickest, such as for making the form.
+    setup: float
 
 
 @contextmanager
@@ -108,6 +110,7 @@ class Race:
         self._model = make(PLAIN)
         self._gpu = self._model.runner.gpu
         self._small = self._cube(_SMALL)
+        self._trial(self._model, self._small, limit=0)  # What the first call loads is not working memory.
         self._reference = self._trial(self._model, self._small)
         self._output_bytes = sum(v.nbytes for v in self._reference.outputs.values()) / math.prod(self._small)
 
@@ -121,11 +124,11 @@ class Race:
         side = cells ** (1 / len(axes))
         return tuple(a.size if self._tuning._blended else a.accepted(side + 2 * a.crop) for a in axes)
 
-    def _trial(self, model: Model, shape: Shape, n: int = 1, limit: float = math.inf) -> Trial:
-        """Quick calls are repeated, since the first at a new size is slow. One over `limit` seconds is not."""
+    def _trial(self, model: Model, shape: Shape, n: int = 1, limit: float = 3) -> Trial:
+        """A call is repeated, since the first at a new size is slow, unless it takes over `limit` seconds."""
         windows, times = [self._samples.cut(shape, i) for i in range(min(n, 4))], list[float]()
         with model.ready(), _watching(self._gpu) as seen:
-            while not times or (len(times) < 4 and sum(times) < 0.4 and times[-1] < limit):
+            while not times or (len(times) < 4 and sum(times[1:]) < 0.2 and times[-1] < limit):
                 batch = self._samples.batch([windows[i % len(windows)] for i in range(n)])
                 start = time.perf_counter()
                 outputs = model.start(batch)()
@@ -133,7 +136,11 @@ class Race:
         if model.runner.most is not None:
             model.runner.most = None
             raise MemoryError("The device is out of memory.")
-        return Trial(min(times), _MARGIN * (max(seen) - seen[0]) / (n * math.prod(shape)), copied(outputs))
+        # A model may first free what it had kept from another size.
+        used = max(seen) - min(seen[: seen.index(max(seen)) + 1])
+        return Trial(
+            min(times), _MARGIN * used / (n * math.prod(shape)), copied(outputs), times[0] - min(times)
+        )
 
     def _most_cells(self, trial: Trial) -> int:
         """In a batch, for the model's memory and for our own."""
@@ -172,7 +179,8 @@ class Race:
         self, precision: str | None, deadline: float, may_compile: bool
     ) -> tuple[Form, float, Trial]:
         """A form must agree on two sizes of window, since one that was traced may be right only for the first."""
-        shape = self._cube(min(_USUAL, self._most_cells(self._reference), max(self._total, _SMALL)))
+        usual = min(max(self._total // 8, _USUAL), 4 * _USUAL)
+        shape = self._cube(min(usual, self._most_cells(self._reference), max(self._total, _SMALL)))
         fastest = own = self._reference if shape == self._small else self._trial(self._model, shape)
         form, error, quickest_small = PLAIN, 0.0, self._reference.seconds
         if precision not in (None, "auto"):
@@ -203,7 +211,10 @@ class Race:
             except Exception:  # Many networks cannot be traced, and many machines have no compiler.
                 continue
             distance = _distance(own.outputs, trial.outputs)
-            if distance <= allowed and trial.seconds < _CLEARLY * fastest.seconds:
+            # Most of a first setup goes on imports and caches, which the job finds done.
+            own_setup = (small.setup + trial.setup) / 2 * math.prod(shape) / max(self._total, 1)
+            own_setup *= other.name not in ("plain", "folded", "channels last")
+            if distance <= allowed and trial.seconds + own_setup < _CLEARLY * fastest.seconds:
                 form, error, fastest, self._model = model.runner.form, distance, trial, model
         return form, error, replace(fastest, seconds=fastest.seconds / math.prod(shape))
 
@@ -232,7 +243,7 @@ class Race:
         while time.monotonic() < deadline:
             if (found := self._timed(shape, 1)) and math.prod(shape) <= self._most_cells(found) * _MARGIN:
                 quickest = min(quickest, found.seconds / math.prod(shape))
-                if not measured or found.seconds * count < trial.seconds * best[1]:
+                if not measured or found.seconds * count < _CLEARLY * trial.seconds * best[1]:
                     best, trial, measured = (shape, count), found, True
             candidate = replace(candidate, _cells=math.prod(shape) * 2 // 3)
             before, (shape, count) = shape, candidate._fitted(self._largest)

@@ -60,12 +60,15 @@ class Traits:
         even_cells: Whether rows and columns must be evenly spaced.
         unnamed: Whether it holds one array, without its name.
         overview_steps: If it can hold overviews: by dimension, the factors from each level to the next.
+        direct: If tasks can store its one array as the file will have it: makes their sink, from a folder and a
+            shard's shape. It gives None where those shards do not suit the file.
     """
 
     memory: int
     even_cells: bool = False
     unnamed: bool = False
     overview_steps: Callable[[FileRequest], list[dict[Hashable, int]]] | None = None
+    direct: Callable[[FileRequest, Location, tuple[int, ...]], Any] | None = None
 
 
 def first_bytes(location: Location, count: int) -> bytes:

@@ -204,7 +204,9 @@ def _resumed(
     if changed:
         fix = 'Use the same source and arguments, another out, or if_exists="replace".'
         raise ValueError(f"Cannot resume {where}: {'; '.join(changed)}. {fix}")
-    layout = {key: earlier[key] for key in ("shard_bytes", "sparse", "ome", "blosc") if key in earlier}
+    layout = {
+        key: earlier[key] for key in ("shard_bytes", "sparse", "ome", "blosc", "direct") if key in earlier
+    }
     return wanted | layout | {"trims": earlier.get("trims", False)}
 
 

@@ -1,7 +1,8 @@
 """Outputs that are one file, such as a GeoTIFF.
 
 No such format lets workers write side by side, or tells what a killed run had stored. So tasks fill a hidden
-Zarr store beside the file, which is copied into it block by block at the end.
+Zarr store beside the file, which is copied into it block by block at the end. Where nothing is read back, a format
+may have tasks store their cells as the file will have them, and then only joins those.
 """
 
 import json
@@ -49,6 +50,25 @@ class FileOutput(ZarrOutput):
             return usual
         self._record["blosc"] = True
         return "blosc"
+
+    def sink(self, path: str) -> Any:
+        usual, direct = super().sink(path), self._form.TRAITS.direct
+        alone = len(self._file.group.arrays) == 1 and not any(self.overviews.values())
+        begun_otherwise = "sparse" in self._record or (self.resuming and "direct" not in self._record)
+        if (
+            direct
+            and alone
+            and not begun_otherwise
+            and (own := direct(self._file, self.building, usual.shard))
+        ):
+            self._record["direct"] = True
+            return own
+        return usual
+
+    def leave_out_all_but(self, shards: Any) -> bool:
+        if left_out := super().leave_out_all_but(shards):
+            self._record.pop("direct", None)
+        return left_out
 
     def _doubts(self) -> list[str]:
         """A shell's glob can put an input in the place of the output."""

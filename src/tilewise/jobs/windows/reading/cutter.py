@@ -12,6 +12,7 @@ from tilewise.geometry.grid import Grid
 from tilewise.kernels import gather
 from tilewise.runtime.budget import DEFAULT_MEMORY
 from tilewise.runtime.prefetch import Pending
+from tilewise.runtime.recycling import Recycler
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import Block, BlockCache, Blocks, block_shape
 
@@ -84,6 +85,7 @@ class Cutter:
         for axis, value in enumerate(pad):
             if not isinstance(value, str):
                 self._constants[axis] = value
+        self._batches = Recycler()
         first, size = self._constants.ctypes.data, self._raw.itemsize
         self._rows = [(first + axis * size, *[0] * len(pad)) for axis in reversed(range(len(pad)))]
         if self._array is not None:
@@ -152,7 +154,7 @@ class Cutter:
         gather.copy_pieces(pieces, slots, table, target, out.itemsize, gather.room_to_work(out.ndim))
 
     def _from_memory(self, starts: np.ndarray) -> np.ndarray:
-        out = np.empty((len(starts), *self.shape), self._raw)
+        out = self._batches.empty((len(starts), *self.shape), self._raw)
         Cutter._cut_so_far += max(len(starts) / _FIRST_WINDOWS, out.nbytes / _FIRST_BYTES)
         if Cutter._cut_so_far <= 1 and self._sliced(starts, out):
             return self._decoded(out)
@@ -192,13 +194,13 @@ class Cutter:
             pieces[:, 0] = into.rows[pieces[:, 0]]
             self._copy(pieces, slots, table, batch)
             return None
-        out = np.empty((n, *self.shape), self.dtype)
+        out = self._batches.empty((n, *self.shape), self.dtype)
         self._copy(pieces, slots, table, out)
         return out
 
     def _in_turns(self, n: int, pieces: np.ndarray, most: int) -> np.ndarray:
         """Cut from `most` blocks at a time. Those that the batch needs last stay in the cache."""
-        out = np.empty((n, *self.shape), self.dtype)
+        out = self._batches.empty((n, *self.shape), self.dtype)
         numbers, firsts, slots = np.unique(pieces[:, 1], return_index=True, return_inverse=True)
         by_use = np.lexsort((firsts, numbers >= 0))
         numbers, slots = numbers[by_use], np.argsort(by_use)[slots]
@@ -226,7 +228,7 @@ class Cutter:
                 strides[column] = stride
             if axis < len(self.shape) - 1:
                 offsets = [offset + i * stride for offset in offsets for i in range(self.shape[axis])]
-        out = np.empty((count, *self.shape), self._raw)
+        out = self._batches.empty((count, *self.shape), self._raw)
         copy = gather.stencil(len(offsets), self.shape[-1] * out.itemsize)
         copy(self._array.ctypes.data, tuple(offsets), strides, grid.steps, first, count, out.ctypes.data)
         return self._decoded(out)

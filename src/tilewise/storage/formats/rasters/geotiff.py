@@ -105,7 +105,22 @@ def overview_steps(request: FileRequest) -> list[dict[Hashable, int]]:
     return [dict.fromkeys(_plane(frame), 2)] * (across - 1).bit_length()
 
 
-TRAITS = Traits(tiles.MEMORY, even_cells=True, unnamed=True, overview_steps=overview_steps)
+def _direct(request: FileRequest, folder: Location, shard: tuple[int, ...]) -> tiles.EncodedTiles | None:
+    array = request.only_array(f"A {NAME}")[1]
+    frame, planes = array.frame, "interleaved" if _is_interleaved(request, array.frame) else "samples"
+    order, dtype = _order(frame, _plane(frame)), stored_dtype(array.dtype)
+    sink = tiles.EncodedTiles(
+        folder,
+        frame.shape,
+        array.dtype,
+        shard,
+        lambda own: Image(own, order, dtype, planes, {}, {}),
+        _encoding(request, frame),
+    )
+    return sink if sink.has_whole_tiles else None
+
+
+TRAITS = Traits(tiles.MEMORY, even_cells=True, unnamed=True, overview_steps=overview_steps, direct=_direct)
 
 
 def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:

@@ -5,21 +5,33 @@ reads each chunk of the result once.
 """
 
 import math
+import shutil
 import struct
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from tilewise.geometry.boxes import Box, Shape, Tiling, ceil_div, relative, whole
+from tilewise.geometry.boxes import (
+    Box,
+    Shape,
+    Tiling,
+    box_shape,
+    box_size,
+    ceil_div,
+    relative,
+    shrink,
+    tiles_touching,
+    whole,
+)
 from tilewise.runtime.extras import require
 from tilewise.runtime.machine import cpu_count
 from tilewise.runtime.prefetch import in_order
 from tilewise.storage.formats.files import FileRequest
 from tilewise.storage.sources.zarr import ZarrArray
+from tilewise.storage.stores.location import Location
 
 #: By a tag's code: its TIFF type, how many values it has, and their little-endian bytes.
 Tags = dict[int, tuple[int, int, bytes]]
@@ -100,7 +112,7 @@ class Image:
         first_tags: For its first page only.
     """
 
-    cells: ZarrArray
+    cells: "ZarrArray | EncodedTiles"
     order: Sequence[int]
     dtype: np.dtype
     planes: str
@@ -174,17 +186,24 @@ def _header(
 
 
 def _append_tiles(file: BinaryIO, image: Image, encoding: Encoding, ranges: np.ndarray) -> None:
-    block = _block(image, encoding.tile)
+    if isinstance(image.cells, EncodedTiles):
+        return image.cells.append_to(file, ranges)
+    block = _block(image, image.cells, encoding.tile)
     at_once = max(1, min(2 * cpu_count() + 1, _MOST_IN_FLIGHT // (math.prod(block) * image.dtype.itemsize)))
-    for tiles in in_order(partial(_encoded, image, encoding), Tiling(whole(image.shape), block), at_once):
+    read = image.cells.read
+
+    def encoded(box: Box) -> list[tuple[Shape, bytes]]:
+        return _encoded(image, encoding, box, read(tuple(box[i] for i in np.argsort(image.order))))
+
+    for tiles in in_order(encoded, Tiling(whole(image.shape), block), at_once):
         for at, data in tiles:
             ranges[0][at], ranges[1][at] = file.tell(), len(data)
             file.write(data)
 
 
-def _block(image: Image, tile: tuple[int, int]) -> Shape:
+def _block(image: Image, cells: ZarrArray, tile: tuple[int, int]) -> Shape:
     """Whole tiles and, as far as a shard's size allows, whole chunks; along a row first."""
-    cells, shape = image.cells, image.shape
+    shape = image.shape
     *depths, rows, columns = (min((cells.chunks or ())[axis], cells.shape[axis]) for axis in image.order)
     block = [*depths, ceil_div(rows, tile[0]) * tile[0], ceil_div(columns, tile[1]) * tile[1]]
     least = _LEAST_BLOCK // image.dtype.itemsize
@@ -195,11 +214,14 @@ def _block(image: Image, tile: tuple[int, int]) -> Shape:
     return tuple(block)
 
 
-def _encoded(image: Image, encoding: Encoding, box: Box) -> list[tuple[Shape, bytes]]:
-    """The position and the bytes of each tile in `box`."""
-    values = image.cells.read(tuple(box[i] for i in np.argsort(image.order))).transpose(image.order)
-    interleaved, tiles = image.planes == "interleaved", []
-    side = (*(n if interleaved else 1 for n in image.shape[:-2]), *encoding.tile)
+def _tile_shape(image: Image, encoding: Encoding) -> Shape:
+    return (*(n if image.planes == "interleaved" else 1 for n in image.shape[:-2]), *encoding.tile)
+
+
+def _encoded(image: Image, encoding: Encoding, box: Box, values: np.ndarray) -> list[tuple[Shape, bytes]]:
+    """The position and the bytes of each tile in `box`, whose `values` have the array's own order of axes."""
+    values = values.transpose(image.order)
+    side, tiles = _tile_shape(image, encoding), []
     for part in Tiling(box, side):
         cells = values[relative(part, box)]
         cells = cells.reshape(-1, *cells.shape[-2:])
@@ -210,3 +232,77 @@ def _encoded(image: Image, encoding: Encoding, box: Box) -> list[tuple[Shape, by
         at = tuple(span.start // n for span, n in zip(part, side, strict=True))
         tiles.append((at, encoding.encode(np.packbits(tile) if image.dtype == bool else tile)))
     return tiles
+
+
+class EncodedTiles:
+    """A sink whose shards are files of finished tiles, so that the TIFF is made by joining them.
+
+    A shard has the length of each of its tiles, as little-endian 64-bit integers, and then the tiles, both in C order.
+    """
+
+    array, in_storage = None, True
+
+    def __init__(
+        self,
+        folder: Location,
+        shape: Shape,
+        dtype: np.dtype,
+        shard: Shape,
+        image: Callable[[Any], Image],
+        encoding: Encoding,
+    ) -> None:
+        self.shape, self.dtype, self.shard = shape, dtype, shard
+        self._folder, self._image, self._encoding = (
+            folder / f"tiles-1-{encoding.compression}",
+            image(self),
+            encoding,
+        )
+        self._side = _tile_shape(self._image, encoding)
+
+    @property
+    def has_whole_tiles(self) -> bool:
+        sides = zip(self._image.order, self._side, strict=True)
+        return all(
+            self.shard[axis] % side == 0 or self.shard[axis] >= self.shape[axis] for axis, side in sides
+        )
+
+    def _shards(self, box: Box) -> Iterator[tuple[str, Box, Box]]:
+        """The key of each shard in `box`, its cells, and those with the image's order of axes."""
+        for at in tiles_touching(box, self.shard):
+            cells = tuple(
+                slice(i * s, min(i * s + s, n)) for i, s, n in zip(at, self.shard, self.shape, strict=True)
+            )
+            yield ".".join(map(str, at)), cells, tuple(cells[axis] for axis in self._image.order)
+
+    def write(self, box: Box, values: np.ndarray) -> None:
+        for key, cells, turned in self._shards(box):
+            if not self.stored(cells).all():
+                self._store(key, turned, values[relative(cells, box)])
+
+    def _store(self, key: str, turned: Box, values: np.ndarray) -> None:
+        tiles = [data for _, data in _encoded(self._image, self._encoding, turned, values)]
+        self._folder.put_parts(key, [np.array(list(map(len, tiles)), "<i8").tobytes(), *tiles], sync=False)
+
+    def stored(self, box: Box) -> np.ndarray:
+        """A power cut may have left a file short."""
+        found = []
+        for key, _, turned in self._shards(box):
+            path, count = self._folder.path / key, box_size(shrink(turned, self._side))
+            found.append(
+                path.is_file() and path.stat().st_size == 8 * count + np.fromfile(path, "<i8", count).sum()
+            )
+        return np.reshape(found, box_shape(shrink(box, self.shard)))
+
+    def append_to(self, file: BinaryIO, ranges: np.ndarray) -> None:
+        """Put every tile in `file`, and its offset and length in `ranges`."""
+        for key, cells, turned in self._shards(whole(self.shape)):
+            if not self.stored(cells).all():
+                raise OSError(
+                    f"{self._folder / key} is missing or cut short. Resume the job to make it again."
+                )
+            places = shrink(turned, self._side)
+            with open(self._folder.path / key, "rb") as shard:
+                lengths = np.frombuffer(shard.read(8 * box_size(places)), "<i8")
+                starts = file.tell() + np.cumsum(lengths) - lengths
+                ranges[(slice(None), *places)] = np.reshape([starts, lengths], (2, *box_shape(places)))
+                shutil.copyfileobj(shard, file, 2**20)
