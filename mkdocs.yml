@@ -32,6 +32,7 @@ nav:
   - Jobs:
       - windows.md
       - predict.md
+      - networks.md
       - training.md
       - objects.md
       - downsample.md
@@ -42,6 +43,7 @@ nav:
       - cli.md
       - sources.md
       - views.md
+      - maths.md
       - outputs.md
       - metadata.md
       - layouts.md

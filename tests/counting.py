@@ -56,10 +56,10 @@ def count_traffic(monkeypatch):
     store_tiles = EncodedTiles._store
 
     def counted_tiles(self, key, *more):
-        if traffic.fail_after is not None and traffic.written.total() >= traffic.fail_after:
+        if seen.fail_after is not None and seen.written.total() >= seen.fail_after:
             raise OSError(28, "No space left on device")
         store_tiles(self, key, *more)
-        traffic.written[self._folder.url, key] += 1
+        seen.written[self._folder.url, key] += 1
 
     monkeypatch.setattr(EncodedTiles, "_store", counted_tiles)
     return seen

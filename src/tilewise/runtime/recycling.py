@@ -28,7 +28,7 @@ class Recycler:
         if memory is None or len(memory) != nbytes:
             memory = np.empty(nbytes, np.uint8)
         # Every view of the array keeps `lease` alive, since that does not own its memory by way of another array.
-        lease = np.frombuffer(memoryview(memory), dtype)
+        lease = np.frombuffer(memory.data, dtype)
         weakref.finalize(lease, _give_back, weakref.ref(self), memory)
         return lease.reshape(shape)
 
