@@ -5,11 +5,13 @@ from .jobs.downsample.api import downsample as downsample
 from .jobs.objects.detect import detect as detect
 from .jobs.objects.label import label as label
 from .jobs.objects.measures import objects as objects
+from .jobs.polygons.api import polygons as polygons
 from .jobs.predict.api import predict as predict
 from .jobs.predict.stitcher import Stitcher as Stitcher
 from .jobs.pyramid.api import pyramid as pyramid
 from .jobs.rebatch import rebatch as rebatch
 from .jobs.save import save as save
+from .jobs.score.api import score as score
 from .jobs.split.api import split as split
 from .jobs.stats.api import stats as stats
 from .jobs.table.api import Table as Table
@@ -19,6 +21,7 @@ from .jobs.tune.api import tune as tune
 from .jobs.tune.tuning import Tuning as Tuning
 from .jobs.windows.api import Windows as Windows
 from .jobs.windows.api import windows as windows
+from .jobs.zonal.api import zonal as zonal
 from .storage.opening import open as open
 from .views.apply import apply as apply
 from .views.catalogue.stac import stac as stac

@@ -73,6 +73,15 @@ def take_input(data: Any, storage_options: Mapping[str, Any] | None = None) -> I
     return Input({None: Variable(source, frame.dims)}, frame, labelled=False)
 
 
+def only_variable(given: Input, job: str) -> Variable:
+    if given.several:
+        raise TypeError(f"{job} takes one array. Choose one of {list(given.variables)}.")
+    (variable,) = given.variables.values()
+    if variable.source.dtype.kind not in "biuf":
+        raise TypeError(f"{job} needs booleans or real numbers, not {variable.source.dtype}.")
+    return variable
+
+
 #: Something that a result is made from.
 Origin = Input | Source | Location | os.PathLike[str]
 

@@ -67,7 +67,7 @@ def plan(job: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     It writes nothing, advances no iterator, and calls a model or function at most once.
 
     Args:
-        job: `predict`, `downsample`, `pyramid`, `save`, `stats`, `label`, `objects`, `detect` or `transform`.
+        job: Any call that takes the shared keywords, such as `predict`, `pyramid`, `polygons` or `transform`.
         *args: The job's own arguments.
         **kwargs: The job's own keywords.
     """

@@ -94,3 +94,10 @@ def _sample(
                 counts[kind, 1] += int(np.log(_random(state)) / np.log1p(-chances[kind]))
         start = stop
     return True
+
+
+@kernel
+def count_pairs(first: np.ndarray, second: np.ndarray, width: int, counts: np.ndarray) -> None:
+    """Add each pair of unsigned numbers at `first * width + second`, in the four rows of `counts` in turn."""
+    for i in range(len(first)):
+        counts[i & 3, np.uint64(first[i]) * np.uint64(width) + np.uint64(second[i])] += 1

@@ -114,6 +114,14 @@ class Budget(int):
     bordering = _Share(1, 4)
     #: Measures of objects that wait on the driver to be merged.
     unmerged = _Share(1, 8)
+    #: For polygons: the tasks that find runs; the runs of pieces that have not ended, at some 64 bytes each while they
+    # are sorted; and the vertices of the geometries that are made at once, at some 128 bytes each until they
+    # are written.
+    scanned = _Share(1, 3)
+    open_runs = _Share(1, 3 * 64)
+    vertices = _Share(1, 3 * 128)
+    #: Zonal statistics: the values, of 20 bytes and as much for sorting, that wait for their shape's last tile.
+    waiting_values = _Share(1, 2 * 60)
     #: A table that is returned as well as written. A larger one is left in its file.
     returned_table = _Share(1, 4)
     #: Of the default budget, since a view knows no other: a block of `tw.apply`, and the steps of a composite that

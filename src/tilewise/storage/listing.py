@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -86,3 +87,50 @@ def stem(path: object) -> str:
     name = re.split(r"[/\\]", str(path).rstrip("/"))[-1]
     # What is left must be more than dots, which would name another folder.
     return re.sub(r"(?<=[^.])(\.ome)?\.(?!\d+$)\w+(\.gz)?$", "", name, flags=re.IGNORECASE)
+
+
+def paired(members: Mapping[Any, Any]) -> list[dict[Any, Any]]:
+    """Scenes from members that are each many. Lists pair up in order. Globs and folders pair by their files' stems.
+
+    A stem may end in nnU-Net's `_0000`. A member that is one source goes into every scene.
+    """
+    many = {name: listed(value) for name, value in members.items() if is_many(value)}
+    if any(isinstance(members[name], list | tuple) for name in many):
+        if len({len(own) for own in many.values()}) > 1:
+            raise ValueError(
+                f"The lists pair up in order, but their lengths differ: { {k: len(v) for k, v in many.items()} }."
+            )
+        return [{**members, **dict(zip(many, own, strict=True))} for own in zip(*many.values(), strict=True)]
+    keyed = {name: _by_stem(paths) for name, paths in many.items()}
+    known = {key for own in keyed.values() for key in own}
+    keyed = {name: _by_case(own, known) for name, own in keyed.items()}
+    stems = list(dict.fromkeys(key for own in keyed.values() for key in own))
+    if alone := [
+        path
+        for own in keyed.values()
+        for key, path in own.items()
+        if not all(key in other for other in keyed.values())
+    ]:
+        raise ValueError(
+            f"{len(alone)} files have no partner of the same name among {list(many)}: "
+            f"{[str(path) for path in alone[:6]]}. "
+            "Leave them out, or pass lists that pair up in order."
+        )
+    return [{**members, **{name: own[key] for name, own in keyed.items()}} for key in stems]
+
+
+def _by_stem(paths: list[Any]) -> dict[str, Any]:
+    """Files of one name go by their folders."""
+    for names in ([stem(path) for path in paths], [Path(path).parent.name for path in paths]):
+        if len(set(names)) == len(paths):
+            return dict(zip(names, paths, strict=True))
+    raise ValueError(f"Several of {paths[0]} to {paths[-1]} have one name. Pass lists that pair up in order.")
+
+
+def _by_case(paths: dict[str, Any], known: set[str]) -> dict[str, Any]:
+    """Without the number of a channel, where another member has the case. Several channels come as a list."""
+    found: dict[str, list[Any]] = {}
+    for name, path in paths.items():
+        case = re.sub(r"_000\d$", "", name)
+        found.setdefault(case if case in known and case not in paths else name, []).append(path)
+    return {case: own if own[1:] else own[0] for case, own in found.items()}

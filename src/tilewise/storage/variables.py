@@ -17,6 +17,7 @@ from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import read_shared
 from tilewise.storage.sources.derived import Derived
 from tilewise.storage.sources.lazy import lazy_array, lazy_variable
+from tilewise.storage.sources.picked import Picked
 from tilewise.storage.sources.wrapping import as_source
 
 
@@ -68,6 +69,15 @@ def read_valid(variable: Variable, box: Box, nan: bool = True) -> tuple[np.ndarr
         shown = read_shared(Spread(mask, variable) if mask.dims != variable.dims else mask.source, box)
         valid = shown if valid is None else valid & shown
     return values, None if valid is None or valid.all() else valid
+
+
+def transposed(variable: Variable, dims: Sequence[Hashable]) -> Variable:
+    """With its dimensions in the order that they have among `dims`."""
+    own = tuple(dim for dim in dims if dim in variable.dims)
+    source = Picked.of(variable.source, None, list(map(variable.dims.index, own)))
+    return Variable(
+        source, own, variable.attrs, variable.nodata, variable.mask and transposed(variable.mask, dims)
+    )
 
 
 class Spread(Derived):

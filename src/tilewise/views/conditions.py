@@ -1,5 +1,7 @@
 """A `where` that says which cells of an array count: booleans, or shapes."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,9 +10,11 @@ import xarray as xr
 
 from tilewise.coords.agreement import require_agreement
 from tilewise.coords.frame import Frame
-from tilewise.storage.sources.derived import Converted
+from tilewise.geometry.boxes import Box
+from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.derived import Converted, Derived
 from tilewise.storage.sources.picked import Picked
-from tilewise.storage.variables import Variable, dressed
+from tilewise.storage.variables import Spread, Variable, dressed
 from tilewise.views.base import Constant
 from tilewise.views.parts import Part
 from tilewise.views.shapes.rasterize import burnt_on
@@ -60,3 +64,20 @@ def condition(where: Any, part: Part, storage_options: Any = None) -> Variable:
             f"where must be booleans, not {dtype}. Compare it first, as in tw.apply(lambda a: a != 0, mask)."
         )
     return lined_up(given, part)
+
+
+class _Both(Derived):
+    def __init__(self, first: Source, second: Source) -> None:
+        super().__init__(first, first.dtype)
+        self._second = second
+
+    def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
+        return [self.source.read(box) & self._second.read(box) for box in boxes]
+
+
+def restricted(part: Part, where: Any, storage_options: Any = None) -> Variable:
+    """The variable of `part`, with a mask that also hides the cells where `where` is false."""
+    variable, kept = part.variable, condition(where, part, storage_options)
+    if variable.mask is not None:
+        kept = Variable(_Both(Spread(kept, variable), Spread(variable.mask, variable)), variable.dims)
+    return replace(variable, mask=kept)

@@ -7,9 +7,9 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from tilewise.engine.runs import Runs, as_rows, index_type, read_labels
 from tilewise.geometry.boxes import Box, Shape, box_shape, ceil_div, intersect, relative, whole, with_axis
 from tilewise.jobs.objects.joining import Found
-from tilewise.jobs.objects.runs import Runs, as_rows, index_type, read_labels
 from tilewise.kernels import bit_rows
 from tilewise.kernels import runs as kernels
 from tilewise.runtime.warning import warn_user
@@ -56,7 +56,8 @@ class Components:
             if both[side] or axis in self.seams
         ]
 
-    def find(self, box: Box) -> "_Labelled":
+    def find(self, box: Box, all_values: bool = False) -> "_Labelled":
+        """It has the values of the bordering objects, or if asked of all."""
         shape = self._with_row(box_shape(box))
         cells = as_rows(read_labels(self.variable, box), shape[-1])
         binary = self.variable.source.dtype.kind == "b" or (cells.dtype == np.uint8 and cells.max() <= 1)
@@ -77,7 +78,7 @@ class Components:
         bordering = np.zeros(count, bool)
         kernels.describe_objects(*runs, shape[-1], open_rows.ravel(), open_ends, firsts, sizes, bordering)
         paint, nbytes = partial(self._paint, runs, shape), runs.nbytes + 13 * count
-        values = cells.ravel()[firsts[bordering]]
+        values = cells.ravel()[firsts if all_values else firsts[bordering]]
         return _Labelled(
             box, self.variable.source.shape, firsts, sizes, bordering, self.least, paint, nbytes, values
         )

@@ -10,11 +10,7 @@ import pandas as pd
 from tilewise.engine.options import JobKeywords, Options
 from tilewise.engine.plans import Job, Plan, job
 from tilewise.engine.stages import peak_memory
-from tilewise.jobs.batches.batch import Batch
-from tilewise.jobs.driver.driver import Driver
-from tilewise.jobs.driver.feeder import Feeder
-from tilewise.jobs.objects.merging import merged
-from tilewise.jobs.objects.tables import (
+from tilewise.engine.tables import (
     TableResult,
     crs_of_plane,
     earlier_table_settings,
@@ -22,6 +18,10 @@ from tilewise.jobs.objects.tables import (
     in_the_scanner,
     on_the_map,
 )
+from tilewise.jobs.batches.batch import Batch
+from tilewise.jobs.driver.driver import Driver
+from tilewise.jobs.driver.feeder import Feeder
+from tilewise.jobs.objects.merging import merged
 from tilewise.jobs.tune.api import Running, batch_size_of
 from tilewise.jobs.tune.tuning import Tuning
 from tilewise.jobs.windows.api import Windows, require_windows

@@ -14,10 +14,10 @@ from tilewise.coords.earth.affine import transform_of
 from tilewise.coords.earth.ground import is_rotated, line_of
 from tilewise.coords.earth.sphere import period_along
 from tilewise.coords.frame import Frame
+from tilewise.engine.runs import Runs, as_rows, read_labels
+from tilewise.engine.tables import in_coordinates, in_the_scanner
 from tilewise.geometry.boxes import Box, box_shape, box_size
 from tilewise.jobs.objects.intensity import Intensity
-from tilewise.jobs.objects.runs import Runs, as_rows, read_labels
-from tilewise.jobs.objects.tables import in_coordinates, in_the_scanner
 from tilewise.kernels import measuring, runs
 from tilewise.runtime.receipts import advance
 from tilewise.storage.variables import Variable

@@ -9,10 +9,9 @@ import numpy as np
 from tilewise.coords.agreement import require_agreement
 from tilewise.coords.axes.rulers import is_made_up
 from tilewise.coords.frame import Frame
-from tilewise.coords.values.bands import NAME, as_words
-from tilewise.engine.inputs import Input
+from tilewise.engine.inputs import Input, only_variable
+from tilewise.engine.tables import band_suffixes
 from tilewise.geometry.boxes import Box, box_shape
-from tilewise.jobs.objects.label import only_variable
 from tilewise.storage.variables import Variable, read_valid
 
 
@@ -79,15 +78,3 @@ class Intensity:
             if valid is not None:
                 floats[~valid[band]] = np.nan
             yield floats.reshape(-1, box_shape(box)[-1])
-
-
-def band_suffixes(frame: Frame, dims: list[Hashable]) -> list[str]:
-    """For the names of columns: one for each step along these dimensions, in C order."""
-    suffixes = [""]
-    for dim in (dim for dim in dims if frame.sizes[dim] > 1):
-        known = [v for key, v in frame.coords.items() if key in (NAME, dim) and v.dims == (dim,)]
-        words = next(
-            (w for v in known if len(set(w := as_words(v.values))) == v.size), range(frame.sizes[dim])
-        )
-        suffixes = [f"{suffix}_{word}" for suffix in suffixes for word in words]
-    return suffixes

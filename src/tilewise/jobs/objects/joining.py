@@ -17,9 +17,9 @@ from tilewise.coords.frame import Frame
 from tilewise.engine.options import Options
 from tilewise.engine.plans import Job
 from tilewise.engine.results import Result, earlier_settings
+from tilewise.engine.runs import MOST_CELLS
 from tilewise.engine.stages import Stage
 from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, box_size, grow, relative
-from tilewise.jobs.objects.runs import MOST_CELLS
 from tilewise.kernels import runs as kernels
 from tilewise.runtime.budget import Budget
 from tilewise.runtime.forks import PerProcess

@@ -16,25 +16,27 @@ from tilewise.coords.regrid import regrid
 from tilewise.coords.values.bands import CHANNEL_COORDINATES
 from tilewise.engine.arguments import periodic_dims
 from tilewise.engine.copying import MOST_DECODES, Copies, can_copy, is_heavy, with_cache
-from tilewise.engine.inputs import Input, take_input
+from tilewise.engine.inputs import only_variable, take_input
 from tilewise.engine.options import OF_ARRAYS, ArrayJobKeywords, Options
 from tilewise.engine.plans import Job, Plan, job
 from tilewise.engine.results import Result
+from tilewise.engine.runs import run_bytes
 from tilewise.engine.stages import peak_memory
 from tilewise.geometry.boxes import Tiling, whole
 from tilewise.geometry.rechunk import times_cut
 from tilewise.jobs.downsample.overviews import overview_stages
 from tilewise.jobs.objects.components import Components, Faces
 from tilewise.jobs.objects.joining import choose_tile, ids_array, joining_stages, least_to_join, widening
-from tilewise.jobs.objects.runs import run_bytes
+from tilewise.jobs.objects.largest import largest_stages
 from tilewise.runtime.budget import settle_budget
 from tilewise.runtime.checks import require_at_most, whole_number
 from tilewise.runtime.types import Data
 from tilewise.storage.formats.zarr.groups import ResultGroup
-from tilewise.storage.variables import Variable
 
 #: Bytes for a run beside its ends: its label, and the first cell, size, mark and id of an object that it may be.
 _RUN_BYTES = 18
+#: And for ranking that object by its size.
+_RANKING_BYTES = 100
 
 
 @job
@@ -43,6 +45,7 @@ def label(
     *,
     connectivity: int = 1,
     min_size: int = 1,
+    keep: int | None = None,
     periodic: Hashable | Sequence[Hashable] = None,
     **shared: Unpack[ArrayJobKeywords],
 ) -> Job[xr.DataArray | np.ndarray]:
@@ -54,6 +57,7 @@ def label(
         data: A mask, classes or ids: a path, or any array that jobs take.
         connectivity: Along how many axes at once touching cells may differ: 1 is by faces alone.
         min_size: Objects of fewer cells become 0, and get no number.
+        keep: Only so many of the largest pieces of each value stay; of equal ones, the first.
         periodic: A spatial dimension that closes on itself, such as "lon", or several. Objects join across its end.
         **shared: `out`, `memory`, `executor` and the other keywords that every job takes.
 
@@ -75,6 +79,8 @@ def label(
         "nodata": variable.nodata,
         **given.geometry(),
     }
+    if keep is not None:
+        settings["keep"] = keep = whole_number("keep", keep)
     touching = list(compress(given.frame.dims, spatial))
     if closed := periodic_dims(periodic, given.frame, touching):
         settings["periodic"] = closed
@@ -97,7 +103,7 @@ def label(
             variable.nodata is not None
         )
         each = (
-            run_bytes(source.dtype, rows, _RUN_BYTES)
+            run_bytes(source.dtype, rows, _RUN_BYTES + _RANKING_BYTES * bool(keep))
             + reading
             + (0 if sink.in_storage or sink.array is not None else 5 * dtype.itemsize)
         )
@@ -118,9 +124,11 @@ def label(
             read, decodes = copies.copy(source, tuple(map(min, tile, shape)), "cells"), 0.5
         finder = Components(replace(variable, source=read), spatial, connectivity, least, seams)
         tasks, memory = Tiling(whole(shape), tile), fixed + int(each * math.prod(map(min, tile, shape)))
-        own = joining_stages(
-            stage_name, tasks, finder, Faces(finder, tile, unasked), least, sink, memory, options
-        )
+        faces = Faces(finder, tile, unasked)
+        if keep is None:
+            own = joining_stages(stage_name, tasks, finder, faces, least, sink, memory, options)
+        else:
+            own = largest_stages(stage_name, tasks, finder, faces, keep, sink, memory)
         stages = [*copies.stages, *own, *overview_stages(result)]
 
         def plan() -> Plan:
@@ -139,15 +147,6 @@ def label(
         return Job(plan, lambda: result.run(stages, copies.scratch)), result
 
     return widening(arrange, options)
-
-
-def only_variable(given: Input, job: str) -> Variable:
-    if given.several:
-        raise TypeError(f"{job} takes one array. Choose one of {list(given.variables)}.")
-    (variable,) = given.variables.values()
-    if variable.source.dtype.kind not in "biuf":
-        raise TypeError(f"{job} needs booleans or real numbers, not {variable.source.dtype}.")
-    return variable
 
 
 def _spatial(frame: Frame) -> tuple[bool, ...]:

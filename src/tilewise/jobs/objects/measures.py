@@ -3,23 +3,24 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
 import pandas as pd
 
 from tilewise.coords.frame import Frame
 from tilewise.engine.copying import is_heavy
-from tilewise.engine.inputs import take_input
+from tilewise.engine.inputs import only_variable, take_input
 from tilewise.engine.options import JobKeywords, Options
 from tilewise.engine.plans import Job, Plan, job
 from tilewise.engine.stages import Stage, peak_memory
+from tilewise.engine.tables import TableResult, crs_of_plane, on_the_map
 from tilewise.geometry.boxes import Box, Shape, Tiling, grow, whole
 from tilewise.geometry.index import BoxIndex
 from tilewise.jobs.objects.figures import Measure, Measured
 from tilewise.jobs.objects.intensity import Intensity
-from tilewise.jobs.objects.label import only_variable
-from tilewise.jobs.objects.tables import TableResult, crs_of_plane, on_the_map
+from tilewise.jobs.polygons.ids import outline_stage
+from tilewise.jobs.polygons.outlining import Placing
 from tilewise.runtime.budget import settle_budget
 from tilewise.runtime.checks import one_of
 from tilewise.runtime.extras import require
@@ -39,6 +40,7 @@ def objects(
     *,
     intensity: Data | None = None,
     measures: str | Sequence[str] = (),
+    geometry: Literal["point", "outline"] = "point",
     **shared: Unpack[JobKeywords],
 ) -> Job[pd.DataFrame]:
     """A table of the objects in a label image, as `skimage.measure.regionprops` measures them.
@@ -48,6 +50,7 @@ def objects(
         intensity: An image on the same cells. With bands or channels, each gets columns of its own.
         measures: More columns: "std" and "sum" of the intensity; "axes" for `axis_major`, `axis_minor` and in 3-D
             `axis_middle`, the lengths of the fitted ellipse or ellipsoid; and "border", true at the array's edge.
+        geometry: "outline" gives a `GeoDataFrame` with each id's polygon, for labels in two dimensions.
         **shared: `out`, `memory`, `executor` and the like. `out` is a `.csv` or `.parquet` file, or with a CRS a
             `.gpkg`, `.geojson` or `.fgb` one. There a point is the centroid, or if that is off its object,
             the nearest cell.
@@ -90,8 +93,19 @@ def objects(
     settings = given.geometry() | {"nodata": variable.nodata, "intensity": image and image.identity}
     settings |= {"measures": measures} if measures else {}
     sources, crs = [given, *sources_of(variables[1:])], crs_of_plane(frame) if options.out else None
+    placing = (
+        Placing(frame, "coords") if one_of("geometry", geometry, ("point", "outline")) == "outline" else None
+    )
+    if placing is not None:
+        settings, crs = settings | {"geometry": geometry}, placing.crs
+        flat = [axis for axis, dim in enumerate(frame.dims) if dim not in placing.plane]
+        if deep := [frame.dims[a] for a in flat if frame.shape[a] > 1 and a not in measure.steps]:
+            raise ValueError(
+                f"Outlines are flat, but objects reach along {deep}. tw.polygons traces each slice."
+            )
     result = TableResult("objects", settings, frame, sources, options, crs)
-    result.require_map(frame)
+    if placing is None:
+        result.require_map(frame)
 
     def collect(values: Iterator[Measured]) -> list[Stage]:
         parts = [measure.nothing()]
@@ -102,6 +116,14 @@ def objects(
                 parts[:] = [measure.merged(parts)]
         parts[:] = [measure.merged(parts)]
         table = measure.table(parts[0], frame)
+        if placing is not None:
+            starts = parts[0]["least"][:, [2 * axis for axis in flat]].astype(int).tolist()
+
+            def keep_outlines(found: dict[Any, Any]) -> None:
+                shapes = [found[*at, key] for at, key in zip(starts, table.index.tolist(), strict=True)]
+                result.keep(table.assign(geometry=np.array(shapes, object)))
+
+            return [outline_stage(variable, placing, options, keep_outlines)]
         if not result.needs_geometry:
             result.keep(table)
             return []

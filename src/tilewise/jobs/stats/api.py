@@ -18,15 +18,17 @@ from tilewise.engine.plans import Job, Plan, job
 from tilewise.engine.stages import Stage, peak_memory, run_stages
 from tilewise.geometry.boxes import Shape, Tiling, box_size, grow
 from tilewise.jobs.stats.summary import Histogram, Summary, is_narrow
-from tilewise.jobs.windows.api import Windows
+from tilewise.jobs.windows.api import Windows, for_each_scene
 from tilewise.jobs.windows.layout.ground import Patch, patches
 from tilewise.jobs.windows.layout.scenes import naming, require_alike, take_scenes, title_of
 from tilewise.runtime.budget import Budget, settle_budget
 from tilewise.runtime.receipts import advance
-from tilewise.runtime.types import Scenes
+from tilewise.runtime.types import Masks, Scenes
 from tilewise.storage.outputs.memory import MemoryOutput
 from tilewise.storage.sources.cache import block_shape
 from tilewise.storage.variables import Variable
+from tilewise.views.conditions import restricted
+from tilewise.views.parts import Part
 
 _TASK_BYTES = 2**25
 #: Histograms of 16 bits take a megabyte each, so a task has only so many positions along `by`, or one chunk's.
@@ -38,6 +40,7 @@ def stats(
     data: Scenes | Windows,
     *,
     by: Hashable = None,
+    where: Masks = None,
     percentiles: Sequence[float] = (),
     counts: bool = False,
     **shared: Unpack[JobKeywords],
@@ -48,6 +51,7 @@ def stats(
         data: A source, a dict of them, many scenes as `tw.windows` takes them, or `Windows`: the ground that their
             cores cover, each cell once.
         by: A dimension to keep, such as `"band"`. Members that lack it are summed up whole.
+        where: Booleans on some of the dimensions, or shapes: only those cells count. For many scenes, a list.
         percentiles: From 0 to 100. They are exact for integers of up to 16 bits, and otherwise within 0.1% in rank.
         counts: Also count the cells of each value. It is for integers.
         **shared: `memory`, `executor`, `workers` and `progress`.
@@ -75,6 +79,11 @@ def stats(
         [given.variables[name] for name in members] if first.several else list(given.variables.values())
         for given in inputs
     ]
+    for number, own in enumerate(for_each_scene("where", where, len(inputs), len(inputs) > 1)):
+        if own is not None:
+            with naming(titles[number]):
+                parts = [Part("the source", v, inputs[number].frame.only(v.dims)) for v in variables[number]]
+                variables[number] = [restricted(part, own, options.storage_options) for part in parts]
     summing = _Summing(variables, titles, by, bool(len(percents)), counts, options.budget)
     tasks = [
         (number, member, patch)

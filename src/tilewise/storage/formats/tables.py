@@ -208,7 +208,9 @@ def _for_gdal(part: pd.DataFrame) -> pd.DataFrame:
 
 def _write_with_gdal(parts: Iterator[pd.DataFrame], path: Path, crs: Any) -> None:
     driver, first = DRIVERS[path.suffix.lower()], next(parts)
-    kinds = {geometry.geom_type for geometry in first[GEOMETRY][:1] if geometry is not None}
+    shapely, shapes = require("shapely", "geo"), first[GEOMETRY].to_numpy()
+    examples = shapes[np.unique(shapely.get_type_id(shapes), return_index=True)[1]]
+    kinds = {geometry.geom_type for geometry in examples if geometry is not None}
     tables = _as_arrow(map(_for_gdal, chain([first], parts)), keep_index=False)
     head, count, failures = next(tables), 0, []
 
@@ -232,7 +234,7 @@ def _write_with_gdal(parts: Iterator[pd.DataFrame], path: Path, crs: Any) -> Non
             str(path),
             driver=driver,
             geometry_name=GEOMETRY,
-            geometry_type=first.attrs.get("geometry_type") or next(iter(kinds), "Unknown"),
+            geometry_type=first.attrs.get("geometry_type") or (kinds.pop() if len(kinds) == 1 else "Unknown"),
             crs=None if crs is None else crs.to_wkt(),
             layer_options=options[driver],
         )

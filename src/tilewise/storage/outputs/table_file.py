@@ -113,10 +113,15 @@ class TableOutput(Output):
         self._partial.replace(self.location.path.resolve())
         self._folders()[0].remove()
 
+    @property
+    def described(self) -> dict[str, Any]:
+        """What the record says of the table, once it is written."""
+        record = self._found[self.location].record if self.finished else self._record
+        return (record or {}).get(_TABLE, {})
+
     def read(self, most: float) -> pd.DataFrame | TableFile:
         """What a finished run has written, if it takes at most so many bytes."""
-        record = self._found[self.location].record if self.finished else self._record
-        like = (record or {}).get(_TABLE, {})
+        like = self.described
         stored = TableFile(self.location, like, self._crs)
         return stored.read() if like.get("bytes", 0) <= most else stored
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewise.engine.runs import Runs, as_rows
 from tilewise.geometry.boxes import Box, Shape, box_shape
 from tilewise.jobs.objects.joining import NOWHERE, Found
-from tilewise.jobs.objects.runs import Runs, as_rows
 from tilewise.jobs.predict.stitching.geometry import OutputGeometry
 from tilewise.kernels import instances, runs
 from tilewise.storage.outputs.values import KeptValues

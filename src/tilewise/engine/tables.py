@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tilewise.coords.agreement import is_time
 from tilewise.coords.axes import orientation
 from tilewise.coords.earth.affine import transform_of
 from tilewise.coords.earth.crs import crs_of, units_per_coordinate
 from tilewise.coords.earth.ground import applied, has_control, is_rotated
 from tilewise.coords.frame import Frame
 from tilewise.coords.regrid import index_at
+from tilewise.coords.values.bands import NAME, as_words
 from tilewise.engine.options import Options
 from tilewise.engine.stages import Stage, run_stages
 from tilewise.storage.formats.tables import with_geometry
@@ -63,12 +65,22 @@ class TableResult:
             table = pd.concat(list(filter(len, parts)) or parts[:1], ignore_index=parts[0].index.name is None)
             self._table = with_geometry(table, self._crs)
 
-    def keep(self, table: pd.DataFrame, geometries: Any = None) -> None:
-        """All the rows, which the user gets as they are. The `geometries` are only for the file."""
+    def keep(self, table: pd.DataFrame, geometries: Any = None, notes: Any = None) -> None:
+        """All the rows, which the user gets as they are. The `geometries` are only for the file.
+
+        `notes` are plain values that the job needs for its result, also when it finds the file finished.
+        """
+        self._notes = notes
         self._table = with_geometry(table, self._crs)
         if isinstance(self._output, TableOutput):
-            self._output.write([table if geometries is None else table.assign(geometry=geometries)])
+            part = table if geometries is None else table.assign(geometry=geometries)
+            self._output.write([part])
             self._output.leave_out_geometry(geometries is not None)
+            self._output.described.update({"notes": notes} if notes else {})
+
+    @property
+    def notes(self) -> Any:
+        return self._output.described.get("notes") if isinstance(self._output, TableOutput) else self._notes
 
     def run(self, stages: Sequence[Stage], scratch: Scratch | None = None) -> Any:
         run_stages(stages, self._options, self._output, scratch)
@@ -117,3 +129,24 @@ def on_the_map(frame: Frame, rows: np.ndarray, columns: np.ndarray) -> np.ndarra
     found = in_coordinates(frame, dict(zip(frame.plane, (rows.ravel(), columns.ravel()), strict=True)))
     points = np.stack([found[dim].reshape(rows.shape) for dim in reversed(frame.plane)], axis=-1)
     return points * units_per_coordinate(frame, crs_of(frame))
+
+
+def band_suffixes(frame: Frame, dims: list[Hashable]) -> list[str]:
+    """For the names of columns: one for each step along these dimensions, in C order."""
+    suffixes = [""]
+    for dim in (dim for dim in dims if frame.sizes[dim] > 1):
+        known = [v for key, v in frame.coords.items() if key in (NAME, dim) and v.dims == (dim,)]
+        words = next(
+            (w for v in known if len(set(w := as_words(v.values))) == v.size), range(frame.sizes[dim])
+        )
+        suffixes = [f"{suffix}_{word}" for suffix in suffixes for word in words]
+    return suffixes
+
+
+def step_columns(frame: Frame, steps: Mapping[Hashable, np.ndarray]) -> dict[str, np.ndarray]:
+    """For rows at these positions along some dimensions: their coordinates. A raster's one band gets no column."""
+    return {
+        str(dim): at if frame.index(dim) is None else frame.coords[dim].values[at]
+        for dim, at in steps.items()
+        if frame.sizes[dim] != 1 or is_time(frame, dim)
+    }

@@ -1,0 +1,74 @@
+"""The true areas of a raster's cells."""
+
+import numpy as np
+
+from tilewise.coords.earth import sphere
+from tilewise.coords.earth.crs import crs_of, ground_transform
+from tilewise.coords.earth.ground import applied, is_rotated, line_of, transformer
+from tilewise.coords.frame import Frame
+from tilewise.coords.regrid import index_at
+from tilewise.runtime.extras import require
+
+#: Of the sphere that has the Earth's area, in metres.
+_RADIUS = 6_371_007.2
+#: A projection's scale is found on a lattice of at most so many points along each side, and interpolated between them.
+_PROBES = 257
+
+
+def _widths(frame: Frame, dim: object) -> np.ndarray:
+    """Along a latitude, the steps of its sine."""
+    n, line = frame.sizes[dim], line_of(frame, dim)
+    if line is None and frame.index(dim) is None:
+        return np.ones(n)
+    edges = (
+        line.corner + line.step * np.arange(n + 1) if line else index_at(frame, dim, np.arange(n + 1) - 0.5)
+    )
+    return np.abs(np.diff(sphere.sines(edges) if sphere.is_latitude(frame, dim) else edges))
+
+
+def row_weights(frame: Frame) -> np.ndarray:
+    """In proportion to the area of a cell in each row of a grid in degrees. For any other grid they are 1."""
+    rows = (frame.plane or frame.dims)[0]
+    in_degrees = sphere.is_latitude(frame, rows) and not is_rotated(frame)
+    return _widths(frame, rows) if in_degrees else np.ones(frame.sizes[rows])
+
+
+class CellAreas:
+    """In square metres on the Earth, and otherwise in the coordinates' units."""
+
+    def __init__(self, frame: Frame) -> None:
+        if frame.plane is None:
+            raise ValueError(
+                f"Areas need rows and columns, and it is not known which of {frame.sizes} they are. Name them y and x."
+            )
+        crs, self._sizes, self._lattice = crs_of(frame), frame.only(frame.plane).shape, None
+        transform = ground_transform(frame, crs)
+        base = crs and sphere.geodetic(crs.to_wkt())
+        if not base or transform is None or (crs.is_geographic and not is_rotated(frame)):
+            self._rows, self._columns = (_widths(frame, dim) for dim in frame.plane)
+            if sphere.is_latitude(frame, frame.plane[0]):
+                self._columns = np.radians(self._columns) * _RADIUS**2
+            return
+        self._places = [np.linspace(0.5, n - 0.5, min(n, _PROBES)) for n in self._sizes]
+        x, y = applied(transform, *np.meshgrid(*self._places[::-1]))
+        on_the_map = abs(np.linalg.det(transform[:, 1:]))
+        if crs.is_geographic:
+            self._lattice = on_the_map * np.radians(_RADIUS) ** 2 * np.cos(np.radians(y))
+        else:
+            factors = (
+                require("pyproj", "geo")
+                .Proj(crs.to_wkt())
+                .get_factors(*transformer(crs.to_wkt(), base).transform(x, y))
+            )
+            self._lattice = np.nan_to_num(on_the_map * crs.linear_units_factor[1] ** 2 / factors.areal_scale)
+
+    def __call__(self, rows: slice, columns: slice) -> np.ndarray:
+        if self._lattice is None:
+            return np.outer(self._rows[rows], self._columns[columns])
+        found = self._lattice
+        for span, places in zip((rows, columns), self._places, strict=True):
+            at = np.interp(np.arange(span.start, span.stop) + 0.5, places, np.arange(len(places)))
+            below = at.astype(int)
+            share = (at - below)[:, None]
+            found = (found[below] * (1 - share) + found[np.minimum(below + 1, len(places) - 1)] * share).T
+        return found

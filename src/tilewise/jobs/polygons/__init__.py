@@ -1,0 +1,1 @@
+"""Outlines of the pieces of a map."""
