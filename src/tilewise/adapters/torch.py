@@ -10,6 +10,7 @@ from tilewise.geometry.permutation import derive_key, fresh_seed
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.batches.passes import Batched, Batches, item_number
 from tilewise.jobs.windows.api import Windows
+from tilewise.jobs.windows.layout.boxes import Target
 from tilewise.runtime.budget import parse_memory
 from tilewise.runtime.checks import whole_number
 from tilewise.runtime.extras import require
@@ -27,7 +28,13 @@ def _tensor(value: Any) -> Any:
     """Text, bytes and dates have no tensor type, and stay as they are."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return torch.from_numpy(value)
+    if isinstance(value, Target):
+        return Target({key: torch.from_numpy(array) for key, array in value.items()})
     return value.item() if isinstance(value, np.str_) else value
+
+
+# Windows have any number of boxes, and torchvision's detectors take a list of them.
+torch.utils.data._utils.collate.default_collate_fn_map[Target] = lambda batch, **_: list(batch)
 
 
 def _rows(data: Any) -> Sequence[Any]:
@@ -83,7 +90,7 @@ def _torch_type(dtype: Any) -> Any:
 
 
 def _converted(data: Any, dtype: Any) -> Any:
-    if isinstance(data, dict):
+    if isinstance(data, dict) and not isinstance(data, Target):
         return {
             name: _converted(v, dtype.get(name) if isinstance(dtype, dict) else dtype)
             for name, v in data.items()

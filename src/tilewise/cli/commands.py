@@ -49,6 +49,8 @@ def _listed(variable: str | None) -> list[str] | None:
 def _report(out: str, result: Any) -> None:
     if isinstance(result, list):
         print(f"Wrote {out}: {len(result):,} scenes")
+    elif result is not None and (hasattr(result, "columns") or not hasattr(result, "sizes")):
+        print(f"Wrote {out}: {len(result):,} rows")
     elif result is not None:
         print(f"Wrote {out}: {', '.join(f'{dim} {n}' for dim, n in result.sizes.items())}")
 
@@ -339,7 +341,7 @@ def composite(
     if len(paths) < 2:
         raise ValueError("composite takes sources and an output, as in items.json summer.tif.")
     grid = NewGrid(like, crs, spacing, resampling).keywords(shared.storage)
-    wanted = bands and [name.strip() for name in bands.split(",")]
+    wanted = values.words(bands)
     cube = dated(
         paths[:-1],
         dim,
@@ -368,6 +370,7 @@ def label(
     *,
     connectivity: int = 1,
     min_size: int = 1,
+    keep: int | None = None,
     periodic: list[str] | None = None,
     part: Reading = _ALL,
     display: Display = _PLAIN,
@@ -380,9 +383,16 @@ def label(
         out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store.
         connectivity: 1 joins cells by their faces; 2 and 3 by their edges and corners too.
         min_size: Leave out objects of fewer cells.
+        keep: Only so many of the largest pieces of each value.
         periodic: A dimension that closes on itself, such as lon. Repeat it for several.
     """
-    how = {"connectivity": connectivity, "min_size": min_size, "periodic": periodic, **display.keywords}
+    how = {
+        "connectivity": connectivity,
+        "min_size": min_size,
+        "keep": keep,
+        "periodic": periodic,
+        **display.keywords,
+    }
     _report(out, shared.run(tw.label, shared.open(source, part), out=out, **how))
 
 
@@ -393,6 +403,8 @@ def objects(
     /,
     *,
     intensity: str | None = None,
+    measures: str | None = None,
+    geometry: Literal["point", "outline"] = "point",
     part: Reading = _ALL,
     shared: Shared = _DEFAULTS,
 ) -> None:
@@ -402,9 +414,12 @@ def objects(
         labels: A file or store of integer ids, or its URL.
         out: A .csv, .parquet, .gpkg or .geojson file. Without it, some of the table is printed.
         intensity: An image on the same cells, for each object's mean, min and max.
+        measures: More columns, from std,sum,axes,border.
+        geometry: outline gives each id's polygon.
     """
     image = intensity and shared.open(intensity, Reading(level=part.level))
-    _report_table(out, shared.run(tw.objects, shared.open(labels, part), intensity=image, out=out))
+    how = {"intensity": image, "measures": values.words(measures), "geometry": geometry}
+    _report_table(out, shared.run(tw.objects, shared.open(labels, part), out=out, **how))
 
 
 @app.command(sort_key=2.9)
@@ -425,16 +440,115 @@ def detect(
     The model returns a dict for each window, with boxes as x0, y0, x1, y1.
 
     Args:
-        source: A file or store that tilewise opens, or its URL.
+        source: A file, store or URL; or many scenes, as a folder or a glob.
         out: A .csv, .parquet, .gpkg or .geojson file.
         tuning: A file from tilewise tune.
         batch_size: Windows in a batch. The default shrinks to fit --memory.
     """
     if laid.size is None:
         raise ValueError("detect needs the --size of its windows.")
-    windows, (model, running) = laid.over(shared.open(source, part), shared.storage), network.load()
+    from tilewise.storage.listing import is_many
+
+    data = (
+        shared.scenes([source], part)
+        if is_many(source) and not part.many.stack
+        else shared.open(source, part)
+    )
+    windows, (model, running) = laid.over(data, shared.storage), network.load()
     how = {"batch_size": batch_size, "tuning": tuning and tw.Tuning.load(tuning), **running}
     _report_table(out, shared.run(tw.detect, model, windows, out=out, **how))
+
+
+@app.command(sort_key=2.92)
+def polygons(
+    labels: str,
+    out: str,
+    /,
+    *,
+    connectivity: int = 1,
+    min_size: int = 1,
+    simplify: float = 0,
+    units: Literal["coords", "cells"] = "coords",
+    part: Reading = _ALL,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Trace the connected pieces of a map.
+
+    Args:
+        labels: A file or store of classes or ids, or its URL.
+        out: A .gpkg, .geojson, .fgb, .parquet or .csv file.
+        connectivity: 2 also joins cells by their corners.
+        min_size: Leave out pieces of fewer cells.
+        simplify: The farthest, in cells, that an outline may move. Neighbours get no gap or overlap.
+        units: cells counts from the top-left corner, as QuPath does.
+    """
+    how = {"connectivity": connectivity, "min_size": min_size, "simplify": simplify, "units": units}
+    _report(out, shared.run(tw.polygons, shared.open(labels, part), out=out, **how))
+
+
+@app.command(sort_key=2.94)
+def zonal(
+    source: str,
+    shapes: str,
+    out: str,
+    /,
+    *,
+    stats: str = "mean",
+    units: Literal["coords", "cells"] = "coords",
+    part: Reading = _ALL,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Sum up the cells under each shape.
+
+    Args:
+        source: A file or store that tilewise opens, or its URL.
+        shapes: A vector file, in any CRS.
+        out: A .csv, .parquet, .gpkg, .geojson or .fgb file.
+        stats: From count,sum,mean,std,min,max,median,majority,fractions.
+        units: cells is for shapes that count from the top-left corner, as QuPath's do.
+    """
+    _report(
+        out,
+        shared.run(tw.zonal, shared.open(source, part), shapes, values.words(stats), units=units, out=out),
+    )
+
+
+@app.command(sort_key=2.96)
+def score(
+    predicted: str,
+    truth: str,
+    out: str | None = None,
+    /,
+    *,
+    kind: Literal["classes", "values", "instances"] | None = None,
+    by: str | None = None,
+    where: str | None = None,
+    weights: str | None = None,
+    part: Reading = _ALL,
+    shared: Shared = _DEFAULTS,
+) -> None:
+    """Compare a prediction with the truth.
+
+    Args:
+        predicted: A file, store or URL; or a folder or a glob, whose files pair up with the truth's by name.
+        truth: Likewise. Its nodata is left out.
+        out: A .csv or .parquet file for the table.
+        kind: Default: classes for integers, and values for floats.
+        by: scene, or a dimension, to score apart.
+        where: Only these cells count: a vector file, or a file that is not 0.
+        weights: area, or a file.
+    """
+    from tilewise.storage.listing import is_many, paired
+
+    sides: list[Any] = [predicted, truth]
+    if part != _ALL and not part.many.stack and any(map(is_many, sides)):
+        scenes = paired(dict(enumerate(sides)))
+        sides = [shared.scenes([str(scene[side]) for scene in scenes], part) for side in (0, 1)]
+    elif part != _ALL:
+        sides = [shared.open(side, part) for side in sides]
+    how = {"kind": kind, "by": by, "where": mask_from(where, shared.storage), "weights": weights}
+    if (found := shared.run(tw.score, *sides, out=out, **how)) is not None:
+        print(found)
 
 
 @app.command(sort_key=3, usage="Usage: tilewise transform SOURCE... OUT [OPTIONS]")
@@ -498,6 +612,7 @@ def transform(
 def stats(
     *paths: str,
     by: str | None = None,
+    where: str | None = None,
     percentiles: str | None = None,
     counts: bool = False,
     unpack: bool = False,
@@ -512,6 +627,7 @@ def stats(
     Args:
         paths: Files, stores, folders or globs. All are summed up together.
         by: A dimension to keep, such as band.
+        where: Only these cells count: a vector file, or a file that is not 0.
         percentiles: Such as 2,50,98.
         counts: Count the cells of each value.
         unpack: Read physical values: apply the scale and the offset, and make nodata NaN.
@@ -526,7 +642,8 @@ def stats(
     scenes = shared.scenes(paths, Reading(_listed(variable), level, many, unpack))
     wanted = percentiles or ()
     wanted = wanted and per_dimension("--percentiles", percentiles, number)
-    if (found := shared.run(tw.stats, scenes, by=by, percentiles=wanted, counts=counts)) is not None:
+    how = {"by": by, "where": mask_from(where, shared.storage), "percentiles": wanted, "counts": counts}
+    if (found := shared.run(tw.stats, scenes, **how)) is not None:
         print(stats_as_text(found, by, as_json))
 
 
@@ -581,7 +698,7 @@ def preview(
         size: Its longest side, at most.
         variable: The variable or column to draw.
         level: Of a pyramid. Default: the coarsest that fills the picture.
-        labels: Draw these over it: the name of attached labels, or a path.
+        labels: Draw these over it: the name of attached labels, a map on any grid, a vector file, or detect's CSV.
         plane: Where to cut the other dimensions, in cells, such as z=40 or t=0,c=1. Default: in the middle.
         storage: KEY=VALUE for S3. Repeat it for several.
     """

@@ -12,8 +12,8 @@ from tilewise.cli.info import is_table
 from tilewise.coords.frame import Frame
 from tilewise.engine.inputs import take_input
 from tilewise.jobs.table.api import Table
-from tilewise.jobs.windows.layout.members import join_members
-from tilewise.jobs.windows.plot.thumbnail import north_is_last, outlined, plane_of, plane_values, thumbnail
+from tilewise.jobs.windows.plot.overlays import is_drawn_in_lines, overlaid
+from tilewise.jobs.windows.plot.thumbnail import north_is_last, plane_of, thumbnail
 from tilewise.runtime.checks import whole_number
 from tilewise.storage import opening
 from tilewise.storage.formats.pyramids import multiscale
@@ -39,11 +39,7 @@ def picture(data: Any, side: int, chosen: Any = None, labels: Any = None) -> Ima
     at = _positions(chosen, {dim: n for dim, n in frame.sizes.items() if dim not in plane}, frame)
     pixels = thumbnail(variable, frame, plane, side, at)
     if labels is not None:
-        members: dict[Any, Any] = {"image": given, "labels": take_input(labels)}
-        ids = join_members(members, dict.fromkeys(plane, 1))[0].variables["labels"]
-        if ids.source.dtype.kind not in "biu":
-            raise TypeError(f"--labels must be integers, not {ids.source.dtype}.")
-        pixels = outlined(pixels, plane_values(ids, frame, plane, side, at, colours=False), ids.nodata)
+        pixels = overlaid(pixels, labels, frame, plane, side, at)
     return Image.fromarray(pixels[::-1] if north_is_last(frame, plane[0]) else pixels)
 
 
@@ -76,12 +72,16 @@ def preview(
         axes = [axis for axis, name in enumerate(pyramid["axes"]) if name in ("y", "x")] or [-2, -1]
         sides = [max(coarser["shape"][axis] for axis in axes) for coarser in pyramid["levels"][1:]]
         level = sum(longest >= side for longest in sides)
-    ids = None
+    ids: Any = None
     if labels is not None:
         where = location / f"labels/{labels}" if labels in attached else Location.of(labels, storage_options)
         if where.local and not where.local.exists():
             raise FileNotFoundError(f"--labels {labels} is no file, and the attached labels are {attached}.")
-        ids = opening.open(where, level=level or 0)
+        ids = (
+            labels
+            if is_drawn_in_lines(labels)
+            else opening.open(where, level=(level or 0) * (labels in attached))
+        )
     return picture(
         opening.open(location, variable, level=level or 0) if data is None else data, side, plane, ids
     )

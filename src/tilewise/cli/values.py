@@ -86,3 +86,8 @@ def pairs(flag: str, texts: list[str] | None, listed: bool) -> dict[str, Any] | 
         values = list(map(number, words)) if numbers else words
         found[key.strip()] = values if listed else values[0] if numbers and len(words) == 1 else value
     return found or None
+
+
+def words(text: str | None) -> list[str]:
+    """Those between its commas."""
+    return [word.strip() for word in text.split(",")] if text else []

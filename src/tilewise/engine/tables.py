@@ -27,6 +27,7 @@ class TableResult:
 
     Args:
         crs: Of the geometries.
+        arrays: Whether the parts say which of their columns make up arrays, so that `out` may be HDF5.
     """
 
     def __init__(
@@ -37,12 +38,15 @@ class TableResult:
         sources: Iterable[Any],
         options: Options,
         crs: Any = None,
+        arrays: bool = False,
     ) -> None:
         options.warn_of_layout(job)
         self._options, self._crs, self._table = options, crs, None
         self._output: TableOutput | MemoryOutput = MemoryOutput({})
         if options.out is not None:
-            self._output = TableOutput(options.out, options.request(job, settings, frame, sources), crs)
+            self._output = TableOutput(
+                options.out, options.request(job, settings, frame, sources), crs, arrays
+            )
         #: Whether the file's format wants a geometry for every row.
         self.needs_geometry = isinstance(self._output, TableOutput) and self._output.needs_geometry
 
@@ -86,7 +90,7 @@ class TableResult:
         run_stages(stages, self._options, self._output, scratch)
         if self._table is None and isinstance(self._output, TableOutput):
             # Reading holds the file's own form of the rows beside them.
-            return self._output.read(self._options.budget.returned_table)
+            return self._output.read(-1 if self._options.one_of_many else self._options.budget.returned_table)
         return self._table
 
 

@@ -126,7 +126,7 @@ class Budget(int):
     returned_table = _Share(1, 4)
     #: Of the default budget, since a view knows no other: a block of `tw.apply`, and the steps of a composite that
     #: are sorted together. More steps than that wait in a temporary file.
-    applied_block = _Share(1, 4)
+    applied_block = _Share(1, 32)
     sorted_steps = _Share(1, 8)
     #: The blocks that a view keeps of its own sources. Downsampling reads little else, and gives them more.
     view_cache = _Share(1, 16)

@@ -135,14 +135,22 @@ def in_order(fn: Callable[[Any], T], items: Iterable[Any], at_once: int) -> Iter
         wait([future for future in running if not future.cancel()])
 
 
-def side_by_side(fn: Callable[[Any], None], items: Sequence[Any], waits: bool = False) -> None:
+def side_by_side(
+    fn: Callable[[Any], None], items: Sequence[Any], waits: bool = False, deep: bool = False
+) -> None:
     """Call `fn` on each, on every core. A job's own threads keep the cores busy already, and call it in turn.
 
-    Calls that mostly wait for a server go to many threads. The caller runs those that no thread has started, so it
-    never waits for a pool that is full of its like.
+    There are two exceptions. In both, the caller runs the calls that no thread has started, so it never waits for a
+    pool that is full of its like.
+
+    Args:
+        waits: The calls mostly wait for a server, and go to many threads.
+        deep: They belong to a read so large that a budget may hold only one, and go to the cores.
     """
-    if waits and len(items) > 1:
-        started = [READERS.get().submit(copy_context().run, fn, item) for item in items]
+    if len(items) > 1 and (waits or deep):
+        started = [
+            (READERS if waits else DECODERS).get().submit(copy_context().run, fn, item) for item in items
+        ]
         try:
             for item, future in zip(items[::-1], started[::-1], strict=True):
                 fn(item) if future.cancel() else future.result()

@@ -48,6 +48,8 @@ class Blockwise:
         self.cell_bytes = sum(
             math.prod(self._shape(v, dict.fromkeys(over, 1))) * v.source.dtype.itemsize for v in variables
         )
+        #: Whether a block is less than a chunk, since that would be too large.
+        self.is_split = False
         self.block = dict(zip(over, self._block(), strict=True))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,9 +76,9 @@ class Blockwise:
         ]
         cell_bytes, most = max(self.cell_bytes, 1), Budget(DEFAULT_MEMORY).applied_block
         while math.prod(unit) * cell_bytes > most and max(unit) > 1:
-            longest = unit.index(max(unit))
+            longest, self.is_split = unit.index(max(unit)), True
             unit[longest] = ceil_div(unit[longest], 2)
-        context = min(math.prod(_HALOS * halo or 1 for halo in self.halos.values()), most // 16 // cell_bytes)
+        context = min(math.prod(_HALOS * halo or 1 for halo in self.halos.values()), most // 2 // cell_bytes)
         return tuple(map(min, grow(unit, lengths, max(_BLOCK_BYTES // cell_bytes, context, 1)), lengths))
 
     def _call(self, blocks: Sequence[np.ndarray], which: str) -> np.ndarray:
@@ -134,13 +136,15 @@ class Blockwise:
         )
 
     def read(self, variable: Variable, spans: Spans) -> np.ndarray:
-        """Cells that neighbouring blocks need too stay in the job's cache."""
+        """Cells that neighbouring blocks need too stay in the job's cache. If they are many, a view keeps its
+        sources' only.
+        """
         source, box = variable.source, self._box(variable, spans)
         ends = zip(box, source.chunks or (), source.shape, strict=False)
         in_step = all(
             span.start % side == 0 and (span.stop % side == 0 or span.stop == n) for span, side, n in ends
         )
-        return source.read(box) if in_step else read_shared(source, box)
+        return source.read(box) if in_step or (self.is_split and source.shares) else read_shared(source, box)
 
     def padded(self, variable: Variable, spans: Spans) -> np.ndarray:
         """The block with its halo, as an array that the function may change."""
@@ -150,12 +154,9 @@ class Blockwise:
             if d in spans
         }
         if not any(self.halos[dim] for dim in picks):
-            cells = self.read(variable, spans)
-            return (
-                cells
-                if cells.flags.owndata and cells.flags.writeable and variable.source.array is None
-                else cells.copy()
-            )
+            cells, source = self.read(variable, spans), variable.source
+            # What was decoded from chunks is nobody else's, but dask may hand out the user's own arrays.
+            return cells if source.chunks and not source.waits and cells.flags.writeable else cells.copy()
         out = np.empty(
             self._shape(variable, {d: sum(n for _, n, _ in own) for d, own in picks.items()}),
             variable.source.dtype,
@@ -240,7 +241,11 @@ class _OnBlocks(View):
         if len(pieces := pieces_of(box, self._block)) == 1:
             return made(box)
         out = np.empty(box_shape(box), self.dtype)
-        side_by_side(lambda piece: out.__setitem__(relative(piece, box), made(piece)), pieces)
+        side_by_side(
+            lambda piece: out.__setitem__(relative(piece, box), made(piece)),
+            pieces,
+            deep=self._blocks.is_split,
+        )
         return out
 
 
@@ -315,13 +320,13 @@ class Applied(_OnBlocks):
                 f"The function returned {found.dtype} {found.shape} for {self._blocks.named(spans)}, where "
                 f"{self._returns} {shape} was due. Its result must not depend on the values in that way."
             )
-        found = found[
-            tuple(slice((m - n) // 2, (m + n) // 2) for m, n in zip(found.shape, shape, strict=True))
-        ]
-        out = np.empty(shape, self.dtype)  # The function may use its result's memory again.
-        if self.dtype.kind in "iu" and not np.can_cast(found.dtype, self.dtype):
-            found = rounded(found, self.dtype, missing, "clip them in the function")
-        np.copyto(out, found, "unsafe")
+        if found.shape != shape or found.dtype != self.dtype or not found.flags.owndata:
+            found = found[
+                tuple(slice((m - n) // 2, (m + n) // 2) for m, n in zip(found.shape, shape, strict=True))
+            ]
+            if self.dtype.kind in "iu" and not np.can_cast(found.dtype, self.dtype):
+                found = rounded(found, self.dtype, missing, "clip them in the function")
+            found = found.astype(self.dtype)
         for gone in missing:
-            np.copyto(out, self.dtype.type(self._gap), where=gone)
-        return out
+            np.copyto(found, self.dtype.type(self._gap), where=gone)
+        return found

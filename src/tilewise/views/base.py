@@ -12,6 +12,9 @@ from tilewise.storage.sources.base import Source, locations_of
 from tilewise.storage.stores.location import Location
 from tilewise.storage.variables import Spread, Variable
 
+#: More steps than this, read together, make a read `deep` for `side_by_side`.
+DEEP = 64
+
 
 class View(Source):
     """A source made of `parts`. `how` is all else that its cells depend on, but for its coordinates."""

@@ -3,7 +3,6 @@
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,7 @@ from tilewise.runtime.budget import DEFAULT_MEMORY, Budget
 from tilewise.runtime.prefetch import side_by_side
 from tilewise.storage.sources.cache import read_shared
 from tilewise.storage.variables import Spread, Variable
-from tilewise.views.base import View, pieces_of, sources_of
+from tilewise.views.base import DEEP, View, pieces_of, sources_of
 
 METHODS = ("median", "mean", "min", "max", "first", "last", "count")
 _MOST_SORTED = Budget(DEFAULT_MEMORY).sorted_steps
@@ -33,6 +32,8 @@ _MOST_SORTED = Budget(DEFAULT_MEMORY).sorted_steps
 _PIECE, _GROUP = 2**17, 2**24
 #: The bytes that the sorting network works in, which stay in the processor's cache.
 _SORTING = 2**15
+#: The rows that one core sorts at a time, where the steps are many.
+_STRIP = 32
 
 #: Some steps of a box, with that axis first; and where they count, or None for everywhere.
 Steps = tuple[np.ndarray, np.ndarray | None]
@@ -84,7 +85,13 @@ class Composited(View):
         across = [a for a in range(len(shape)) if a != axis and a not in bands]
         for axes in [across] if source.chunks else [[a] for a in across[::-1]]:
             unit = list(
-                grow(unit, shape, min(_PIECE, _GROUP // depth) * math.prod(unit[a] for a in bands), axes)
+                grow(
+                    unit,
+                    shape,
+                    min(_PIECE if source.chunks else 2 * _PIECE, _GROUP // depth)
+                    * math.prod(unit[a] for a in bands),
+                    axes,
+                )
             )
         #: A piece is made on its own, from reads that each have the bands of one chunk of the source.
         self._piece = tuple(
@@ -104,7 +111,7 @@ class Composited(View):
             own = depth * math.prod(self._piece[a] for a in across) if self._holds_kept else step
             held = max(held + own, own * kept.source.overhead)
         self.overhead = 2 + ceil_div(held + source.overhead * source.chunk_bytes, self.chunk_bytes or 1)
-        self.shares = min(source.shares * depth, 4)
+        self.shares = source.shares * depth + (kept.source.shares * depth if kept else 0)
 
     def _outside(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         return values if self._periods else values[: self._axis] + values[self._axis + 1 :]
@@ -246,23 +253,31 @@ class Composited(View):
         lanes = min(
             max(_SORTING // (steps * values.itemsize) // 32 * 32, 128), 512, ceil_div(columns, 32) * 32
         )
-        run = partial(
-            quantiles,
-            *_flat(values, columns),
-            *_flat(
-                np.broadcast_to(np.ones(columns, bool), values.shape) if shown is None else shown, columns
-            ),
+        shown = (
+            np.broadcast_to(np.ones(columns, np.uint8), values.shape)
+            if shown is None
+            else shown.view(np.uint8)
         )
         marks = np.array([] if nodata is None else [nodata], values.dtype)
-        highest, rows = np.array([_extreme(values.dtype, True)]), np.zeros((steps, lanes), values.dtype)
-        run(marks, highest, self._share, rows, out.reshape(-1, columns))
+        highest, lines = np.array([_extreme(values.dtype, True)]), out.reshape(-1, columns)
+        values, shown = (each.reshape(steps, -1, columns) for each in (values, shown))
+
+        def sort(box: Box) -> None:
+            cells, valid, rows = (
+                _flat(values[:, *box]),
+                _flat(shown[:, *box]),
+                np.zeros((steps, lanes), values.dtype),
+            )
+            quantiles(*cells, *valid, marks, highest, self._share, rows, lines[box])
+
+        strips = Tiling(whole(lines.shape[:1]), (_STRIP if steps > DEEP else len(lines),))
+        side_by_side(sort, list(strips), deep=True)
         return out
 
 
-def _flat(steps: np.ndarray, columns: int) -> tuple[np.ndarray, tuple[int, int]]:
+def _flat(steps: np.ndarray) -> tuple[np.ndarray, tuple[int, int]]:
     """As the kernel takes it. It is copied only if its rows are not runs in memory."""
-    steps = steps.reshape(len(steps), -1, columns)
-    if min(steps.strides) < 0 or (columns > 1 and steps.strides[2] != steps.itemsize):
+    if min(steps.strides) < 0 or (steps.shape[2] > 1 and steps.strides[2] != steps.itemsize):
         steps = steps.copy()
     flat, strides = flat_view(steps)
     flat.flags.writeable = False  # Numba would compile once for each.

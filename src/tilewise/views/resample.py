@@ -124,6 +124,15 @@ def onto(part: Part, like: Part, method: str | None) -> Part:
     return _along_axes(part, grids.frame_like(part.frame, like.frame, pairs), stretches, method)
 
 
+def stretched(part: Part, sizes: Mapping[Hashable, int]) -> Part:
+    """By its nearest cells, with these lengths over the same ground. It loses the coordinates along them."""
+    stretches = {
+        dim: Stretch.even(part.frame.sizes[dim], n, 0, part.frame.sizes[dim] / n) for dim, n in sizes.items()
+    }
+    bare = part.replaced(part.variable, Frame(part.frame.sizes))
+    return _along_axes(bare, Frame(part.frame.sizes | dict(sizes)), stretches, "nearest")
+
+
 def _warped(
     part: Part, frame: Frame, dims: tuple[Hashable, ...], old: Lattice, new: Lattice, method: str | None
 ) -> Part:

@@ -10,7 +10,7 @@ from tilewise.geometry.boxes import Box, box_shape, whole, with_axis
 from tilewise.runtime.prefetch import side_by_side
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.cache import read_shared
-from tilewise.views.base import View
+from tilewise.views.base import DEEP, View
 
 _MANY, _SMALL_BYTES = 16, 2**22
 
@@ -87,10 +87,16 @@ class Stacked(View):
             part, some = self._parts[number], [box for box, _, _ in wanted[number]]
             found = [read_shared(part, box) for box in some] if number in self._cut else part.read_many(some)
             for (_, place, span), values in zip(wanted[number], found, strict=True):
-                if (out := results[place])[span].shape == out.shape and values.flags.owndata:
+                if (out := results[place])[span].shape == out.shape and _is_its_own(values, part):
                     results[place] = values.reshape(out.shape)  # One part has the whole box.
                 else:
                     out[span] = values
 
-        side_by_side(fill, list(wanted), self.waits)
+        side_by_side(fill, list(wanted), self.waits, len(wanted) > DEEP)
         return results
+
+
+def _is_its_own(values: np.ndarray, source: Source) -> bool:
+    """Whether keeping these cells keeps nothing else: they were decoded for this read, and fill their memory."""
+    base = values if values.base is None else values.base
+    return values.flags.owndata or bool(source.chunks and getattr(base, "nbytes", None) == values.nbytes)

@@ -230,23 +230,29 @@ class Driver:
         held: int,
         mask_bytes: int = 0,
         check: Any = None,
+        every: Windows | None = None,
     ) -> tuple[Stage, float]:
         """A stage whose tasks each `run` so many windows, and hold `held` bytes; and how often it decodes a chunk.
 
         Args:
             mask_bytes: Of a lazy mask that tasks read through `mask_cache`.
+            every: The windows of many scenes, of which the driver's is one, to go over in the place of its own.
         """
         budget = self.settle(self.options, held)
         together = self.options.slots(with_slack(held + self.source.least))[0] if self.remote else 1
         spare = budget.each(together).spare(held + self.source.least)
         self.mask_cache.resize(min(mask_bytes, max(spare.mask_cache, 0)))
-        plan = self.reroute(self.access(spare - self.mask_cache.memory))
-        count = len(self.placement)
+        access = self.access(spare - self.mask_cache.memory)
+        plan = (
+            self.reroute(access) if every is None else direct_plan(Footprints.of(self.source), access, budget)
+        )
+        count, feeder = len(self.placement if every is None else every), self.feeder(plan, check=check)
+        if every is not None:
+            reader: Any = every._reader(self.n, spare + self.source.least, 0, "own")
+            feeder = replace(feeder, reader=reader, first=None)
         tasks = [range(first, min(first + length, count)) for first in range(0, count, length)]
         memory = with_slack(held + self.reading.least, plan.spent + self.mask_cache.memory)
-        stage = Stage(
-            name, tasks, partial(run, self.feeder(plan, check=check)), len(tasks), count, "windows", memory
-        )
+        stage = Stage(name, tasks, partial(run, feeder), len(tasks), count, "windows", memory)
         return replace(stage, serial=not self.remote), 1.0 if self.copies.stages else worst(plan.decodes)
 
     def run(self, result: Any, stages: Sequence[Stage]) -> Any:

@@ -1,5 +1,6 @@
 """`tw.detect`."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
@@ -16,20 +17,20 @@ from tilewise.engine.tables import (
     earlier_table_settings,
     in_coordinates,
     in_the_scanner,
-    on_the_map,
 )
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.driver.driver import Driver
 from tilewise.jobs.driver.feeder import Feeder
 from tilewise.jobs.objects.merging import merged
+from tilewise.jobs.objects.scenes import across_scenes
 from tilewise.jobs.tune.api import Running, batch_size_of
 from tilewise.jobs.tune.tuning import Tuning
 from tilewise.jobs.windows.api import Windows, require_windows
+from tilewise.jobs.windows.layout.footprints import corners_of, footprints
 from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.models.arrays import to_numpy
 from tilewise.models.runner import Outputs, Parser
 from tilewise.runtime.budget import BATCH_SIZE
-from tilewise.runtime.extras import require
 from tilewise.runtime.receipts import advance
 from tilewise.runtime.types import Device, Network, Precision
 from tilewise.runtime.warning import warn_user
@@ -37,6 +38,7 @@ from tilewise.runtime.warning import warn_user
 _BATCHES_IN_A_TASK = 8
 #: A box's value of more numbers than this, such as a mask, gets no columns.
 _MOST_COLUMNS = 64
+_ROTATED = "corners"
 _CORNERS = ("x0", "y0", "x1", "y1")
 #: Among a batch's arrays: the number of boxes in each window. The model's own have a prefix.
 _COUNTS, _OWN, _LEFT_OUT = "counts", "of ", "left out"
@@ -65,7 +67,9 @@ def detect(
     Args:
         model: It returns a dict for each window of a batch, as torchvision's do: `boxes` as `x0, y0, x1, y1`
             in the cells that it was given, and other values for each box, such as `scores` and `labels`.
-        windows: From `tw.windows`, best with an overlap or a halo as wide as an object.
+            A rotated box is `corners`, of shape `(n, 4, 2)`.
+        windows: From `tw.windows`, best with an overlap or a halo as wide as an object. Of many scenes with a CRS,
+            an object that several show is listed once, and the table has its `scene`.
         tuning: From `tw.tune` on these windows: the batch size, the form and the precision.
         batch_size: Windows in a batch. The default shrinks where that many do not fit `memory`.
         prepare: Turns a `Batch` into the model's input.
@@ -78,8 +82,7 @@ def detect(
         coordinates, and the model's values.
     """
     options, windows = Options.of(shared), require_windows(windows)
-    if len(windows._scenes) > 1:
-        raise ValueError("detect takes the windows of one scene. Call it for each, or on tw.mosaic(scenes).")
+    every = windows._each_once() if len(windows._scenes) > 1 else None
     placement = windows._placement
     placement.refuse_periodic(
         "detect", "Leave out periodic=, and roll the array so that its seam crosses no object."
@@ -92,23 +95,48 @@ def detect(
     driver = Driver(ready, windows, batch_size_of(tuning, batch_size), options)
     options.fitting(lambda options: driver.settle(options, driver.held + driver.batch), driver.shrink)
     length, held = driver.n * _BATCHES_IN_A_TASK, driver.held + driver.batch
-    stage, decodes = driver.stage_in_order("detect", _detect, length, held, check=_require_all_windows)
+    stage, decodes = driver.stage_in_order(
+        "detect", _detect, length, held, check=_require_all_windows, every=every
+    )
     frame = placement.frame
-    crs = crs_of_plane(frame) if options.out else None
+    crs = crs_of_plane(frame) if options.out or every else None
     result = TableResult(
-        "detect", windows._identity() | ready.settings(), frame, driver.sources(), options, crs
+        "detect",
+        windows._identity() | ready.settings(),
+        frame,
+        [*driver.sources(), *(scene.data for scene in windows._scenes[1:])],
+        options,
+        crs,
     )
     result.require_map(frame)
 
     def collect(parts: Iterator[Outputs]) -> None:
-        table, geometries = _contents(list(parts), placement, plane)
-        result.keep(table, geometries() if result.needs_geometry else None)
+        found = _joined([{_COUNTS: np.empty(0, np.int64)}, *parts])
+        if len(large := found.get(_LEFT_OUT, ())):
+            warn_user(
+                f"The table is without {list(map(str, large))}, which have over {_MOST_COLUMNS} numbers for a box."
+            )
+        values = {key.removeprefix(_OWN): column for key, column in found.items() if key.startswith(_OWN)}
+        scenes, own = (every or windows._of_scene(0))._set.locate(
+            np.repeat(np.arange(len(found[_COUNTS])), found[_COUNTS])
+        )
+        tables = []
+        for number, each in enumerate(windows._set.placements):
+            rows = slice(*np.searchsorted(scenes, [number, number + 1]))
+            tables.append(
+                _contents({key: column[rows] for key, column in values.items()}, own[rows], each, plane)
+            )
+        table, corners = tables[0]
+        if every is not None:
+            result.keep(*across_scenes(tables, windows._set.placements, plane, crs, result.needs_geometry))
+        else:
+            result.keep(table, footprints(placement, plane, corners) if result.needs_geometry else None)
 
     stage = replace(stage, collect=collect, ordered=True, keep=True)
 
     def plan() -> Plan:
         stages = [*driver.copies.stages, stage]
-        rows = {"windows": f"{len(placement):,}", **driver.copies.rows(decodes)}
+        rows = {"windows": f"{stage.units:,}", **driver.copies.rows(decodes)}
         return Plan(
             "detect", sum(each.count or 0 for each in stages), None, None, peak_memory(stages, options), rows
         )
@@ -136,8 +164,8 @@ class _Boxes(Parser):
     def parse(self, result: Any) -> Outputs:
         if isinstance(result, tuple) and len(result) == 2 and result[0] == {} and isinstance(result[1], list):
             result = result[1]  # In TorchScript, torchvision's detectors return their losses first.
-        if isinstance(result, Mapping) and "boxes" in result:
-            result = [{key: values[i] for key, values in result.items()} for i in range(len(result["boxes"]))]
+        if isinstance(result, Mapping) and (boxes := result.get("boxes", result.get(_ROTATED))) is not None:
+            result = [{key: values[i] for key, values in result.items()} for i in range(len(boxes))]
         if not isinstance(result, list | tuple) or not all(
             own is None or isinstance(own, Mapping) for own in result
         ):
@@ -153,6 +181,9 @@ def _as_array(values: Any) -> np.ndarray:
 
 def _of_window(found: Mapping[str, Any]) -> Outputs:
     arrays = {str(key): _as_array(values) for key, values in found.items()}
+    if _ROTATED in arrays and "boxes" not in arrays and arrays[_ROTATED].shape[1:] in ((4, 2), ()):
+        corners = arrays[_ROTATED].reshape(-1, 4, 2)
+        arrays["boxes"] = np.hstack([corners.min(axis=1), corners.max(axis=1)])
     boxes = arrays.get("boxes", np.empty((1, 1)))
     if boxes.size and (
         boxes.shape[1:] != (4,) or any(values.shape[:1] != boxes.shape[:1] for values in arrays.values())
@@ -195,20 +226,18 @@ def _detect(feeder: Feeder, windows: range) -> Outputs:
 
 
 def _contents(
-    parts: Sequence[Outputs], placement: Placement, plane: list[int]
-) -> tuple[pd.DataFrame, Callable[[], Any]]:
-    found, frame = _joined([{_COUNTS: np.empty(0, np.int64)}, *parts]), placement.frame
-    if len(large := found.get(_LEFT_OUT, ())):
-        warn_user(
-            f"The table is without {list(map(str, large))}, which have over {_MOST_COLUMNS} numbers for a box."
-        )
-    values = {key.removeprefix(_OWN): column for key, column in found.items() if key.startswith(_OWN)}
-    windows = np.repeat(np.arange(len(placement)), found[_COUNTS])
+    values: Outputs, windows: np.ndarray, placement: Placement, plane: list[int]
+) -> tuple[pd.DataFrame, np.ndarray]:
+    """One scene's table, and the rows and columns of each object's four corners. `windows` has each box's window."""
+    frame = placement.frame
     starts = placement.origins(windows) - placement.halo
     boxes = (
         values.pop("boxes", np.empty((0, 4))).astype(float).reshape(-1, 2, 2)[..., ::-1]
         + starts[:, None, plane]
     )
+    is_rotated = _ROTATED in values and values[_ROTATED].shape[1:] == (4, 2)
+    if is_rotated:
+        values[_ROTATED] = values[_ROTATED] + starts[:, None, plane[::-1]].astype(float)
     boxes = boxes.clip(0, np.array(placement.lengths)[plane])
     rows = np.flatnonzero((boxes[:, 0] < boxes[:, 1]).all(axis=1))  # The others lie in the padding.
     kinds, scores = (values.get(key, np.zeros(len(boxes)))[rows] for key in ("labels", "scores"))
@@ -239,19 +268,10 @@ def _contents(
     }
     for name, column in values.items():
         name = f"model_{name}" if name in (*columns, "id") else name
-        flat = column[rows].reshape(len(rows), column[0].size)
+        flat = column[rows].reshape(len(rows), math.prod(column.shape[1:]))
         columns |= (
             {name: flat[:, 0]} if column.ndim == 1 else {f"{name}_{i}": own for i, own in enumerate(flat.T)}
         )
 
-    def geometries() -> Any:
-        corners = dict(
-            zip(dims, (boxes[:, [0, 0, 1, 1], 0] - 0.5, boxes[:, [0, 1, 1, 0], 1] - 0.5), strict=True)
-        )
-        return (
-            require("shapely", "geo").polygons(on_the_map(frame, corners[y], corners[x]))
-            if len(boxes)
-            else np.empty(0, object)
-        )
-
-    return pd.DataFrame(columns, pd.RangeIndex(1, len(rows) + 1, name="id")), geometries
+    corners = values[_ROTATED][rows][..., ::-1] if is_rotated else corners_of(boxes[:, 0], boxes[:, 1])
+    return pd.DataFrame(columns, pd.RangeIndex(1, len(rows) + 1, name="id")), corners

@@ -19,7 +19,7 @@ def outline_stage(
     stage = scan_stage(variable, placing.plane, 0, options)
 
     def collect(found: Iterator[dict[str, np.ndarray]]) -> None:
-        every = {}
+        every: dict[tuple[int, ...], object] = {}
         for at, bands in planes(stage.tasks, found):
             runs, values = (
                 np.concatenate(each) for each in zip(*((b.runs, b.values) for b in bands), strict=True)

@@ -10,13 +10,13 @@ from numpy.typing import DTypeLike
 
 from tilewise.engine.options import OF_ARRAYS, ArrayJobKeywords, Options
 from tilewise.engine.plans import Job, job
-from tilewise.engine.results import earlier_settings
 from tilewise.geometry.boxes import Shape
 from tilewise.jobs.batches.batch import Batch
 from tilewise.jobs.driver.driver import Driver
 from tilewise.jobs.driver.model import Model
-from tilewise.jobs.predict.archive import archive_job, outs_of
+from tilewise.jobs.predict.archive import FIELD, archive_job, outs_of
 from tilewise.jobs.predict.dense.planning import Prediction
+from tilewise.jobs.predict.features import begun_settings, features_job, gives_rows, is_table
 from tilewise.jobs.predict.flips import Mirroring
 from tilewise.jobs.predict.instances.planning import instances_job
 from tilewise.jobs.predict.settings import Anchor, Blending, ByOutput, Dims, Finish, Settings
@@ -99,7 +99,8 @@ def predict(
         coords: For the result, such as the names along its classes, or lead times.
         **shared: `out`, `storage_options`, `chunks`, `shards`, `compression`, `zarr_format`, `if_exists`, `tag`,
             `executor`, `workers`, `memory`, `scratch`, `overviews`, `colormap` and `progress`. For many scenes, `out`
-            has `{name}` or `{index}` in it.
+            has `{name}` or `{index}` in it. For a value or a vector per window it may be a table, with a row for each:
+            `.parquet`, `.csv`, `.gpkg`, `.geojson`, `.fgb`, or `.h5` with the arrays `coords` and `features`.
 
     Returns:
         xarray for an xarray source, a path or `out`; otherwise NumPy. Several outputs give a `Dataset` or a dict.
@@ -138,14 +139,17 @@ def predict(
     shared_model = windows._many or not options.executor.shares_memory
     ready, n = running.as_model(tuning, shared_model), batch_size_of(tuning, batch_size)
     one = _OneScene(ready, keywords, masks, likes, n, flips, min_iou, None if own_windows else {})
-    return archive_job(one, windows, shared, options) if windows._many else one(windows, options, None)[0]
+    one_table = is_table(options) and not FIELD.search(str(shared["out"]))
+    if not windows._many or (one_table and len(windows._scenes) > 1):
+        return one(windows, options, None)[0]
+    return archive_job(one, windows, shared, options)
 
 
 def _begun(out: Any, options: Options, windows: Windows) -> Mapping[str, Any]:
     """The settings of the first output that an earlier run has begun. One that is in the way is refused here."""
-    many = windows._many and out is not None
+    many = windows._many and out is not None and bool(FIELD.search(str(out)) or not is_table(options))
     outs = outs_of(out, windows._scenes, options.storage_options) if many else [options.out]
-    return next(filter(None, [earlier_settings(replace(options, out=each)) for each in outs]), {})
+    return next(filter(None, [begun_settings(replace(options, out=each)) for each in outs]), {})
 
 
 def _beside_model(tuning: Tuning, windows: Windows, options: Options) -> int:
@@ -173,7 +177,7 @@ class _OneScene:
     by_size: dict[Shape, Any] | None
 
     def __call__(self, windows: Windows, options: Options, known: Any) -> tuple[Job, Any]:
-        number, windows = windows._scenes[0].number, windows._of_scene(0)
+        every, number, windows = windows, windows._scenes[0].number, windows._of_scene(0)
         mask, like = self.masks[number], self.likes[number]
         settings = Settings.of(
             windows, mask, storage_options=options.storage_options, like=like, **self.keywords
@@ -185,15 +189,26 @@ class _OneScene:
         if instances and settings.masks_invalid:
             windows = windows[settings.mask.has_any(windows._placement, np.arange(len(windows)))]
             settings = Settings.of(windows, mask, **self.keywords)
-        earlier = earlier_settings(options) or {}
+        earlier = begun_settings(options)
         if self.by_size is not None:
             known = self.by_size.get(windows._placement.spans)
         driver = Driver(model, windows, self.batch_size, options, earlier.get("model output") or known)
-        job = (
-            instances_job(driver, settings, self.min_iou, earlier)
-            if instances
-            else Prediction(driver, settings).job()
-        )
+
+        def rows_or_cells() -> Job:
+            if gives_rows(driver, settings):
+                return features_job(
+                    driver, settings, every, [self.likes[scene.number] for scene in every._scenes]
+                )
+            if len(every._scenes) > 1:
+                raise ValueError(
+                    "The model's output has cells, so each scene needs a file of its own. Put {name} in out."
+                )
+            return Prediction(driver, settings).job()
+
+        if instances:
+            job = instances_job(driver, settings, self.min_iou, earlier)
+        else:
+            job = driver.probing(rows_or_cells) if is_table(options) else Prediction(driver, settings).job()
         if self.by_size is not None and driver.signature:
             self.by_size[windows._placement.spans] = driver.signature
         return job, driver.signature

@@ -1,16 +1,15 @@
 """Predicting many scenes with one model, one budget and one progress bar. Each scene is a task."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import xarray as xr
-
 from tilewise.engine.options import OF_ARRAYS, Options
 from tilewise.engine.plans import Job, Plan
-from tilewise.engine.results import earlier_settings
 from tilewise.engine.stages import Stage, run_stages
+from tilewise.jobs.predict.features import begun_settings
 from tilewise.jobs.windows.api import Windows
 from tilewise.jobs.windows.layout.scenes import Scene, naming
 from tilewise.runtime.budget import BudgetTooSmall
@@ -19,6 +18,7 @@ from tilewise.storage import listing, opening
 from tilewise.storage.formats.known import file_format
 from tilewise.storage.outputs.base import refuse_overlaps
 from tilewise.storage.outputs.memory import MemoryOutput
+from tilewise.storage.outputs.table_file import TableFile
 from tilewise.storage.sources.base import locations_of
 from tilewise.storage.stores.location import Location
 from tilewise.storage.variables import dressed
@@ -97,7 +97,7 @@ def archive_job(one: OneScene, windows: Windows, shared: Mapping[str, Any], opti
     outs: Sequence[Location | None] = [None] * len(scenes)
     if options.out is not None:
         outs = outs_of(shared["out"], scenes, options.storage_options)
-    earlier = [earlier_settings(replace(options, out=out)) or {} for out in outs]
+    earlier = [begun_settings(replace(options, out=out)) for out in outs]
     signature = next((found["model output"] for found in earlier if "model output" in found), None)
     # Too few scenes for a cluster run one after another, each on all of it.
     spread = not executor.shares_memory and len(scenes) < executor.workers
@@ -141,7 +141,7 @@ def archive_job(one: OneScene, windows: Windows, shared: Mapping[str, Any], opti
     def run_all() -> list[Any]:
         outer = Options.of({"workers": 1, "progress": options.progress}) if spread else options
         run_stages([stage], outer, MemoryOutput({}))
-        return results if options.out is None else _opened(outs, results[0])
+        return results if options.out is None else _opened(outs, results)
 
     def plan() -> Plan:
         each, done = example.plan(), sum(bool(found) for found in earlier)
@@ -159,8 +159,11 @@ def archive_job(one: OneScene, windows: Windows, shared: Mapping[str, Any], opti
     return Job(plan, run_all)
 
 
-def _opened(outs: Sequence[Any], variable: str | list[str]) -> list[xr.DataArray | xr.Dataset]:
-    """Files that hold one array without its name are opened together, which is quicker."""
+def _opened(outs: Sequence[Any], results: list[Any]) -> list[Any]:
+    """Files that hold one array without its name are opened together, which is quicker. Tables are left in theirs."""
+    if isinstance(variable := results[0], TableFile):
+        by_path = {os.fspath(table): table for table in results}
+        return [by_path[out.url] for out in outs]
     if isinstance(variable, str) and (form := file_format(outs[0])) and form.TRAITS.unnamed:
         return [dressed(part.variable, part.frame, part.name) for part in open_parts(outs)]
     return [opening.open(out, variable) for out in outs]

@@ -142,7 +142,7 @@ def _errors(truth: Any, predicted: Any, known: Any, weights: Any) -> tuple[np.nd
         errors, weights, missed = (
             errors[known],
             None if weights is None else weights[known],
-            np.count_nonzero(~known),
+            int((~known).sum()),
         )
     weighted = errors if weights is None else errors * weights
     total = len(errors) if weights is None else weights.sum()

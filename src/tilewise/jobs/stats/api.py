@@ -20,7 +20,7 @@ from tilewise.geometry.boxes import Shape, Tiling, box_size, grow
 from tilewise.jobs.stats.summary import Histogram, Summary, is_narrow
 from tilewise.jobs.windows.api import Windows, for_each_scene
 from tilewise.jobs.windows.layout.ground import Patch, patches
-from tilewise.jobs.windows.layout.scenes import naming, require_alike, take_scenes, title_of
+from tilewise.jobs.windows.layout.scenes import naming, paired_up, require_alike, take_scenes, title_of
 from tilewise.runtime.budget import Budget, settle_budget
 from tilewise.runtime.receipts import advance
 from tilewise.runtime.types import Masks, Scenes
@@ -128,7 +128,7 @@ def _scenes(data: Any, by: Hashable, options: Options) -> tuple[list[str | None]
         titles: list[Any] = [scene.title for scene in data._scenes]
         inputs, placements = [scene.data for scene in data._scenes], list[Any](data._set.ground)
     else:
-        taken = take_scenes(data, options.storage_options)[1]
+        taken = take_scenes(paired_up(data), options.storage_options)[1]
         titles, placements = [title_of(n, path) for n, (_, path) in enumerate(taken)], [None] * len(taken)
         inputs = [given if isinstance(given, Input) else _side_by_side(given, by) for given, _ in taken]
     require_alike(titles, inputs, [dim for v in inputs[0].variables.values() for dim in v.dims if dim != by])

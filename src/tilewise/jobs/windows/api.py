@@ -16,9 +16,18 @@ from tilewise.engine.copying import Copies
 from tilewise.engine.display import Summarised
 from tilewise.engine.inputs import Input
 from tilewise.jobs.batches.passes import Batched, Pattern, Reader, Reading, item_number
+from tilewise.jobs.windows.layout.boxes import Boxes, labels_of
 from tilewise.jobs.windows.layout.laying import Laying
 from tilewise.jobs.windows.layout.placement import Placement
-from tilewise.jobs.windows.layout.scenes import Scene, naming, require_alike, take_scenes, title_of
+from tilewise.jobs.windows.layout.scenes import (
+    Scene,
+    naming,
+    paired_up,
+    require_alike,
+    take_scenes,
+    title_of,
+    without_shapes,
+)
 from tilewise.jobs.windows.layout.window_set import WindowSet
 from tilewise.jobs.windows.reading.plan import Access
 from tilewise.jobs.windows.reading.reader import Readers
@@ -62,6 +71,10 @@ class Windows(Batched, Summarised):
         """One scene's windows, in their own order and each once."""
         own = WindowSet([self._set.placements[number]], first_scene=self._scenes[number].number)
         return replace(self, _scenes=[self._scenes[number]], _set=own, _many=False)
+
+    def _each_once(self) -> Self:
+        """In their own order, scene by scene."""
+        return replace(self, _set=WindowSet(self._set.placements, first_scene=self._set.first_scene))
 
     def __len__(self) -> int:
         return len(self._set)
@@ -199,7 +212,12 @@ class Windows(Batched, Summarised):
         return xr.Dataset(data, attrs=scene.data.attrs) if self._as_dataset else data
 
     def plot(
-        self, ax: Any = None, *, parts: Mapping[Hashable, "Windows"] | None = None, scene: int = 0
+        self,
+        ax: Any = None,
+        *,
+        parts: Mapping[Hashable, "Windows"] | None = None,
+        scene: int = 0,
+        labels: Any = None,
     ) -> Any:
         """Draw the windows or crops over the data, with their overlaps and halos, and those that are skipped.
 
@@ -208,6 +226,7 @@ class Windows(Batched, Summarised):
                 so several can be drawn on the same axes.
             parts: From `split`, to draw in place of these windows.
             scene: The number of the scene to draw.
+            labels: Draw these over the data: shapes, a table of boxes from `detect`, or classes on any grid.
 
         Returns:
             The axes.
@@ -218,7 +237,7 @@ class Windows(Batched, Summarised):
         for colour, (name, each) in enumerate((parts or {None: self}).items()):
             name, colour = (name, colour) if parts else each._part or (None, 0)
             layers.append(Layer(each._set.placements[number], name, colour, each._set.changes_with_epoch))
-        return plot_windows(self._scenes[number].data, layers, ax)
+        return plot_windows(self._scenes[number].data, layers, ax, labels)
 
     def _summary(self) -> tuple[str, dict[str, object]]:
         placement, settings = self._placement, self._placement.settings()
@@ -270,7 +289,8 @@ def windows(
 
     Args:
         data: A path; an xarray, NumPy, zarr, dask, h5py or tensorstore array; a `Dataset`; or a dict of arrays.
-            A list, glob or folder of them is many scenes, which may differ in size and CRS.
+            A list, glob or folder of them is many scenes, which may differ in size and CRS. So is a dict of globs
+            or folders, whose files pair up by name. A member that is a vector file gives each window its boxes.
         size: Dimensions that it leaves out go whole into each window.
         overlap: Cells that neighbours share, or below 1 a share of the size.
         stride: Cells from one window to the next, instead of `overlap`. Default: `size`.
@@ -312,12 +332,19 @@ def windows(
 
 
 def laid(data: Scenes, laying: Laying, where: Masks = None, at: Any = None) -> Windows:
+    data, shapes = without_shapes(paired_up(data), laying.storage_options)
     many, (items, taken) = listing.is_many(data), take_scenes(data, laying.storage_options)
+    labels = {name: labels_of([own[name] for own in shapes]) for name in (shapes[0] if shapes else ())}
     wheres, ats = for_each_scene("where", where, len(items), many), for_each_scene("at", at, len(items), many)
     scenes, placements = [], []
     for number, (members, path) in enumerate(taken):
         with naming(title_of(number, path) if many else None):
             source, placement = laying.over(members, wheres[number], ats[number])
+            boxes = {
+                name: Boxes.of(shapes[number][name], own[number], placement.frame)
+                for name, own in labels.items()
+            }
+            placement = replace(placement, boxes=boxes) if boxes else placement
         scenes.append(Scene(source, number, path))
         placements.append(placement)
     first = placements[0]

@@ -64,7 +64,7 @@ def zonal(
         with bands `mean_red`. Fractions are `fraction_water`, or `fraction_3` for a class without a name.
     """
     options, asked = Options.of(shared), [stats] if isinstance(stats, str) else list(dict.fromkeys(stats))
-    for name in asked or [None]:
+    for name in asked or [""]:
         one_of("stats", name, STATS)
     given = take_input(data, options.storage_options)
     variable, frame = only_variable(given, "zonal"), given.frame

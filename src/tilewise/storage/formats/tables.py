@@ -21,11 +21,14 @@ import pandas as pd
 
 from tilewise.runtime.extras import require
 from tilewise.runtime.warning import ignoring
+from tilewise.storage.sources.hdf5_lock import alone_in_hdf5
 
 GEOMETRY = "geometry"
 #: GDAL's names for the formats in which every row has a geometry.
 DRIVERS = {".gpkg": "GPKG", ".geojson": "GeoJSON", ".fgb": "FlatGeobuf"}
 SUFFIXES = (".csv", ".parquet", *DRIVERS)
+#: For parts whose `attrs[ARRAYS]` lists, by name, the columns that make up each array of two axes.
+HDF5, ARRAYS = ".h5", "arrays"
 #: A spreadsheet takes such text for a formula, unless a quote comes first. Text that has one already gets another.
 _FORMULA = re.compile(r"'* *[-=+@\t\r]")
 
@@ -35,6 +38,8 @@ def write_table(parts: Iterable[pd.DataFrame], path: Path, crs: Any) -> None:
     suffix, parts = path.suffix.lower(), iter(parts)
     if suffix == ".csv":
         _write_csv(parts, path)
+    elif suffix == HDF5:
+        _write_hdf5(parts, path)
     elif suffix == ".parquet":
         _write_parquet(parts, path, crs)
     elif suffix == ".geojson" and crs is None:
@@ -49,6 +54,8 @@ def read_table(path: Path, like: Mapping[str, Any], crs: Any) -> pd.DataFrame:
     wanted = like.get(GEOMETRY, False)
     if suffix == ".parquet":
         return require("geopandas", "geo").read_parquet(path) if wanted else pd.read_parquet(path)
+    if suffix == HDF5:
+        return _read_hdf5(path, like[ARRAYS], dtypes)
     if suffix == ".csv":
         table = _read_csv(path, dtypes)
         geometries = (
@@ -77,7 +84,8 @@ def read_table(path: Path, like: Mapping[str, Any], crs: Any) -> pd.DataFrame:
 def described(part: pd.DataFrame) -> dict[str, Any]:
     """What a file may not tell of its table."""
     dtypes = {str(name): str(dtype) for name, dtype in _flat(part[:0]).dtypes.items() if name != GEOMETRY}
-    return {"index": part.index.name, "dtypes": dtypes, GEOMETRY: GEOMETRY in part}
+    arrays = {ARRAYS: part.attrs[ARRAYS]} if part.attrs.get(ARRAYS) else {}
+    return {"index": part.index.name, "dtypes": dtypes, GEOMETRY: GEOMETRY in part, **arrays}
 
 
 def with_geometry(table: pd.DataFrame, crs: Any) -> pd.DataFrame:
@@ -135,6 +143,42 @@ def _read_csv(path: Path, dtypes: Mapping[str, str]) -> pd.DataFrame:
     for name in [name for name, column in table.items() if column.dtype.kind == "O"]:
         table[name] = table[name].map(_unescaped)
     return table
+
+
+def _write_hdf5(parts: Iterator[pd.DataFrame], path: Path) -> None:
+    """Columns that belong to no array are stored on their own, dates as text. Tasks may read HDF5 between two parts."""
+    h5py = require("h5py", "netcdf")
+    for part in parts:
+        arrays = {name: part[columns].to_numpy() for name, columns in part.attrs[ARRAYS].items()}
+        for name in part.columns.drop(list(chain(*part.attrs[ARRAYS].values()))):
+            numeric = part[name].dtype.kind in "biuf"
+            arrays[name] = (
+                part[name].to_numpy() if numeric else part[name].astype(str).to_numpy(h5py.string_dtype())
+            )
+        with alone_in_hdf5(), h5py.File(path, "a") as file:
+            for name, values in arrays.items():
+                if name not in file:
+                    rows = max(2**18 // max(values[:1].nbytes, 64), 1)
+                    layout = {
+                        "maxshape": (None, *values.shape[1:]),
+                        "chunks": (min(rows, max(len(values), 64)), *values.shape[1:]),
+                    }
+                    file.create_dataset(
+                        name,
+                        (0, *values.shape[1:]),
+                        h5py.string_dtype() if values.dtype == object else values.dtype,
+                        **layout,
+                    )
+                file[name].resize(len(file[name]) + len(values), axis=0)
+                file[name][len(file[name]) - len(values) :] = values
+
+
+def _read_hdf5(path: Path, arrays: Mapping[str, list[str]], dtypes: Mapping[str, str]) -> pd.DataFrame:
+    with alone_in_hdf5(), require("h5py", "netcdf").File(path) as file:
+        found = {name: (own.asstr() if own.dtype == object else own)[:] for name, own in file.items()}
+    parts = [pd.DataFrame(values, columns=arrays.get(name, [name])) for name, values in found.items()]
+    table = pd.concat(parts, axis=1)[list(dtypes)]
+    return table.astype({name: dtypes[name] for name in found if name not in arrays})
 
 
 def _as_arrow(parts: Iterator[pd.DataFrame], keep_index: bool) -> Iterator[Any]:

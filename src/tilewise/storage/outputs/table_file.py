@@ -19,7 +19,7 @@ _TABLE = "table"
 
 
 class TableFile:
-    """A stored table that is larger than the memory budget. It is a path, and `len` counts its rows."""
+    """A stored table that is larger than the memory budget, or one of many. It is a path, and `len` counts its rows."""
 
     def __init__(self, location: Location, like: dict[str, Any], crs: Any) -> None:
         self._location, self._like, self._crs = location, like, crs
@@ -31,7 +31,7 @@ class TableFile:
         return int(self._like["rows"])
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} rows in {self._location}. They do not fit the budget: read() loads them.>"
+        return f"<{len(self):,} rows in {self._location}. read() loads them.>"
 
     def read(self) -> pd.DataFrame:
         """The whole table."""
@@ -52,13 +52,15 @@ def look_at(file: Location, resuming: bool) -> dict[Location, Found]:
 class TableOutput(Output):
     """`write` must be called once, while the job runs. `crs` is that of the geometries."""
 
-    def __init__(self, location: Location, request: Request, crs: Any) -> None:
+    def __init__(self, location: Location, request: Request, crs: Any, arrays: bool = False) -> None:
         self._suffix, self._crs = Path(location.name).suffix.lower(), crs
-        if location.local is None or self._suffix not in tables.SUFFIXES:
+        if location.local is None or self._suffix not in (*tables.SUFFIXES, *[tables.HDF5] * arrays):
             raise ValueError(
                 f"A table is written to a local .csv, .parquet, .gpkg, .geojson or .fgb file, not {location}."
             )
-        if self._suffix != ".csv":
+        if self._suffix == tables.HDF5:
+            require("h5py", "netcdf")
+        elif self._suffix != ".csv":
             require("pyarrow", "geo" if self.needs_geometry else "parquet")
         if self.needs_geometry:
             require("pyogrio", "geo")

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import xarray as xr
 
 from tilewise.coords.earth import sphere
 from tilewise.coords.earth.crs import crs_of
-from tilewise.coords.earth.ground import Line, raster_frame
+from tilewise.coords.earth.ground import Line, line_of, raster_frame
 from tilewise.coords.frame import Frame
 from tilewise.coords.values import bands as band_attrs
 from tilewise.coords.values import meaning
@@ -31,6 +31,7 @@ from tilewise.views.catalogue.assets import Assets
 from tilewise.views.catalogue.items import Band, Item, read_items
 from tilewise.views.mosaic import mosaic_of
 from tilewise.views.parts import Part
+from tilewise.views.resample import onto
 from tilewise.views.stacked import Stacked
 
 _DIMS = "time", "band", "y", "x"
@@ -74,22 +75,33 @@ def stac(
     found = read_items(items, storage_options)
     names = _names(found, bands)
     wanted = {(i, name): band for i, item in enumerate(found) for name in names if (band := item.band(name))}
-    parts = _opened(wanted, unpack, storage_options)
+    parts, days = _opened(wanted, storage_options), _days(found)
     grid = (
         _grid(list(parts.values()), crs, spacing, bounds)
         if like is None
         else grids.like_part(like, storage_options)
     )
     grid = grid.replaced(grid.variable, grid.frame.only(grid.frame.plane or grid.frame.dims[-2:]))
-    grid = next(
-        (
-            part
-            for part in {id(p.frame): p for p in parts.values()}.values()
-            if _same_grid(part.frame, grid.frame)
-        ),
-        grid,
-    )
-    days, nodata = _days(found), nodata_for_gaps(next(iter(parts.values())).variable)
+    frames = list({id(part.frame): part.frame for part in parts.values()}.values())
+    same = (frame for frame in frames if frame.sizes == grid.frame.sizes and _same_ground(frame, grid.frame))
+    grid = grid.replaced(grid.variable, next(same, grid.frame))
+    covering = {id(frame) for frame in frames if _same_ground(frame, grid.frame)}
+    methods = {key: "nearest" if band.holds_flags else method or "nearest" for key, band in wanted.items()}
+    for day, name in product(days, names):
+        # Cells that are only repeated are converted afterwards, so that the job's cache holds them at their smallest.
+        keys = [(i, name) for i in day if (i, name) in parts]
+        if (
+            len(keys) == 1
+            and methods[keys[0]] == "nearest"
+            and id((part := parts[keys[0]]).frame) in covering
+        ):
+            parts[keys[0]] = (
+                part
+                if part.frame is grid.model
+                else part.replaced(onto(part, grid, "nearest").variable, grid.model)
+            )
+    parts = _alike(parts, wanted, unpack)
+    nodata = nodata_for_gaps(next(iter(parts.values())).variable)
     blank = _blank(grid, next(iter(parts.values())).variable.source.dtype, nodata)
 
     def plane(day: list[int], name: str) -> Variable:
@@ -99,8 +111,7 @@ def stac(
         own = [parts[key] for key in keys]
         if len(own) == 1 and own[0].frame is grid.model:
             return own[0].variable
-        how = "nearest" if wanted[keys[0]].holds_flags else method or "nearest"
-        return mosaic_of(own, grid, None, None, how, "first").variable
+        return mosaic_of(own, grid, None, None, methods[keys[0]], "first").variable
 
     planes = [[plane(day, name) for name in names] for day in days]
     if lacking := sum(each is blank for each in chain(*planes)):
@@ -114,7 +125,11 @@ def stac(
         )
 
     def stacked(sources: Sequence[Sequence[Variable]]) -> Stacked:
-        return Stacked([Stacked([each.source for each in day], None) for day in sources], None)
+        cube = Stacked([Stacked([each.source for each in day], None) for day in sources], None)
+        # A coarse band's tiles cover more ground than suits a deep composite. The job's cache serves their parts.
+        if sides := [each.source.chunks for each in chain(*sources) if each.source.chunks]:
+            cube.chunks = (1, 1, *min(sides, key=math.prod))
+        return cube
 
     dims = (*_DIMS[:2], *grid.frame.dims)
     mask = None
@@ -144,8 +159,7 @@ def _names(items: Sequence[Item], asked: Any) -> list[str]:
     return names
 
 
-def _opened(wanted: Mapping[Any, Band], unpack: bool, storage_options: Any) -> dict[Any, Part]:
-    """With one dtype and one nodata."""
+def _opened(wanted: Mapping[Any, Band], storage_options: Any) -> dict[Any, Part]:
     assets, opened = Assets(storage_options), {}
 
     def open_one(key: Any) -> None:
@@ -154,7 +168,12 @@ def _opened(wanted: Mapping[Any, Band], unpack: bool, storage_options: Any) -> d
     side_by_side(
         open_one, list(wanted), waits=any("data_type" not in band.fields for band in wanted.values())
     )
-    parts = [opened[key] for key in wanted]
+    return {key: opened[key] for key in wanted}
+
+
+def _alike(given: Mapping[Any, Part], wanted: Mapping[Any, Band], unpack: bool) -> dict[Any, Part]:
+    """With one dtype and one nodata."""
+    parts = list(given.values())
     if unpack:
         baselines = {str(band.fields.get("s2:processing_baseline", "")) >= "04" for band in wanted.values()}
         if len(baselines) > 1 and not any(part.variable.attrs.get("add_offset") for part in parts):
@@ -189,12 +208,10 @@ def _blank(grid: Part, dtype: np.dtype, nodata: Any) -> Variable:
     return Variable(Constant(shape, dtype.type(nodata or 0)), dims, {}, nodata, mask)
 
 
-def _same_grid(a: Frame, b: Frame) -> bool:
-    return (
-        a.sizes == b.sizes
-        and all(a.coords[d].equals(b.coords.get(d)) for d in a.dims)
-        and crs_of(a) == crs_of(b)
-    )
+def _same_ground(a: Frame, b: Frame) -> bool:
+    lines = [[line_of(frame, dim) for dim in frame.dims] for frame in (a, b)]
+    ends = [[(line.corner, line.corner + line.step * line.length) for line in own if line] for own in lines]
+    return a.dims == b.dims and len(ends[0]) == 2 and ends[0] == ends[1] and crs_of(a) == crs_of(b)
 
 
 def _grid(parts: Sequence[Part], crs: Any, spacing: Any, bounds: Any) -> Part:

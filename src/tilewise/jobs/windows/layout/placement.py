@@ -14,6 +14,8 @@ from tilewise.coords.windowed import WINDOW, frame_of_window, frame_of_windows
 from tilewise.geometry.cover import Boxes, fitting
 from tilewise.geometry.grid import Grid, WindowAxis
 from tilewise.geometry.origins import Origins, Points, WholeGrid
+from tilewise.jobs.windows.layout.boxes import Boxes as BoxesOfScene
+from tilewise.jobs.windows.layout.boxes import Target
 
 _ONE = Fraction(1)
 
@@ -38,6 +40,8 @@ class Placement:
     nested: dict[Hashable, Frame] = field(default_factory=dict)
     #: Whether a window can reach past the array, so that `pad` is used.
     padded: bool = False
+    #: The members that are shapes.
+    boxes: dict[Hashable, BoxesOfScene] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.origins)
@@ -123,6 +127,15 @@ class Placement:
             owned &= np.expand_dims((cells >= start) & (cells < stop), others)
         return owned
 
+    def targets(self, name: Hashable, origins: np.ndarray) -> list[Target]:
+        """The boxes of that member in each of these windows, halos included."""
+        sizes = self.frame.sizes | dict(zip(self.dims, self.spans, strict=True))
+        periods = {self.dims[column]: self.lengths[column] for column in self.periodic}
+        return [
+            self.boxes[name].within(dict(zip(self.dims, at, strict=True)), sizes, periods)
+            for at in origins - self.halo
+        ]
+
     def settings(self) -> dict[str, Any]:
         """What resuming compares."""
         axes = self.grid.axes
@@ -160,6 +173,8 @@ class Placement:
         starts = dict(zip(self.dims, (origins[0] - self.halo).tolist(), strict=True))
         frame = frame_of_window(self.frame, {dim: at[0] for dim, at in self._cells(origins).items()}, starts)
         labelled = self._dress(data, frame, (), {})
+        for name in self.boxes:
+            labelled[name] = data[name]
         for name in self.nested:
             labelled[name] = self._of_member(name).label_window(data[name], scaled(origins, self.rates(name)))
         return labelled

@@ -10,10 +10,13 @@ import xarray as xr
 
 from tilewise.coords.values.packing import ADVICE, Packing
 from tilewise.engine.inputs import Input, take_input
+from tilewise.jobs.windows.layout.boxes import holds_boxes
 from tilewise.runtime.warning import warn_user
 from tilewise.storage import listing
 from tilewise.storage.stores.location import Location
 from tilewise.views.parts import open_parts
+from tilewise.views.shapes.reading import Shapes, read_shapes
+from tilewise.views.stack import stack
 
 #: One scene's array or `Dataset`, or its members by name.
 Taken = Input | dict[Hashable, Input]
@@ -56,6 +59,33 @@ def _is_path(value: Any) -> bool:
 
 def _has_members(scene: Any) -> bool:
     return isinstance(scene, Mapping) and not isinstance(scene, xr.Dataset)
+
+
+def paired_up(data: Any) -> Any:
+    """A dict whose members are globs or folders, as a list of scenes. The files of several channels are stacked."""
+    if not _has_members(data) or not any(
+        _is_path(value) and listing.is_many(value) for value in data.values()
+    ):
+        return data
+    return [
+        {name: stack(own, "channel") if isinstance(own, list) else own for name, own in scene.items()}
+        for scene in listing.paired(data)
+    ]
+
+
+def without_shapes(data: Any, storage_options: Any) -> tuple[Any, list[dict[Hashable, Shapes]]]:
+    """The scenes without their members that are shapes; and those, read, for each scene."""
+    items = data if isinstance(data, list | tuple) else [data]
+    names = [[k for k, v in item.items() if holds_boxes(v)] if _has_members(item) else [] for item in items]
+    if not any(names):
+        return data, []
+    if odd := [number for number, own in enumerate(names) if own != names[0]]:
+        raise ValueError(
+            f"Scene {odd[0]} has shapes in {names[odd[0]]}, but the first has them in {names[0]}. Make them agree."
+        )
+    rest = [{name: value for name, value in item.items() if name not in names[0]} for item in items]
+    shapes = [{name: read_shapes(item[name], None, storage_options) for name in names[0]} for item in items]
+    return rest if items is data else rest[0], shapes
 
 
 def take_scenes(

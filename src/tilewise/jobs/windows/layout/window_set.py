@@ -1,6 +1,6 @@
 """`WindowSet`: which windows there are, over one scene or many. It holds no cells."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -75,6 +75,18 @@ class WindowSet:
 
     def scene_numbers(self, index: np.ndarray) -> np.ndarray:
         return self.locate(index)[0] + self.first_scene
+
+    def targets(self, name: Hashable, index: Any) -> list[Any]:
+        """The boxes of a member in these windows. For None, there is one window, at the first scene's corner."""
+        if index is None:
+            return self.placements[0].targets(name, np.zeros((1, len(self.placements[0].dims)), np.int64))
+        found: list[Any] = [None] * len(index)
+        for scene, rows, origins in self.by_scene(np.asarray(index, np.int64)):
+            for row, target in zip(
+                np.arange(len(index))[rows], self.placements[scene].targets(name, origins), strict=True
+            ):
+                found[row] = target
+        return found
 
     def by_scene(self, index: np.ndarray) -> list[OfScene]:
         scenes, own = self.locate(index)

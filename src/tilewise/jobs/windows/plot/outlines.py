@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from tilewise.engine.inputs import Input
 from tilewise.geometry.boxes import whole
 from tilewise.jobs.windows.layout.placement import Placement
+from tilewise.jobs.windows.plot.overlays import BOX, overlaid
 from tilewise.jobs.windows.plot.thumbnail import north_is_last, plane_of, thumbnail
 from tilewise.runtime.extras import require
 
@@ -37,7 +39,7 @@ class Layer:
         return f"{self.part} crop" if self.crops else str(self.part)
 
 
-def plot_windows(data: Input, layers: Sequence[Layer], ax: Any) -> Any:
+def plot_windows(data: Input, layers: Sequence[Layer], ax: Any, labels: Any = None) -> Any:
     placement, over_others = layers[0].placement, ax is not None and ax.get_gid() == _OURS
     ax = ax or require("matplotlib.pyplot", "plot").subplots(layout="constrained")[1]
     from matplotlib.collections import PolyCollection
@@ -54,7 +56,13 @@ def plot_windows(data: Input, layers: Sequence[Layer], ax: Any) -> Any:
         plane = _plane(placement, plane_of(frame))
         bottom, top, right = -0.5, frame.sizes[plane[0]] - 0.5, frame.sizes[plane[1]] - 0.5
         if not over_others:
-            ax.imshow(thumbnail(variable, frame, plane, 1024), extent=(-0.5, right, top, bottom))
+            pixels = thumbnail(variable, frame, plane, 1024)
+            members = [
+                pd.DataFrame(b.ends[..., ::-1].reshape(-1, 4), columns=BOX) for b in placement.boxes.values()
+            ]
+            for each in members if labels is None else [*members, labels]:
+                pixels = overlaid(pixels, each, frame, plane, 1024)
+            ax.imshow(pixels, extent=(-0.5, right, top, bottom))
         ax.set_ylabel(str(plane[0]), parse_math=False)
 
     def outlines(origins: np.ndarray, grown: bool) -> np.ndarray:

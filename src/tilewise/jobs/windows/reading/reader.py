@@ -125,7 +125,7 @@ class WindowReader:
             arrays = self._from_scenes(index_array(index))
         else:
             arrays = self._of(0).start(self._stored.origins(index_array(index)))
-        return Pending(lambda: Batch(self._as_data(arrays.finish()), index, self.windows), arrays.cost)
+        return Pending(lambda: Batch(self._as_data(arrays.finish(), index), index, self.windows), arrays.cost)
 
     def _from_scenes(self, index: np.ndarray) -> Pending[dict[Hashable, np.ndarray]]:
         """Lazy scenes put their windows straight into the batch. Those in memory give arrays, which are copied."""
@@ -150,9 +150,11 @@ class WindowReader:
 
         return Pending(finish, sum(windows.cost for _, _, windows in started))
 
-    def _as_data(self, arrays: dict[Hashable, np.ndarray]) -> Any:
+    def _as_data(self, arrays: dict[Hashable, Any], index: np.ndarray | range | None = None) -> Any:
         if self._gathered:  # Each window is one row of its array.
             arrays = {name: array[:, 0] for name, array in arrays.items()}
+        for name in self.windows.placements[0].boxes:
+            arrays[name] = self.windows.targets(name, index)
         return arrays if self._sources.inputs[0].several else next(iter(arrays.values()))
 
     def zeros(self) -> Any:

@@ -1,0 +1,106 @@
+"""A vector file as a member of a scene: each window gets the boxes that it holds, as torchvision's detectors
+take them.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tilewise.coords.frame import Frame
+from tilewise.geometry.index import BoxIndex
+from tilewise.runtime.extras import require
+from tilewise.runtime.warning import warn_user
+from tilewise.storage.formats.rasters.reading import recognises
+from tilewise.storage.stores.location import Location
+from tilewise.views.shapes.placing import in_cells, plane_of
+from tilewise.views.shapes.reading import Shapes, are_shapes, is_vector_file
+
+#: The fields that may hold the classes, the likeliest first.
+_LABELS = ("labels", "label", "class", "category", "class_id", "category_id")
+
+
+class Target(dict[str, Any]):
+    """One window's `boxes` and `labels`. A class of its own tells a `DataLoader` to list them, and not to
+    stack them.
+    """
+
+
+def holds_boxes(member: Any) -> bool:
+    """A GeoPackage or a zip file may hold a raster instead."""
+    if (
+        is_vector_file(member)
+        and (where := Location.of(member)).local
+        and where.name.lower().endswith((".gpkg", ".zip"))
+    ):
+        return not recognises(where) if where.local.is_file() else True
+    return are_shapes(member)
+
+
+def labels_of(scenes: Sequence[Shapes]) -> list[np.ndarray]:
+    """Text gives classes from 1, in sorted order over all the scenes. Without a field for them, all are 1."""
+    fields = [
+        next((f for name in _LABELS for f in found.table if str(f).lower() == name), None) for found in scenes
+    ]
+    columns = [
+        pd.Series(1, s.table.index) if f is None else s.table[f] for s, f in zip(scenes, fields, strict=True)
+    ]
+    every = pd.concat(list(filter(len, columns)) or columns).infer_objects()
+    if every.isna().any():
+        raise ValueError(
+            f"{every.isna().sum()} of the boxes have no class in the field {next(filter(None, fields))!r}. "
+            f"Give them one."
+        )
+    numbers = (
+        every.to_numpy(np.int64)
+        if every.dtype.kind in "biuf"
+        else pd.factorize(every.astype(str), sort=True)[0] + 1
+    )
+    return np.split(numbers, np.cumsum(list(map(len, columns)))[:-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    """`ends` are `(n, 2, 2)`: low and high, along the dimensions `plane`, which are in the order of a window's axes."""
+
+    plane: tuple[Hashable, ...]
+    ends: np.ndarray
+    labels: np.ndarray
+    index: BoxIndex
+
+    @classmethod
+    def of(cls, found: Shapes, labels: np.ndarray, frame: Frame) -> "Boxes":
+        plane = plane_of("the scene", frame)[0]
+        geometries, owners = in_cells(found, "the scene", frame, "cells" if found.by_qupath else "coords")
+        bounds = pd.DataFrame(require("shapely", "geo").bounds(geometries).round(6)).groupby(owners)
+        ends = np.stack([bounds.min()[[1, 0]], bounds.max()[[3, 2]]], axis=1).clip(0, plane.shape)
+        if flat := int((np.ptp(bounds.min().to_numpy().reshape(-1, 2, 2), axis=1) == 0).any(axis=1).sum()):
+            warn_user(
+                f"{flat} of the shapes of {found.title} have no area, and so no box. Give them one, with .buffer."
+            )
+        dims = tuple(dim for dim in frame.dims if dim in plane.dims)
+        ends = ends if dims == plane.dims else ends[..., ::-1]
+        return cls(dims, ends, labels[np.unique(owners)], BoxIndex(ends[:, 0], ends[:, 1]))
+
+    def within(
+        self, starts: Mapping[Hashable, int], sizes: Mapping[Hashable, int], periods: Mapping[Hashable, int]
+    ) -> Target:
+        """Clipped to one window, in its own cells. A dimension that is not windowed is whole."""
+        low, size = np.array([starts.get(d, 0) for d in self.plane]), np.array([sizes[d] for d in self.plane])
+        turn = np.array([periods.get(dim, 0) for dim in self.plane])
+        ends, labels = [], []
+        for corner in (
+            np.unique([low + turn * [i, j] for i in (-1, 0, 1) for j in (-1, 0, 1)], axis=0)
+            if turn.any()
+            else [low]
+        ):
+            near = self.index.touching(corner, corner + size)
+            clipped = (self.ends[near] - corner).clip(0, size).astype(np.float32)
+            kept = (clipped[:, 0] < clipped[:, 1]).all(axis=1)
+            ends.append(clipped[kept])
+            labels.append(self.labels[near[kept]])
+        return Target(
+            boxes=np.concatenate(ends)[..., ::-1].reshape(-1, 4).copy(), labels=np.concatenate(labels)
+        )
