@@ -35,6 +35,7 @@ nav:
       - networks.md
       - training.md
       - objects.md
+      - results.md
       - downsample.md
       - pyramids.md
       - samples.md

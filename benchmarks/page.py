@@ -20,6 +20,7 @@ TITLES = {
     "composites": "Composites and lazy maths",
     "training": "Training sets",
     "objects": "Objects",
+    "deliverables": "Polygons, zonal statistics and scores",
     "downsample": "Downsampling kernels",
     "pyramid": "Downsampling from store to store",
     "webknossos": "Beside webknossos",

@@ -56,7 +56,8 @@ def _thin(
             y, x = path[i, 0] - path[first, 0], path[i, 1] - path[first, 1]
             low, high = min(low, x * dy - y * dx), max(high, x * dy - y * dx)
             along = min(max((y * dy + x * dx) / max(dy * dy + dx * dx, 1), 0.0), 1.0)
-            if (distance := (y - along * dy) ** 2 + (x - along * dx) ** 2) > most:
+            distance = (y - along * dy) ** 2 + (x - along * dx) ** 2
+            if distance > most:
                 farthest, most = i, distance
         stamp += 1
         if farthest >= 0 and (

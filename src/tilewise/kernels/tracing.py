@@ -98,7 +98,8 @@ def trace(
             if following[first] < 0:
                 continue
             side, opening = first, count
-            while (after := following[side]) >= 0:
+            while following[side] >= 0:
+                after = following[side]
                 y = runs[side >> 1, 0] + 1 - (side & 1)
                 x, to = runs[side >> 1, 1 + (side & 1)], runs[after >> 1, 1 + (after & 1)]
                 if len(mark_firsts):

@@ -92,7 +92,7 @@ def test_dates_bands_and_packing(tmp_path, monkeypatch, how):
 
 def test_a_point_stands_for_its_cell_and_stats_take_a_where():
     scene = placed(noise((9, 9)))
-    points = geopandas.GeoDataFrame({"mean": [1]}, geometry=[shapely.Point(500_033, 3_999_979)], crs=32618)
+    points = geopandas.GeoDataFrame({"mean": [1]}, geometry=[shapely.Point(500_034, 3_999_976)], crs=32618)
     assert tw.zonal(scene, points).iloc[0][["shape_mean", "mean"]].tolist() == [1, scene[2, 3]]
     assert tw.stats(scene, where=points.buffer(4))["mean"] == scene[2, 3]
     assert tw.stats([scene, scene], where=scene > 99)["count"] == 2 * (scene > 99).sum()

@@ -35,7 +35,7 @@ class Score(xr.Dataset):
         single = {name: array.item() for name, array in self.items() if not array.ndim}
         lines = [", ".join(f"{name} {value:.4g}" for name, value in single.items())] if single else []
         if len(single) < len(self.data_vars):
-            table = Score(self.drop_vars(list(single))).as_table()
+            table = Score(self.drop_vars(list(single)).data_vars).as_table()
             lines.append(table.to_string(float_format="{:.4g}".format, max_rows=40))
         return "\n".join(lines)
 

@@ -112,7 +112,7 @@ def zonal(
         sizes, suffixes = [frame.sizes[dim] for dim in steps], band_suffixes(frame, bands)
         columns = {
             f"{name}{suffix}": values.reshape(-1, len(suffixes))[:, band]
-            for name, values in totals.columns(names).items()
+            for name, values in totals.columns(names, source.dtype.kind != "f").items()
             for band, suffix in enumerate(suffixes)
         }
         count = len(found.geometries) * math.prod(sizes)

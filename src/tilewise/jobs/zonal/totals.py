@@ -80,13 +80,14 @@ class Totals:
                 own = self._fractions.setdefault(value, np.zeros(len(self._middles)))
                 own[keys[values == value]] = weights[values == value]
 
-    def columns(self, names: Mapping[int, str]) -> dict[str, np.ndarray]:
-        """By key. `names` are those of classes."""
+    def columns(self, names: Mapping[int, str], whole: bool) -> dict[str, np.ndarray]:
+        """By key. `names` are those of classes. The median of `whole` numbers is cut to one, as exactextract's is."""
         count, total, weight, weighted, squares, least, greatest = self._figures
         weight = np.where(weight > 0, weight, np.nan)
         found = {"count": count, "sum": total, "mean": weighted / weight, "std": np.sqrt(squares / weight)}
         found |= dict(zip(("min", "max"), np.where(weight > 0, [least, greatest], np.nan), strict=True))
         found |= dict(zip(("median", "majority"), self._middles.T, strict=True))
+        found["median"] = np.trunc(found["median"].round(9)) if whole else found["median"]
         distinct = len(set(names.values())) == len(names)
         columns = {}
         for stat in self._stats:
