@@ -27,6 +27,7 @@ from .views.apply import apply as apply
 from .views.catalogue.stac import stac as stac
 from .views.composite import composite as composite
 from .views.mosaic import mosaic as mosaic
+from .views.orient import orient as orient
 from .views.resample import resample as resample
 from .views.shapes.rasterize import rasterize as rasterize
 from .views.stack import stack as stack

@@ -15,6 +15,7 @@ from tilewise.cli.shared import (
     Method,
     Network,
     NewGrid,
+    Prepared,
     Reading,
     Resampling,
     Shared,
@@ -39,7 +40,7 @@ app = App(
 _DEFAULTS, _PLAIN, _ONE, _SAME, _ALL = Shared(), Display(), Many(), NewGrid(), Reading()
 
 
-_UNLAID = Laid()
+_UNLAID, _AS_IT_IS = Laid(), Prepared()
 
 
 def _listed(variable: str | None) -> list[str] | None:
@@ -63,6 +64,7 @@ def predict(
     *more: str,
     network: Network,
     laid: Laid = _UNLAID,
+    grid: Prepared = _AS_IT_IS,
     tuning: str | None = None,
     batch_size: int = BATCH_SIZE,
     dims: str | None = None,
@@ -87,7 +89,8 @@ def predict(
 
     Args:
         source: A file, store or URL; or many scenes, as a folder or a glob.
-        out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store. For many, it has {name} or {index}.
+        out: A .tif, .ome.tif, .nc, .nii, .nii.gz, .nrrd, .mha or .npy file, a Zarr store, or for features
+            a .parquet or .h5 file. For many, it has {name} or {index}.
         more: With more paths, as from a shell's own glob, all are scenes but the last, which is the output.
         tuning: A file from tilewise tune.
         batch_size: Windows in a batch. The default shrinks to fit --memory.
@@ -114,10 +117,12 @@ def predict(
     sources, out = paths[:-1], paths[-1]
     one = len(sources) == 1 and not FIELD.search(out) and (part.many.stack or not is_many(sources[0]))
     data = shared.open(sources[0], part) if one else shared.scenes(sources, part)
+    data, like = grid.apply(data, out, shared.storage)
     windows = laid.over(data, shared.storage)
     model, running = network.load()
     as_given = {
         "batch_size": batch_size,
+        "like": like,
         "expand": expand,
         "blend": blend,
         "dtype": dtype,
@@ -261,6 +266,7 @@ def convert(
     /,
     *,
     part: Reading = _ALL,
+    orient: str | None = None,
     grid: NewGrid = _SAME,
     display: Display = _PLAIN,
     shared: Shared = _DEFAULTS,
@@ -270,8 +276,10 @@ def convert(
     Args:
         source: A file or store that tilewise opens, or its URL.
         out: A .tif, .ome.tif, .nc, .nii, .nii.gz or .npy file, or a Zarr store.
+        orient: Permute and flip a volume's axes to these directions, such as RAS.
     """
     data = shared.open(source, part)
+    data = tw.orient(data, orient) if orient else data
     data = data if grid == _SAME else tw.resample(data, **grid.keywords(shared.storage))
     _report(out, shared.run(tw.save, data, out, **display.keywords))
 
@@ -686,6 +694,7 @@ def preview(
     variable: str | None = None,
     level: int | None = None,
     labels: str | None = None,
+    where: Literal["tissue"] | None = None,
     plane: str | None = None,
     many: Many = _ONE,
     storage: StorageOptions = None,
@@ -699,6 +708,7 @@ def preview(
         variable: The variable or column to draw.
         level: Of a pyramid. Default: the coarsest that fills the picture.
         labels: Draw these over it: the name of attached labels, a map on any grid, a vector file, or detect's CSV.
+        where: Draw the tissue that predict's --where would choose.
         plane: Where to cut the other dimensions, in cells, such as z=40 or t=0,c=1. Default: in the middle.
         storage: KEY=VALUE for S3. Repeat it for several.
     """
@@ -706,7 +716,7 @@ def preview(
 
     target, chosen = png_path(png), per_dimension("--plane", plane)
     stacked = None if many == _ONE else Reading(_listed(variable), level or 0, many).open(path, storage)
-    how = {"labels": labels, "plane": chosen, "data": stacked}
+    how = {"labels": labels, "plane": chosen, "data": stacked, "tissue": bool(where)}
     preview(path, variable, level, size, values.storage_options(storage), **how).save(target, "PNG")
     print(f"Wrote {png}")
 

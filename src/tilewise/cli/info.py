@@ -8,18 +8,25 @@ import numpy as np
 import xarray as xr
 
 from tilewise.coords.agreement import crs_name
+from tilewise.coords.axes.orientation import axis_codes
+from tilewise.coords.axes.units import METERS, unit_name
 from tilewise.coords.earth.affine import transform_of
+from tilewise.coords.earth.ground import line_of
+from tilewise.coords.frame import Frame
 from tilewise.engine.display import text_table
 from tilewise.engine.inputs import take_input
 from tilewise.jobs.table.api import Table
 from tilewise.jobs.table.layout import ATTRIBUTE
 from tilewise.jobs.table.schema import to_json
+from tilewise.runtime.warning import ignoring
 from tilewise.storage import opening
 from tilewise.storage.formats.members import Members
 from tilewise.storage.formats.pyramids import multiscale
 from tilewise.storage.formats.zarr import documents
 from tilewise.storage.outputs.file import inspect_output
 from tilewise.storage.stores.location import Location
+from tilewise.views.levels import coarser_levels
+from tilewise.views.parts import Part
 
 _MOST_DESCRIBED = 50
 
@@ -46,7 +53,31 @@ def describe(path: str, storage_options: Mapping[str, Any] | None) -> dict[str, 
     found = {} if pyramid.keys() & {"layers", "images"} else opening.read_all(location)
     if isinstance(found, Members) and len(found) > _MOST_DESCRIBED:
         return facts | {found.kind: list(found)}
-    return facts | describe_arrays(found) | pyramid
+    return facts | describe_arrays(found) | (pyramid or _levels(location, found))
+
+
+def _levels(location: Location, found: Any) -> dict[str, Any]:
+    """Of a TIFF with levels or overviews."""
+    if not isinstance(found, xr.DataArray) and not (isinstance(found, Members) and found.default):
+        return {}
+    with ignoring():
+        finest = Part.of(location, str(location))
+    levels = [finest, *(level for _, level in coarser_levels(finest))]
+    described = [{"shape": level.frame.shape, **_spacing(level.frame)} for level in levels]
+    return (_spacing(finest.frame) if isinstance(found, Members) else {}) | (
+        {"levels": described} if levels[1:] else {}
+    )
+
+
+def _spacing(frame: Frame) -> dict[str, Any]:
+    lines = {str(dim): line for dim in frame.spatial if (line := line_of(frame, dim))}
+    found: dict[str, Any] = (
+        {"spacing": {dim: float(f"{abs(line.step):.9g}") for dim, line in lines.items()}} if lines else {}
+    )
+    unit = unit_name(getattr(frame.index("x"), "attrs", {}).get("units"), "space")
+    if "x" in lines and unit and (microns := abs(lines["x"].step) * METERS[unit] * 1e6) < 100:
+        found["microns_per_pixel"] = float(f"{microns:.6g}")
+    return found
 
 
 def describe_arrays(found: Any) -> dict[str, Any]:
@@ -78,6 +109,8 @@ def _array(array: xr.DataArray) -> dict[str, Any]:
             if (v := given.frame.index(d)) is not None and "units" in v.attrs
         }
         or None,
+        **_spacing(given.frame),
+        "orientation": axis_codes(given.frame) or None,
         "value_units": None if "units" not in variable.attrs else str(variable.attrs["units"]),
         "crs": None if name is None else crs_name(given.frame.coords[name].attrs),
         "transform": None if transform is None else transform.ravel().tolist(),

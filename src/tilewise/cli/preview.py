@@ -12,12 +12,16 @@ from tilewise.cli.info import is_table
 from tilewise.coords.frame import Frame
 from tilewise.engine.inputs import take_input
 from tilewise.jobs.table.api import Table
+from tilewise.jobs.windows.layout.tissue import tissue_of
 from tilewise.jobs.windows.plot.overlays import is_drawn_in_lines, overlaid
 from tilewise.jobs.windows.plot.thumbnail import north_is_last, plane_of, thumbnail
 from tilewise.runtime.checks import whole_number
 from tilewise.storage import opening
 from tilewise.storage.formats.pyramids import multiscale
 from tilewise.storage.stores.location import Location
+from tilewise.storage.variables import dressed
+from tilewise.views.levels import coarser_levels
+from tilewise.views.parts import Part
 
 _SHOWN_ROWS = 64
 
@@ -61,6 +65,7 @@ def preview(
     labels: str | None = None,
     plane: Any = None,
     data: Any = None,
+    tissue: bool = False,
 ) -> Image.Image:
     """`data` is drawn in the place of `path`, if it is given. `plane` counts the cells of `level`, or of the finest."""
     location, side = Location.of(path, storage_options), whole_number("--size", side)
@@ -82,9 +87,15 @@ def preview(
             if is_drawn_in_lines(labels)
             else opening.open(where, level=(level or 0) * (labels in attached))
         )
-    return picture(
-        opening.open(location, variable, level=level or 0) if data is None else data, side, plane, ids
-    )
+    if data is None:
+        data = opening.open(location, variable, level=level or 0)
+    if tissue:
+        ids = tissue_of(take_input(data))
+    if level is None and plane is None and not is_drawn_in_lines(ids) and (ids is None or tissue):
+        for _, coarser in coarser_levels(Part.of(data, path)):
+            if max(coarser.frame.shape) >= side:
+                data = dressed(coarser.variable, coarser.frame, None)
+    return picture(data, side, plane, ids)
 
 
 def _montage(table: Table, column: str | None, side: int) -> Image.Image:

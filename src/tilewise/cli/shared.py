@@ -34,7 +34,8 @@ class Laid:
         align: Start every window on a multiple of this, such as the network's stride.
         halo: Context on each side, which the result leaves out.
         pad: Values outside the array: reflect, edge, wrap or a number.
-        where: Keep only windows with a true cell: valid (not nodata), a variable's name, or a file that is not 0.
+        where: Keep only windows with a true cell: valid (not nodata), tissue, a vector file, a variable's
+        name, or a file that is not 0.
         min_fraction: Keep only those with at least this share of such cells.
         gaps: For windows over a hole in a time axis.
         periodic: A dimension that closes on itself, such as lon. Repeat it for several.
@@ -104,6 +105,57 @@ class Network:
         prepare = self.prepare and load_function("--prepare", self.prepare)
         device = [each.strip() for each in self.device.split(",")] if self.device else None
         return load_model(self.model), {"prepare": prepare, "device": device, "precision": self.precision}
+
+
+@Parameter(name="*", group="The model's grid")
+@dataclass(frozen=True)
+class Prepared:
+    """The flags that bring a scan or a slide to the grid that a model was trained on.
+
+    Args:
+        orient: Permute and flip a volume's axes to these directions, such as RAS.
+        spacing: Resample to cells of this size: 1.5, 3,1,1 or with a unit 0.5um.
+        method: For that. Default: mean for a colour picture, and otherwise linear.
+        like: Put the result on this file's grid, or with "source" on each scene's own. A table's origins count the
+            source's cells in any case.
+    """
+
+    orient: str | None = None
+    spacing: str | None = None
+    method: Resampling | None = None
+    like: str | None = None
+
+    def apply(self, data: Any, out: str, storage: list[str] | None) -> tuple[Any, Any]:
+        """What the model runs on, and `predict`'s `like`. `data` is a scene or a list of them."""
+        from tilewise.storage.formats.tables import HDF5, SUFFIXES
+
+        if self.method and not self.spacing:
+            raise ValueError("--method is for --spacing. Pass that too.")
+        if not (self.orient or self.spacing):
+            return data, data if self.like == "source" else self.like
+        options = values.storage_options(storage)
+        given = data if isinstance(data, list) else [data]
+        sources = scenes = [
+            each if hasattr(each, "dims") else tw.open(each, storage_options=options) for each in given
+        ]
+        if self.orient:
+            scenes = tw.orient(scenes, self.orient)
+        if self.spacing:
+            method = self.method or (
+                "mean" if scenes[0].dims[-1] == "s" or scenes[0].shape[-1] == 3 else "linear"
+            )
+            scenes = tw.resample(
+                scenes,
+                spacing=values.per_dimension("--spacing", self.spacing, values.word_or_number),
+                method=method,
+            )
+        if (
+            len({each.dtype for each in scenes}) > 1
+        ):  # One scanner's Hounsfield units fit 16 bits, and another's do not.
+            scenes = tw.apply(lambda cells: cells.astype("float32"), scenes)
+        is_table = out.lower().endswith((HDF5, *SUFFIXES)) and not self.orient
+        like = sources if self.like == "source" or (self.like is None and is_table) else self.like
+        return (scenes, like) if given is data else (scenes[0], like[0] if like is sources else like)
 
 
 def mask_from(text: str | None, storage: list[str] | None) -> Any:
@@ -177,7 +229,7 @@ class NewGrid:
     Args:
         like: A file whose grid and CRS to take.
         crs: Such as EPSG:32633.
-        spacing: The size of a cell in the coordinates' units: 10, 1.5,1,1 or z=2.
+        spacing: The size of a cell in the coordinates' units: 10, 1.5,1,1 or z=2. Or with a unit: 0.5um.
         method: For resampling. Floats default to linear; integers must name one.
     """
 
@@ -187,7 +239,7 @@ class NewGrid:
     method: Resampling | None = None
 
     def keywords(self, storage: list[str] | None) -> dict[str, Any]:
-        spacing = values.per_dimension("--spacing", self.spacing, values.number)
+        spacing = values.per_dimension("--spacing", self.spacing, values.word_or_number)
         crs = int(self.crs) if self.crs and self.crs.isdigit() else self.crs
         grid = {"like": self.like, "crs": crs, "spacing": spacing, "method": self.method}
         return grid | {"storage_options": values.storage_options(storage)}
@@ -201,7 +253,7 @@ class Shared:
     Args:
         chunks: Of the output, such as 256x256.
         shards: Of the output, or none.
-        compression: Of the output. Default: zstd for Zarr, gzip for files.
+        compression: Of the output. Default: zstd for Zarr, gzip for files. jpeg is for OME-TIFF.
         zarr_format: 3 or 2.
         if_exists: What to do with an output that is there: resume finishes an unfinished one.
         tag: Your own name for the model or data. Resuming compares it.
@@ -219,7 +271,7 @@ class Shared:
 
     chunks: str | None = None
     shards: str = "auto"
-    compression: Literal["zstd", "gzip", "blosc", "none"] | None = None
+    compression: Literal["zstd", "gzip", "blosc", "jpeg", "none"] | None = None
     zarr_format: int = 3
     if_exists: Literal["error", "resume", "replace"] = "error"
     tag: str | None = None

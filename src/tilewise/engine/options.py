@@ -42,7 +42,7 @@ class StoringKeywords(TypedDict, total=False):
     storage_options: Mapping[str, Any] | None
     chunks: PerDimension[int] | Literal["auto"] | None
     shards: PerDimension[int] | Literal["auto", False] | None
-    compression: Literal["zstd", "gzip", "blosc", "none"] | None
+    compression: Literal["zstd", "gzip", "blosc", "jpeg", "none"] | None
     zarr_format: int
     if_exists: Literal["error", "resume", "replace"]
     tag: str | None
@@ -127,7 +127,8 @@ class Options:
 
     def __post_init__(self) -> None:
         one_of("zarr_format", self.zarr_format, (2, 3))
-        one_of("compression", self.compression, COMPRESSIONS)
+        lossy = self.out is not None and self.out.name.lower().endswith((".ome.tif", ".ome.tiff"))
+        one_of("compression", self.compression, (*COMPRESSIONS, *["jpeg"] * lossy))
         one_of("overviews", self.overviews, (*METHODS, None))
         if self.overviews is not None and self.out is None:
             raise ValueError('overviews are stored with the result, so it needs an out, such as "map.tif".')

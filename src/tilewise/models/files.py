@@ -108,6 +108,10 @@ class FileRunner(Runner):
         (runner, shape, dtype), batch = self.loaded, to_numpy(inputs)
         runner.strict = self.strict
         batch = batch[:, None] if batch.ndim == len(shape) - 1 else batch
+        if (
+            batch.ndim == len(shape) > 2 and batch.shape[1] != shape[1] == batch.shape[-1]
+        ):  # A picture's colours.
+            batch = np.moveaxis(batch, -1, 1) if not shape_fits(batch.shape, [None, *shape[1:]]) else batch
         if shape and not shape_fits(batch.shape, [None, *shape[1:]]):
             raise ValueError(
                 f"{self.model.name} takes {tuple(n or 'any' for n in shape[1:])} for each window, not "

@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,37 @@ def matching(text: str, in_folder: str) -> list[Path]:
     return [folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True)]
 
 
+def is_dicom(path: Path) -> bool:
+    """Old files lack the mark, and are known by their suffix and their first element's group."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(132)
+    return start[128:] == b"DICM" or (path.suffix.lower() == ".dcm" and start[:2] in (b"\2\0", b"\x08\0"))
+
+
+def is_series(path: Path) -> bool:
+    """Whether it is a folder of DICOM files, as far as its first few tell."""
+    if not path.is_dir():
+        return False
+    with os.scandir(path) as entries:
+        files = (
+            Path(entry)
+            for entry in entries
+            if not entry.name.lower().endswith(_SIDECARS) and entry.name[0] != "."
+        )
+        return any(map(is_dicom, islice(files, 8)))
+
+
 def _is_store(path: Path) -> bool:
-    return any((path / root).is_file() for root in ROOTS)
+    """Whether it is a folder that holds one source."""
+    return any((path / root).is_file() for root in ROOTS) or is_series(path)
+
+
+def _has_header(path: Path) -> bool:
+    """Whether it holds only the cells of a MetaImage or NRRD file beside it."""
+    is_raw = path.name.lower().endswith((".raw", ".zraw", ".raw.gz"))
+    return is_raw and any(path.with_name(stem(path) + suffix).is_file() for suffix in (".mhd", ".nhdr"))
 
 
 def is_many(source: Any) -> bool:
@@ -54,7 +84,7 @@ def is_many(source: Any) -> bool:
 
 def _data_files(text: str) -> list[Path]:
     found = [path for path in matching(text, "*") if path.is_file() or _is_store(path)]
-    data = [path for path in found if not path.name.lower().endswith(_SIDECARS)]
+    data = [path for path in found if not path.name.lower().endswith(_SIDECARS) and not _has_header(path)]
     return sorted(data if data or os.path.isdir(text) else found, key=natural)
 
 

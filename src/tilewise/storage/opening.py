@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, overload
 
 import xarray as xr
@@ -9,7 +10,7 @@ import xarray as xr
 from tilewise.coords.frame import MASK, Frame, mask_of
 from tilewise.runtime.checks import whole_number
 from tilewise.runtime.types import Path
-from tilewise.runtime.warning import warn_user
+from tilewise.runtime.warning import ignoring, warn_user
 from tilewise.storage import listing
 from tilewise.storage.formats import known
 from tilewise.storage.formats.members import Members
@@ -53,7 +54,8 @@ def open(
     """Open a file or store lazily, with its coordinates and CRS.
 
     Args:
-        path: Zarr, OME-Zarr, webknossos, N5, NetCDF, HDF5, TIFF, NIfTI, MRC, PNG, JPEG, `.npy`, or any raster that
+        path: Zarr, OME-Zarr, webknossos, N5, NetCDF, HDF5, TIFF, NIfTI, DICOM (a file or a folder), NRRD,
+            MetaImage, CZI, ND2, LIF, MRC, PNG, JPEG, `.npy`, or any raster that
             GDAL reads. Zarr, N5 and TIFF may also be at an `s3://`, `gs://` or `http(s)://` URL.
         variable: The variable, series, layer or well to take, where there are several; in HDF5 or N5, its path.
             A list of names gives a `Dataset`.
@@ -70,12 +72,25 @@ def open(
     if unpack:
         names: Any = variable
         return _unpacked(open(path, names, level=level, storage_options=storage_options))
-    data = _chosen(Location.of(path, storage_options), variable, whole_number("level", level, 0))
+    location = Location.of(path, storage_options)
+    data = _chosen(location, variable, whole_number("level", level, 0))
+    data.encoding.setdefault("source", location.url)
     for own in data.data_vars.variables.values() if isinstance(data, xr.Dataset) else [data.variable]:
         # Cells that xarray decodes are given a source too, so that slices of them are read as whole ones are.
         if own.ndim and own.dtype.kind in "biufc" and not own._in_memory and source_behind(own) is None:
             own._data = lazy_variable(as_source(own.copy(deep=False)), own.dims)._data
+    if isinstance(data, xr.DataArray) and (source := source_behind(data.variable)) is not None:
+        source.levels = partial(_coarser, location, variable, level)
     return data
+
+
+def _coarser(location: Location, variable: Any, level: int, more: int) -> xr.DataArray | None:
+    """None if there is no such level."""
+    try:
+        with ignoring():  # Any warning was given for the level that the user opened.
+            return _chosen(location, variable, level + more)
+    except NoSuchLevel:
+        return None
 
 
 def _chosen(location: Location, variable: Any, level: int) -> Any:

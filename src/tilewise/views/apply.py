@@ -16,15 +16,17 @@ from tilewise.coords.regrid import regrid
 from tilewise.coords.values import meaning
 from tilewise.coords.values.bands import CHANNEL_COORDINATES
 from tilewise.runtime.checks import by_name, fitting_value, is_sequence, require_at_most, whole_number
-from tilewise.runtime.types import Data, PerDimension
+from tilewise.runtime.types import PerDimension, Scenes
 from tilewise.storage.variables import Variable, dressed
 from tilewise.views.applied import PAD_MODES, Applied, Blockwise, Present
 from tilewise.views.parts import Part
+from tilewise.views.scenes import for_each
 
 
+@for_each("sources")
 def apply(
     fn: Callable[..., Any],
-    *sources: Data,
+    *sources: Scenes,
     halo: PerDimension[int] = 0,
     pad: PerDimension[str | float] = "reflect",
     over: Hashable | Sequence[Hashable] = None,
@@ -33,7 +35,7 @@ def apply(
     nodata: float | None = None,
     coords: Mapping[Any, Any] | None = None,
     attrs: Mapping[Any, Any] | None = None,
-) -> xr.DataArray:
+) -> Any:
     """A function of arrays, computed block by block when its cells are needed.
 
     `fn` is tried now on made-up cells, which shows its result's shape and dtype. A cell that is nodata in every band
@@ -41,7 +43,8 @@ def apply(
 
     Args:
         fn: It gets a NumPy block of each source, and returns the block's result, with or without the halo.
-        *sources: Paths, xarray objects, or any arrays that jobs take. They must lie on the same cells.
+        *sources: Paths, xarray objects, or any arrays that jobs take. They must lie on the same cells. Lists, globs
+            and folders give a list.
         halo: Context on each side of a block.
         pad: Values outside the array: "reflect", "edge" or "wrap" as in `np.pad`, or a number.
         over: The dimensions along which blocks are cut. Default: the spatial ones. A block has the others whole.

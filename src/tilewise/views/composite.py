@@ -18,11 +18,13 @@ from tilewise.views.base import nodata_for_gaps
 from tilewise.views.composited import METHODS, Composited
 from tilewise.views.conditions import condition
 from tilewise.views.parts import Part
+from tilewise.views.scenes import for_each
 
 #: As CF's `cell_methods` spells them.
 _CF_WORDS = {"median": "median", "mean": "mean", "min": "minimum", "max": "maximum"}
 
 
+@for_each("data", "where")
 def composite(
     data: Data,
     method: Literal["median", "mean", "min", "max", "first", "last", "count"] | float = "median",
@@ -36,7 +38,8 @@ def composite(
     A cell with no valid step is nodata; integers that declare none get 0 there, and a `valid_mask`.
 
     Args:
-        data: A path, an xarray object, or any array that jobs take.
+        data: A path, an xarray object, or any array that jobs take. Many give a list; for files of single dates, see
+            `tw.stack`.
         method: Or a quantile such as 0.25. Medians, means and quantiles of integers are `float32`. "first" and "last"
             take all of a cell's bands from one step, at which all are valid.
         dim: The dimension to reduce.

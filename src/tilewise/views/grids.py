@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -263,10 +264,31 @@ def spacings(spacing: Any, frame: Frame) -> dict[Hashable, float]:
             )
         spacing = {dim: spacing for dim in spatial if frame.sizes[dim] > 1 or line_of(frame, dim)}
     found = by_name("spacing", spacing, frame.dims)
+    found = {
+        dim: _in_own_unit(step, frame, dim) if isinstance(step, str) else step for dim, step in found.items()
+    }
     for dim, step in found.items():
         if isinstance(step, bool) or not isinstance(step, numbers.Real) or not 0 < float(step) < math.inf:
             raise ValueError(f"spacing of {dim!r} must be a number above 0, not {step!r}.")
     return {dim: float(step) for dim, step in found.items()}
+
+
+def _in_own_unit(text: str, frame: Frame, dim: Hashable) -> float:
+    """A length such as "0.5um", in the unit of the dimension's coordinate."""
+    given = re.fullmatch(r"\s*(\d*\.?\d+(?:e-?\d+)?)\s*(.*?)\s*", text)
+    if given is None or (unit := unit_name(given[2], "space")) is None:
+        raise ValueError(f'spacing={text!r} must be a number, or a length with its unit such as "0.5um".')
+    own = unit_name(getattr(frame.index(dim), "attrs", {}).get("units"), "space")
+    crs = crs_of(frame) if dim in (frame.plane or ()) and frame.has_crs else None
+    if own is None and not (crs and crs.is_projected):
+        raise ValueError(
+            f"spacing={text!r} needs the size of the source's cells, but {dim!r} has no coordinate with a "
+            f"unit of length. "
+            "Give it one, or give spacing as a plain number."
+        )
+    return float(
+        f"{float(given[1]) * METERS[unit] / (METERS[own] if own else crs.linear_units_factor[1]):.12g}"
+    )  # type: ignore[union-attr]
 
 
 def require_countable(dim: Hashable, count: float, old: float = math.inf) -> int:

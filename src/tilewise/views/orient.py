@@ -1,16 +1,72 @@
 """`tw.orient`."""
 
-from collections.abc import Hashable
+import os
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from tilewise.coords.axes import orientation
 from tilewise.coords.frame import Frame
+from tilewise.runtime.types import Scenes
+from tilewise.storage import opening
 from tilewise.storage.sources.picked import Picked
 from tilewise.storage.variables import Variable
 from tilewise.views.parts import Part
+from tilewise.views.scenes import for_each
+
+
+@for_each("data")
+def orient(data: Scenes, axes: str = "RAS", *, storage_options: Mapping[str, Any] | None = None) -> Any:
+    """A volume with its axes permuted and flipped to the nearest of these directions. No cell is
+    interpolated, or moves.
+
+    Args:
+        data: A path or an xarray object with an affine. A list, a glob or a folder gives a list.
+        axes: Where the first, second and third spatial axis are to run towards: R or L, A or P, and S or I.
+        storage_options: For URLs, as in `tw.open`.
+
+    Returns:
+        A lazy `DataArray`, whose spatial dimensions are x, y and z in that order.
+    """
+    wanted = ["RLAPSI".find(letter) for letter in str(axes).upper()]
+    if sorted(code // 2 for code in wanted) != [0, 1, 2]:
+        raise ValueError(
+            f'axes={axes!r} must have one of R and L, one of A and P, and one of S and I, as "RAS" does.'
+        )
+    data = (
+        opening.open(data, storage_options=storage_options) if isinstance(data, str | os.PathLike) else data
+    )
+    array: Any = data
+    frame = Frame.of(array) if hasattr(array, "dims") else Frame({})
+    if not (nearest := orientation.nearest_axes(frame)):
+        raise ValueError(
+            "orient needs a volume with an affine, as from a NIfTI, DICOM, NRRD or MetaImage file."
+        )
+    dims = [next(dim for dim, (world, _) in nearest.items() if world == code // 2) for code in wanted]
+    flips = np.array(
+        [nearest[dim][1] * (-1 if code % 2 else 1) for dim, code in zip(dims, wanted, strict=True)]
+    )
+    columns = ["XYZ".index(str(frame.direction(dim))) for dim in dims]
+    notes = dict(frame.coords[orientation.NAME].attrs)
+    directions = np.reshape(notes.pop("directions"), (3, 3))[:, columns]
+    if "flat_steps" in notes:
+        notes |= {
+            "flat_steps": np.take(notes["flat_steps"], columns) * flips,
+            "flat_starts": np.take(notes["flat_starts"], columns),
+        }
+    in_turn = iter(dims)
+    array = array.isel({dim: slice(None, None, int(flip)) for dim, flip in zip(dims, flips, strict=True)})
+    array = array.transpose(*(next(in_turn) if dim in nearest else dim for dim in frame.dims))
+    array = array.rename({dim: letter for dim, letter in zip(dims, "xyz", strict=True) if dim != letter})
+    unmarked = {
+        d: (d, array[d].values, {k: v for k, v in array[d].attrs.items() if k != "axis"})
+        for d in "xyz"
+        if d in array.coords
+    }
+    return array.assign_coords(unmarked | orientation.as_coordinate(directions, **notes))
 
 
 def swapped(part: Part, turn: np.ndarray, directions: xr.Variable) -> Part:

@@ -9,45 +9,50 @@ import numpy as np
 import xarray as xr
 
 from tilewise.coords.axes import orientation
+from tilewise.coords.earth.ground import Line, on_lines
 from tilewise.coords.earth.lattice import Lattice
 from tilewise.coords.frame import Frame
 from tilewise.coords.values import meaning
 from tilewise.geometry.taps import BY_AREA, METHODS, Stretch
 from tilewise.runtime.checks import one_of
-from tilewise.runtime.types import Data, PerDimension, Resampling
+from tilewise.runtime.types import PerDimension, Resampling, Scenes
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.variables import Variable, dressed
 from tilewise.views import grids
 from tilewise.views.base import mask_dims, mask_over, nodata_for_gaps
+from tilewise.views.levels import fine_enough
 from tilewise.views.orient import swapped
 from tilewise.views.parts import Part
 from tilewise.views.regridded import Resampled
+from tilewise.views.scenes import for_each
 from tilewise.views.warped import Warped
 
 #: Along each side of a voxel that is averaged at a slant.
 _MOST_POINTS = 32
 
 
+@for_each("data", "like")
 def resample(
-    data: Data,
+    data: Scenes,
     *,
-    like: Data | None = None,
+    like: Scenes | None = None,
     crs: Any = None,
-    spacing: PerDimension[float] | None = None,
+    spacing: PerDimension[float | str] | None = None,
     method: Resampling | None = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> xr.DataArray | xr.Dataset:
+) -> Any:
     """An array on another grid, in any number of dimensions, or in another CRS. Nothing is read yet.
 
     Nodata, NaN and masked cells are left out. Ground that the source lacks is nodata; integers that declare no
     nodata get 0 there, and a `valid_mask`.
 
     Args:
-        data: A path, an xarray object, or any array that jobs take.
+        data: A path, an xarray object, or any array that jobs take. A list, a glob or a folder gives a list. Of a
+            pyramid, the coarsest level that is fine enough is read.
         like: An array or a path whose grid and CRS to take. Times and bands stay as they are.
         crs: Such as `"EPSG:32633"`.
         spacing: The size of a cell in the coordinates' units, from the outer corner: one number for the spatial
-            dimensions, a tuple for the last of them, or a dict.
+            dimensions, a tuple for the last of them, or a dict. Text may name another unit, as "0.5um" does.
         method: `"nearest"`, `"linear"`, `"cubic"`, or by area `"mean"` or `"mode"`. Floats default to `"linear"`.
             Integers must name one, since they may be labels.
         storage_options: For URLs, as in `tw.open`.
@@ -74,10 +79,14 @@ def resample(
     method = checked_method(part, method)
     if like is None and crs is None and spacing is None:
         raise ValueError("resample needs a grid. Pass like=, crs= or spacing=.")
+    whole = part
     if like is None:
         part = regridded(part, crs, spacing, method)
     else:
-        part = onto(part, grids.like_part(like, storage_options), method)
+        grid = grids.like_part(like, storage_options)
+        part = onto(_level_for(part, grid, method), grid, method)
+    if part.variable.source is not whole.variable.source:
+        part.variable.source.resampled_from = whole
     if getattr(part.variable.source, "is_empty", False):
         warn_user("The source lies wholly outside that grid, so every cell is nodata. Check both CRSs.")
     return dressed(part.variable, part.frame, part.name)
@@ -86,8 +95,48 @@ def resample(
 def regridded(part: Part, crs: Any, spacing: Any, method: str | None) -> Part:
     """`part` on the grid that covers it in `crs`, or else in its own."""
     if crs is not None:
-        return onto(part, grids.in_crs(part, crs, spacing), method)
-    return _along_axes(part, *grids.spaced(part, spacing), method)
+        grid = grids.in_crs(part, crs, spacing)
+        return onto(_level_for(part, grid, method), grid, method)
+    frame, stretches = grids.spaced(part, spacing)
+    if part.variable.source.levels is not None:
+        # Where cells have no coordinates they count from 0, and so does the new grid.
+        counted = {
+            dim: Line(-0.5, 1, part.frame.sizes[dim]) for dim in stretches if part.frame.index(dim) is None
+        }
+        finest = part if part.frame.has_crs else part.replaced(part.variable, on_lines(part.frame, counted))
+        level = fine_enough(finest, {dim: abs(stretch.step) for dim, stretch in stretches.items()}, method)
+        if level is not finest:
+            grid = part.replaced(part.variable, frame)
+            found = {dim: grids.stretch_of(level, dim, grid, dim) for dim in stretches}
+            # A level's length may be rounded down, so its last cells stand for the rest of the ground.
+            found = {
+                d: replace(
+                    s,
+                    centres=s.centres.clip(0, s.length),
+                    ends=s.ends.clip([0, 1e-3], [s.length - 1e-3, s.length]),
+                    covered=True,
+                )
+                for d, s in found.items()
+            }
+            return _along_axes(level, frame, found, method)
+    return _along_axes(part, frame, stretches, method)
+
+
+def _level_for(part: Part, like: Part, method: str | None) -> Part:
+    if part.variable.source.levels is None or grids.is_turned(part.frame, like.frame):
+        return part
+    grids.require_comparable((part.title, like.title), part.frame, like.frame)
+    if grids.needs_warping(part.frame, like.frame):
+        old, new = grids.raster_of(part.title, part.frame), grids.raster_of(like.title, like.frame)
+        return fine_enough(
+            part,
+            dict.fromkeys(part.frame.plane or (), new.cell_side_in(old.crs) / old.cell_side_in(old.crs)),
+            method,
+        )
+    pairs = grids.paired(part, like).items()
+    return fine_enough(
+        part, {dim: abs(grids.stretch_of(part, dim, like, twin).step) for dim, twin in pairs}, method
+    )
 
 
 def checked_method(part: Part, method: Any) -> Any:

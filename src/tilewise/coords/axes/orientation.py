@@ -5,6 +5,7 @@ scanner's: `world = directions @ (x, y, z)`. So slicing and downsampling need to
 """
 
 from collections.abc import Hashable, Mapping
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -64,3 +65,26 @@ def turn_between(frame: Frame, other: Frame) -> np.ndarray | None:
     return (
         None if own is None or its is None or np.allclose(own, its, atol=1e-5) else np.linalg.solve(its, own)
     )
+
+
+def nearest_axes(frame: Frame) -> dict[Hashable, tuple[int, int]]:
+    """For each spatial dimension of a volume with an affine: the world's axis that is nearest, and 1 or -1
+    for its way.
+    """
+    directions = directions_of(frame)
+    dims = {"XYZ".index(letter): dim for dim in frame.dims if (letter := frame.direction(dim))}
+    if directions is None or len(dims) < 3:
+        return {}
+    flat = frame.coords[NAME].attrs.get("flat_steps", np.ones(3))
+    lines = [frame.along(dims[axis]) for axis in range(3)]
+    ways = directions * [
+        np.sign(flat[axis] if at is None or len(at) < 2 else at[-1] - at[0]) or 1
+        for axis, at in enumerate(lines)
+    ]
+    worlds = max(permutations(range(3)), key=lambda order: np.abs(ways[order, range(3)]).sum())
+    return {dim: (worlds[axis], 1 if ways[worlds[axis], axis] > 0 else -1) for axis, dim in dims.items()}
+
+
+def axis_codes(frame: Frame) -> str:
+    """Such as "RAS": where the cells' numbers rise to, in the order of the array's axes. Empty without an affine."""
+    return "".join(("RAS" if way > 0 else "LPI")[world] for world, way in nearest_axes(frame).values())

@@ -299,10 +299,12 @@ def windows(
         align: Every origin is a multiple of this, such as a network's stride. The overlap grows to make it so, and a
             shifted last window runs over the edge if it must.
         halo: Context on both sides. A model sees `size + 2 * halo` cells, and `predict` keeps the core.
-        pad: Values outside the array: "reflect", "edge", "wrap" or a number; or a dict of them by dimension.
+        pad: Values outside the array: "reflect", "edge", "wrap" or a number; or a dict of them by dimension,
+        or by member.
         where: A boolean mask over some or all windowed dimensions. Keeps windows whose core has a true cell.
-            It may be on a coarser, nested grid, or be the name of a member (true where not 0), or "valid" (where some
-            band is not nodata). For many scenes, a list has one for each.
+            It may be on any coarser grid over the same ground, or be shapes, "tissue" for a slide, the name
+            of a member (true where not 0), or "valid" (where some band is not nodata). For many scenes, a
+            list has one for each.
         min_fraction: Keeps only windows with at least this share of true cells in their core.
         at: `(n, k)` integer centres to use instead of a grid. A window starts at `centre - size // 2`. For many
             scenes, a list has some for each.

@@ -6,12 +6,14 @@ from typing import Any, Protocol
 
 import xarray as xr
 
-from tilewise.storage.formats import mrc, nifti, npy, pictures
+from tilewise.storage.formats import microscopes, mrc, nifti, npy, pictures
 from tilewise.storage.formats.files import FileRequest, Levels, Traits
 from tilewise.storage.formats.netcdf import reading as netcdf_reading
 from tilewise.storage.formats.netcdf import writing as netcdf
 from tilewise.storage.formats.rasters import geotiff
 from tilewise.storage.formats.rasters import reading as gdal
+from tilewise.storage.formats.scans import dicom
+from tilewise.storage.formats.scans.itk import METAIMAGE, NRRD
 from tilewise.storage.formats.tiff import ome_tiff
 from tilewise.storage.formats.tiff import reading as tiff
 from tilewise.storage.formats.zarr import reading as zarr_reading
@@ -47,12 +49,25 @@ class FileFormat(Protocol):
 
 
 NAMES = (
-    "Zarr, OME-Zarr, webknossos, N5, NetCDF, HDF5, TIFF, NIfTI, MRC, PNG, JPEG and .npy, "
+    "Zarr, OME-Zarr, webknossos, N5, NetCDF, HDF5, TIFF, NIfTI, DICOM, NRRD, MetaImage, MRC, PNG, JPEG and .npy, "
     'and with "tilewise[geo]" installed any raster that GDAL reads'
 )
 STORES: Format = zarr_reading
 #: The first that recognises a location opens it.
-OPENED: tuple[Format, ...] = (tiff, netcdf_reading, npy, nifti, mrc, pictures, STORES, gdal)
+OPENED: tuple[Format, ...] = (
+    tiff,
+    netcdf_reading,
+    npy,
+    nifti,
+    NRRD,
+    METAIMAGE,
+    dicom,
+    microscopes,
+    mrc,
+    pictures,
+    STORES,
+    gdal,
+)
 #: By the end of an output's name, the first that matches. Any other output is Zarr.
 WRITTEN: dict[str, FileFormat] = {
     **dict.fromkeys((".ome.tif", ".ome.tiff"), ome_tiff),
@@ -60,6 +75,8 @@ WRITTEN: dict[str, FileFormat] = {
     **dict.fromkeys((".nii", ".nii.gz"), nifti),
     ".nc": netcdf,
     ".npy": npy,
+    ".nrrd": NRRD,
+    ".mha": METAIMAGE,
 }
 #: A job that can only write Zarr refuses these, and warns of the rest below.
 REFUSED_FOR_STORES = (".tif", ".tiff", ".nc")
@@ -67,14 +84,19 @@ REFUSED_FOR_STORES = (".tif", ".tiff", ".nc")
 OTHER_SUFFIXES = (
     *WRITTEN,
     *(".png", ".jpg", ".jpeg", ".jp2", ".gif", ".bmp", ".webp", ".svs", ".vrt", ".img", ".grib", ".grib2"),
-    *(".grb", ".h5", ".hdf5", ".hdf", ".nc4", ".cdf", ".mrc", ".nrrd", ".mha", ".n5", ".npz", ".zip"),
+    *(".grb", ".h5", ".hdf5", ".hdf", ".nc4", ".cdf", ".mrc", ".nhdr", ".mhd", ".dcm", ".n5", ".npz", ".zip"),
     *(".csv", ".json", ".parquet", ".gpkg", ".geojson", ".shp", ".pt", ".pkl"),
 )
 
 
 def file_format(out: Location) -> FileFormat | None:
     form = next((form for suffix, form in WRITTEN.items() if out.name.lower().endswith(suffix)), None)
-    # The first release wrote Zarr under these names, and such a store is resumed or replaced as Zarr.
-    if form in (nifti, npy) and out.local and out.local.is_dir() and any(out.exist(["zarr.json", ".zgroup"])):
+    # Earlier releases wrote Zarr under these names, and such a store is resumed or replaced as Zarr.
+    if (
+        form in (nifti, npy, NRRD, METAIMAGE)
+        and out.local
+        and out.local.is_dir()
+        and any(out.exist(["zarr.json", ".zgroup"]))
+    ):
         return None
     return form

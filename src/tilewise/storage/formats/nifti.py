@@ -13,7 +13,7 @@ import xarray as xr
 
 from tilewise.coords.axes import orientation
 from tilewise.coords.axes.rulers import Ruler, is_made_up
-from tilewise.coords.axes.units import METERS, SECONDS, unit_name
+from tilewise.coords.axes.units import SECONDS, unit_name
 from tilewise.runtime.extras import require
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.formats import journal
@@ -21,6 +21,7 @@ from tilewise.storage.formats.files import FileRequest, Levels, Traits, first_by
 from tilewise.storage.formats.lettered import Lettered
 from tilewise.storage.formats.pyramids import extras
 from tilewise.storage.formats.pyramids.levels import LABELS_MARK, require_level
+from tilewise.storage.formats.scans.affine import affine_of, coordinates
 from tilewise.storage.formats.zarr.groups import ResultArray
 from tilewise.storage.sources.arrays import MappedSource, WholeFile
 from tilewise.storage.sources.base import Source
@@ -136,25 +137,18 @@ def _coordinates(header: Any, sizes: dict[str, int], measured: Any) -> dict[Hash
     # With neither code, the standard gives only voxel sizes, where nibabel makes up a mirrored affine.
     zooms = [*(abs(float(zoom)) or 1.0 for zoom in header["pixdim"][1:4]), 1.0]
     affine = header.get_best_affine() if any(codes.values()) else np.diag(zooms)
-    directions, steps, starts = orientation.split_affine(affine)
     space, time = header.get_xyzt_units()
     coords: dict[Hashable, xr.Variable] = {}
-    for letter, step, start in zip("xyz", steps, starts, strict=True):
-        if letter in sizes and letter in measured:
-            coords[letter] = Ruler(step, start, unit_name(space, "space")).coordinate(letter, sizes[letter])
     if "t" in sizes and "t" in measured and (unit := unit_name(time, "time")) and header["pixdim"][4] > 0:
         coords["t"] = Ruler(float(header["pixdim"][4]), float(header["toffset"]), unit).coordinate(
             "t", sizes["t"]
         )
-    if not coords:
-        return {}
     notes: dict[str, Any] = dict(codes)
-    if any(sizes.get(letter, 1) == 1 for letter in "xyz"):  # One cell's coordinate does not tell its size.
-        flat = [sizes.get(letter, 1) == 1 for letter in "xyz"]
-        notes |= {"flat_steps": steps * flat, "flat_starts": starts * flat}
     if all(codes.values()) and not np.allclose(header.get_qform(), affine, atol=1e-3):
         notes["qform_from_sform"] = (header.get_qform() @ np.linalg.inv(affine)).ravel()
-    return coords | orientation.as_coordinate(directions, **notes)
+    placed = coordinates(affine, sizes, unit_name(space, "space"), **notes)
+    coords = {letter: placed[letter] for letter in "xyz" if letter in placed and letter in measured} | coords
+    return coords and coords | {orientation.NAME: placed[orientation.NAME]}
 
 
 def _lettered(request: FileRequest) -> Lettered:
@@ -224,23 +218,7 @@ def _gzip(source: BinaryIO, target: BinaryIO) -> None:
 def _place(header: Any, array: ResultArray, lettered: Lettered) -> None:
     frame, rulers = array.frame, lettered.rulers
     notes = getattr(frame.coords.get(orientation.NAME), "attrs", {})
-    given = [rulers[letter].unit for letter in "xyz" if letter in rulers and rulers[letter].unit]
-    unit = given[0] if given else None
-    if unit is not None and unit not in _UNITS:
-        unit = "micrometer" if METERS[unit] < 1e-3 else "meter"
-    steps, starts = np.ones(3), np.array(notes.get("flat_starts", np.zeros(3)), float)
-    for axis, letter in enumerate("xyz"):
-        if (ruler := rulers.get(letter)) is not None:
-            factor = (METERS[ruler.unit] / METERS[unit] if ruler.unit and unit else 1) * (
-                -1 if ruler.flipped else 1
-            )
-            steps[axis], starts[axis] = ruler.step * factor, ruler.start * factor
-        elif letter in frame.coords and not frame.coords[letter].dims:  # A slice was picked.
-            starts[axis] = frame.coords[letter].values
-        if frame.sizes.get(lettered.named.get(letter), 1) == 1:
-            steps[axis] = notes.get("flat_steps", [0] * 3)[axis] or steps[axis]
-    directions = orientation.directions_of(frame)
-    affine = orientation.join_affine(np.eye(3) if directions is None else directions, steps, starts)
+    affine, unit = affine_of(frame, lettered)
     codes = [
         int(notes.get("sform_code", _ALIGNED if rulers.keys() & set("xyz") else 0)),
         int(notes.get("qform_code", 0)),

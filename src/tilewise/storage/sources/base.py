@@ -1,7 +1,7 @@
 """What jobs know of storage. Sources and sinks pickle, and work from any thread and after a fork."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -33,6 +33,10 @@ class Source:
     overhead = 3
     #: For a view, the bytes of other sources' blocks that it keeps in a job's cache, for each byte of its own.
     shares = 0.0
+    #: For the cells that `tw.open` gave: opens the same array at a level that is so much coarser, counting from 0.
+    levels: Callable[[int], Any] | None = None
+    #: For a resampled view: the `Part` that it was made of.
+    resampled_from: Any = None
 
     @property
     def chunk_bytes(self) -> int:

@@ -231,7 +231,7 @@ def _grid(parts: Sequence[Part], crs: Any, spacing: Any, bounds: Any) -> Part:
             np.zeros(2),
         )
     if spacing is not None:
-        given = grids.spacings(spacing, Frame({"y": 1, "x": 1}))
+        given = grids.spacings(spacing, raster_frame(target, Line(0, -1, 2), Line(0, 1, 2)))
         asked = np.array([given.get("x", steps[0]), given.get("y", steps[1])])
         steps, corner = asked, corner if np.allclose(asked, steps) else np.zeros(2)
     if bounds is None:

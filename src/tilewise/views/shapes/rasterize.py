@@ -28,6 +28,7 @@ from tilewise.storage.variables import Variable, dressed
 from tilewise.views import grids
 from tilewise.views.base import View
 from tilewise.views.parts import Part
+from tilewise.views.scenes import for_each
 from tilewise.views.shapes.placing import POLYGON, in_cells, plane_of
 from tilewise.views.shapes.reading import Shapes, read_shapes
 
@@ -39,6 +40,7 @@ _BLOCK = 512, 512
 _MANY_POINTS = 2000
 
 
+@for_each("like")
 def rasterize(
     shapes: "Path | geopandas.GeoDataFrame | geopandas.GeoSeries",
     like: Data,

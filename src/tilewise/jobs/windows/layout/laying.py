@@ -4,7 +4,6 @@ import math
 import numbers
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -73,17 +72,21 @@ class Laying:
             strides[dim] -= strides[dim] % unit
         require_at_most(max(strides.values()), 2**62, "The size or stride is", "Use a smaller one.", "cells")
         halos = whole_numbers("halo", per_windowed("halo", self.halo, frame, sizes), 0)
-        pads = dict.fromkeys(dims, pad)
-        if isinstance(pad, Mapping | tuple | list):
-            pads = per_windowed("pad", pad, frame, sizes)
-        for value in pads.values():
-            known = value in PAD_MODES if isinstance(value, str) else isinstance(value, _NUMBER)
-            if not known:
-                raise ValueError(
-                    f"pad={value!r} is unknown. Use {', '.join(map(repr, PAD_MODES))} or a number."
-                )
         periodic = periodic_dims(self.periodic, frame, dims)
-        pads |= dict.fromkeys(periodic, "wrap")
+        by_member = {}
+        if (
+            isinstance(pad, Mapping)
+            and source.several
+            and any(key in source.variables and key not in frame.dims for key in pad)
+        ):
+            if unknown := [key for key in pad if key not in source.variables]:
+                raise ValueError(f"pad names the members {unknown}, but they are {list(source.variables)}.")
+            by_member = {name: _pads(own, frame, sizes, periodic) for name, own in pad.items()}
+            pad = (
+                "wrap"
+                if any("wrap" in own for own in by_member.values()) and len(pad) == len(source.variables)
+                else "reflect"
+            )
         edges = dict.fromkeys(dims, edge) | dict.fromkeys(periodic, "wrap")
         grid = Grid(
             tuple(
@@ -103,15 +106,17 @@ class Laying:
             dims,
             WholeGrid(grid) if at is None else Points(grid, _origins_at(at, dims, grid)),
             tuple(halos.get(dim, 0) for dim in dims),
-            tuple(pads.get(dim, "reflect") for dim in dims),
+            _pads(pad, frame, sizes, periodic),
             {name: (variable.dims, variable.attrs) for name, variable in source.variables.items()},
             nested,
             padded=any(halos.values()) or at is not None or edge == "pad" or bool(periodic or aligns),
+            pad_by_member=by_member,
         )
         _require_sensible_size(placement, source)
-        for value, each in product(placement.pad if placement.padded else (), source.sources):
-            if not isinstance(value, str):
-                fitting_value("pad", value, each.dtype)
+        for name, variable in source.variables.items() if placement.padded else ():
+            for value in by_member.get(name, placement.pad):
+                if not isinstance(value, str):
+                    fitting_value("pad", value, variable.source.dtype)
         if nested:
             _require_whole_cells(placement)
         placement = self._select(placement, by_name(where, source, dims, nested))
@@ -130,6 +135,18 @@ class Laying:
         return windows_on(
             take_mask("where", where, frame, lengths, {}, self.storage_options), placement, least
         )
+
+
+def _pads(pad: Any, frame: Frame, sizes: dict[Hashable, int], periodic: list[Hashable]) -> tuple[Any, ...]:
+    pads = (
+        per_windowed("pad", pad, frame, sizes)
+        if isinstance(pad, Mapping | tuple | list)
+        else dict.fromkeys(sizes, pad)
+    )
+    for value in pads.values():
+        if not (value in PAD_MODES if isinstance(value, str) else isinstance(value, _NUMBER)):
+            raise ValueError(f"pad={value!r} is unknown. Use {', '.join(map(repr, PAD_MODES))} or a number.")
+    return tuple("wrap" if dim in periodic else pads.get(dim, "reflect") for dim in sizes)
 
 
 def _require_sensible_size(placement: Placement, source: Input) -> None:

@@ -8,18 +8,25 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from tilewise.coords.agreement import require_agreement
+from tilewise.coords.agreement import disagreement, require_agreement, unit_factor
+from tilewise.coords.axes.orientation import directions_of, turn_between
+from tilewise.coords.earth.ground import is_rotated, line_of
 from tilewise.coords.fingerprint import digest
 from tilewise.coords.frame import Frame
-from tilewise.engine.inputs import take_input
+from tilewise.engine.inputs import Input, take_input
 from tilewise.geometry.boxes import Tiling, whole
-from tilewise.geometry.grid import Grid
+from tilewise.geometry.grid import Grid, WindowAxis
 from tilewise.geometry.origins import Subset
 from tilewise.jobs.windows.layout.named_masks import on_finer_grid
 from tilewise.jobs.windows.layout.placement import Placement
 from tilewise.jobs.windows.reading.cutter import Cutter
 from tilewise.storage.sources.base import Source
+from tilewise.storage.sources.picked import Picked
+from tilewise.storage.variables import Variable
+from tilewise.views.base import Constant
 from tilewise.views.conditions import inside
+from tilewise.views.parts import Part
+from tilewise.views.resample import onto
 from tilewise.views.shapes.reading import are_shapes
 
 _STRIP = 2**24
@@ -33,6 +40,9 @@ class Mask:
 
     source: Source
     dims: tuple[Hashable | None, ...]
+    # If it repeats the cells of a much smaller mask: that, and along each axis the rising number of each
+    # cell's own there.
+    coarse: tuple[Source, list[np.ndarray]] | None = None
 
     @property
     def sizes(self) -> dict[Hashable, int]:
@@ -95,15 +105,93 @@ def take_mask(
             require_agreement(("The source", name), frame, own, at_full_size)
             return Mask(given.sources[0], tuple(named))
     expected = {dim: frame.sizes[dim] for dim in dims}
-    for names in candidates:
-        if len(names) == len(own.dims) and (source := on_finer_grid(name, given, names, frame.only(dims))):
+    for names in (names for names in candidates if len(names) == len(own.dims)):
+        picks = nearest_cells(own, names, frame.only(dims))
+        source = on_finer_grid(name, given, names, frame.only(dims)) or (
+            picks and Picked.of(given.sources[0], picks)
+        )
+        if source:
+            found = tuple(
+                d if expected.get(d) == n else None for d, n in zip(names, source.shape, strict=True)
+            )
             return Mask(
                 source,
-                tuple(d if expected.get(d) == n else None for d, n in zip(names, source.shape, strict=True)),
+                found,
+                (given.sources[0], picks) if picks and math.prod(own.shape) <= 4 * _STRIP else None,
             )
+    if (own.has_crs and frame.has_crs and own.plane) or (
+        directions_of(own) is not None and directions_of(frame) is not None
+    ):
+        if (warped := _warped(name, given, frame.only(d for d in dims if d in frame.spatial))) is not None:
+            return warped
     raise ValueError(
         f"{name} has shape {own.sizes if given.labelled else own.shape}, which does not fit {expected}. "
-        "Give it those dimensions, the last of them, or some of them by name as a DataArray."
+        "Give it those dimensions, the last of them, or some of them by name as a DataArray. A coarser one "
+        "must cover the same ground."
+    )
+
+
+def nearest_cells(mask: Frame, dims: Sequence[Hashable | None], frame: Frame) -> list[np.ndarray] | None:
+    """For a coarser mask over the same ground, whose axes are `dims`: along each, its cell under every cell of `frame`.
+
+    Without coordinates, it must be at most two thirds as long, in the same proportion along each axis.
+    """
+    if (
+        (mask.has_crs and frame.has_crs and disagreement(mask, frame, []))
+        or is_rotated(mask)
+        or turn_between(mask, frame) is not None
+    ):
+        return None
+    picks, ratios = [], []
+    for dim, (own, n) in zip(dims, mask.sizes.items(), strict=True):
+        if n == 1 and dim not in frame.sizes:
+            picks.append(np.zeros(1, np.int64))
+            continue
+        if not 1 < n <= (count := frame.sizes.get(dim, 0)):
+            return None
+        coarse, fine = line_of(mask, own), line_of(frame, dim)
+        if coarse and fine:
+            places = (fine.centres * unit_factor(mask, own, frame, dim) - coarse.corner) / coarse.step
+        elif (fine and mask.index(own) is None) or not (coarse or fine) or frame.index(dim) is None:
+            places = (np.arange(count) + 0.5) * n / count
+            ratios.append((count / (n + 1), count / (n - 1), count / n))
+        else:
+            return None
+        if places[0] > places[-1] or places[0] < -1 or places[-1] > n + 1:
+            return None
+        picks.append(np.floor(places).clip(0, n - 1).astype(np.int64))
+    lows, highs, middles = np.reshape(ratios, (-1, 3)).T
+    coarser = math.prod(map(len, picks)) > 1.2 * math.prod(mask.shape)
+    return picks if coarser and (not ratios or (lows.max() <= highs.min() and middles.min() >= 1.5)) else None
+
+
+def _warped(name: str, given: Input, like: Frame) -> Mask | None:
+    """A mask in another CRS or orientation. None unless it covers the ground."""
+    (variable,) = given.variables.values()
+    grid = Part("the source", Variable(Constant(like.shape, np.False_), like.dims), like)
+    moved = onto(Part(name, variable, given.frame), grid, "nearest")
+    corners = [np.unique([0, n // 2, n - 1]) for n in moved.frame.shape]
+    if (shown := moved.variable.mask) is not None:
+        own = [corners[moved.frame.dims.index(dim)] for dim in shown.dims]
+        if Picked.of(shown.source, own).read(whole(list(map(len, own)))).mean() < 0.5:
+            return None
+    return Mask(moved.variable.source, tuple(dim if dim in like.dims else None for dim in moved.frame.dims))
+
+
+def _repeated_sums(values: np.ndarray, position: int, picks: np.ndarray, axis: WindowAxis) -> np.ndarray:
+    """Sums over each window along one axis of `values.take(picks)`, without making that."""
+    lines = np.moveaxis(values, position, 0)
+    firsts, column = np.searchsorted(picks, np.arange(len(lines) + 1)), (-1, *[1] * (lines.ndim - 1))
+    totals = np.cumsum(lines * np.diff(firsts).reshape(column), axis=0)
+
+    def before(cells: np.ndarray) -> np.ndarray:
+        own = picks[np.minimum(cells, len(picks) - 1)]
+        return totals[own] - lines[own] * (firsts[own + 1] - cells).reshape(column)
+
+    starts = axis.origins()
+    beyond = np.maximum(starts + axis.size - axis.length, 0)
+    return np.moveaxis(
+        before(starts + axis.size - beyond) - before(starts) + before(beyond * axis.wraps), 0, position
     )
 
 
@@ -120,6 +208,16 @@ def _on_grid(mask: Mask, dims: Sequence[Hashable], grid: Grid, min_fraction: flo
     if not len(grid):
         return np.empty(0, np.int64)
     shape = mask.source.shape
+    if mask.coarse is not None:
+        small, picks = mask.coarse
+        counts, cells = small.read(whole(small.shape)), 1
+        for position, dim in enumerate(mask.dims):
+            if dim is not None:
+                along = grid.axes[dims.index(dim)]
+                counts, cells = _repeated_sums(counts, position, picks[position], along), cells * along.size
+        return np.flatnonzero(
+            np.broadcast_to(_enough(mask.arranged(counts, dims), cells, min_fraction), grid.counts)
+        )
     lead = next((dim for dim in dims if dim in mask.dims), None)
     boxes = [whole(shape)]
     if lead is not None and mask.source.array is None:  # It may be larger than memory.

@@ -1,5 +1,6 @@
 """Masks that are asked for by name, or that lie on a coarser grid."""
 
+import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from tilewise.coords.frame import Frame
 from tilewise.engine.inputs import Input, take_input
 from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, grow, relative
 from tilewise.geometry.taps import Stretch, snapped
+from tilewise.jobs.windows.layout.tissue import TISSUE, tissue_of
 from tilewise.storage.sources.base import Source, locations_of
 from tilewise.storage.sources.cache import BlockCache, Cached
 from tilewise.storage.sources.lazy import lazy_array
@@ -84,8 +86,10 @@ def by_name(mask: Any, data: Input, dims: Sequence[Hashable], nested: Mapping[Ha
         first = data.variables[names[0]]
         kind = first.dims, first.source.shape, first.source.dtype
         names = [n for n in names if ((v := data.variables[n]).dims, v.source.shape, v.source.dtype) == kind]
+    elif mask == TISSUE and not os.path.exists(mask):
+        return tissue_of(data)
     elif mask.isidentifier() and (where := Location.of(mask)).local and not where.path.exists():
-        known = [*(data.variables if data.several else ()), VALID]
+        known = [*(data.variables if data.several else ()), VALID, TISSUE]
         raise FileNotFoundError(f"{mask!r} is no member, and no file. The names for a mask are {known}.")
     else:
         return mask

@@ -40,6 +40,8 @@ class Placement:
     nested: dict[Hashable, Frame] = field(default_factory=dict)
     #: Whether a window can reach past the array, so that `pad` is used.
     padded: bool = False
+    #: For the members that have a `pad` of their own.
+    pad_by_member: dict[Hashable, tuple[Any, ...]] = field(default_factory=dict)
     #: The members that are shapes.
     boxes: dict[Hashable, BoxesOfScene] = field(default_factory=dict)
 
@@ -145,6 +147,7 @@ class Placement:
         digests = {name: digest(value) for name, value in self.origins.listed().items()}
         edge = next((axis.edge for axis in axes if not axis.wraps), "wrap")
         periodic = {"periodic": [self.dims[column] for column in self.periodic]} if self.periodic else {}
+        by_dim |= {"pad by member": self.pad_by_member} if self.pad_by_member else {}
         return {**by_dim, "edge": edge, "where": None, "at": None, **digests, **periodic}
 
     def refuse_periodic(self, what: str, fix: str) -> None:

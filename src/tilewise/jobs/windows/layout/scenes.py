@@ -8,13 +8,14 @@ from typing import Any
 
 import xarray as xr
 
+from tilewise.coords.axes.orientation import axis_codes
 from tilewise.coords.values.packing import ADVICE, Packing
 from tilewise.engine.inputs import Input, take_input
 from tilewise.jobs.windows.layout.boxes import holds_boxes
 from tilewise.runtime.warning import warn_user
 from tilewise.storage import listing
-from tilewise.storage.stores.location import Location
 from tilewise.views.parts import open_parts
+from tilewise.views.scenes import path_of
 from tilewise.views.shapes.reading import Shapes, read_shapes
 from tilewise.views.stack import stack
 
@@ -106,23 +107,13 @@ def take_scenes(
     scenes = []
     for number, item in enumerate(items):
         own = list(item.values()) if _has_members(item) else [item]
-        path = next(filter(None, map(_path_of, own)), None)
+        path = next(filter(None, map(path_of, own)), None)
         with naming(title_of(number, path) if many else None):
             members = (
                 {name: taken(value) for name, value in item.items()} if _has_members(item) else taken(item)
             )
         scenes.append((members, path))
     return items, scenes
-
-
-def _path_of(value: Any) -> str | None:
-    """Only a name for it: the encoding outlives any arithmetic."""
-    if _is_path(value):
-        return Location.of(value).url
-    source = (
-        getattr(value, "encoding", {}).get("source") if isinstance(value, xr.DataArray | xr.Dataset) else None
-    )
-    return source if isinstance(source, str) else None
 
 
 def require_alike(titles: Sequence[str], inputs: Sequence[Input], free: Sequence[Hashable]) -> None:
@@ -147,6 +138,13 @@ def require_alike(titles: Sequence[str], inputs: Sequence[Input], free: Sequence
                 raise ValueError(
                     f"{title} has {what} {value}, but {titles[0]} has {other}. Leave it out, or convert it to agree."
                 )
+    codes = [axis_codes(data.frame) for data in inputs]
+    if odd := [number for number, own in enumerate(codes) if own and codes[0] and own != codes[0]]:
+        warn_user(
+            f"The axes of {titles[odd[0]]} run towards {codes[odd[0]]}, and those of {titles[0]} towards "
+            f"{codes[0]}, so a model "
+            'sees them turned or mirrored. Bring all to one orientation, with tw.orient(scenes, "RAS").'
+        )
     for name, variable in inputs[0].variables.items():
         usual_packing = Packing.of(variable.attrs, inputs[0].frame) if len(inputs) > 1 else None
         for title, data in zip(titles[1:], inputs[1:], strict=True):

@@ -56,7 +56,7 @@ class Footprint:
 
     def cutter(self, name: Hashable, cache: BlockCache | None = None, room: int | None = None) -> Cutter:
         spans = self.in_cells_of(name, self.placement.spans)
-        pads = self.placement.pad if self.placement.padded else None
+        pads = self.placement.pad_by_member.get(name, self.placement.pad) if self.placement.padded else None
         source, block = self.variables[name].source, self.blocks.get(name)
         return Cutter(source, self.columns[name], spans, pads, cache, room, block)
 

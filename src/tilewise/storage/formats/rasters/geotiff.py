@@ -9,7 +9,6 @@ import numpy as np
 from tilewise.coords.earth.affine import transform_of
 from tilewise.coords.earth.control import is_numbered_from_zero
 from tilewise.coords.frame import MASK, Frame
-from tilewise.geometry.boxes import ceil_div
 from tilewise.runtime.extras import require
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.files import FileRequest, Levels, Traits, stored_dtype
@@ -98,11 +97,7 @@ def check(request: FileRequest) -> list[str]:
 def overview_steps(request: FileRequest) -> list[dict[Hashable, int]]:
     """Halvings, until the image fits one tile."""
     frame = request.only_array(f"A {NAME}")[1].frame
-    across = max(
-        ceil_div(frame.sizes[d], side)
-        for d, side in zip(_plane(frame), _encoding(request, frame).tile, strict=True)
-    )
-    return [dict.fromkeys(_plane(frame), 2)] * (across - 1).bit_length()
+    return _encoding(request, frame).halvings({dim: frame.sizes[dim] for dim in _plane(frame)})
 
 
 def _direct(request: FileRequest, folder: Location, shard: tuple[int, ...]) -> tiles.EncodedTiles | None:

@@ -1,6 +1,7 @@
 """OME-TIFF outputs: a tiled page for each plane, in the order t, c, z."""
 
 import json
+from collections.abc import Hashable
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
@@ -20,13 +21,13 @@ from tilewise.storage.formats.zarr.groups import ResultArray
 from tilewise.storage.stores.location import Location
 
 NAME = "OME-TIFF"
-TRAITS = Traits(tiles.MEMORY)
 recognises, sidecars = reading.recognises, geotiff.sidecars
 
 _SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
 _TYPES = {"float32": "float", "float64": "double", "complex64": "complex", "complex128": "double-complex"}
 _SAMPLE_FORMATS = {"u": 1, "i": 2, "f": 3, "c": 6}
-_COLOUR_MAP = 320
+_COLOUR_MAP, _SUBSAMPLING = 320, 530
+_RGB, _YCBCR = 2, 6
 
 
 def read_record(location: Location) -> str | None:
@@ -41,8 +42,38 @@ def _encoding(request: FileRequest, array: ResultArray, lettered: Lettered) -> E
     return Encoding.of(request, {lettered.named[a]: array.frame.sizes[lettered.named[a]] for a in "yx"})
 
 
+def _overview_steps(request: FileRequest) -> list[dict[Hashable, int]]:
+    lettered, (_, array) = Lettered.of(request, NAME), request.only_array(NAME)
+    sizes = {lettered.named[letter]: array.frame.sizes[lettered.named[letter]] for letter in "yx"}
+    return _encoding(request, array, lettered).halvings(sizes)
+
+
+TRAITS = Traits(tiles.MEMORY, overview_steps=_overview_steps)
+
+
+def _is_slide(request: FileRequest, array: ResultArray, lettered: Lettered) -> bool:
+    """Whether it is one colour picture for a viewer, which wants a pixel's red, green and blue side by side."""
+    colours = lettered.named.get("c")
+    if (
+        not (request.overviews or request.compression == "jpeg")
+        or array.dtype != np.uint8
+        or len(lettered.named) != 3
+    ):
+        return False
+    said = bands.Bands.of(array.frame, array.attrs, colours).interpretations if colours else []
+    return array.frame.sizes.get(colours) == 3 and (
+        colours == array.frame.dims[-1] or tuple(said) == bands.RGBA[:3]
+    )
+
+
 def check(request: FileRequest) -> list[str]:
     lettered, (_, array) = Lettered.of(request, NAME), request.only_array(NAME)
+    if request.compression == "jpeg" and (
+        array.dtype != np.uint8 or meaning.colormap_of(array.attrs) or meaning.class_names(array.attrs)
+    ):
+        raise ValueError(
+            f"JPEG changes values, so it is only for pictures of uint8, and this is {array.dtype} or classes. Use gzip."
+        )
     doubts = [*lettered.doubts, *_encoding(request, array, lettered).refused]
     if array.dtype.kind in "iu" and array.dtype.itemsize == 8:
         doubts.append(f"OME has no {array.dtype}, so Bio-Formats will not read the file. Convert to 32 bits.")
@@ -54,9 +85,13 @@ def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[
     letters = "".join(letter for letter in KINDS if letter in lettered.named)
     dtype = stored_dtype(array.dtype)
     flipped = [letter for letter, ruler in lettered.rulers.items() if ruler.flipped]
-    notes = {journal.ATTRIBUTE: record, **lettered.notes(request, array, letters, flipped)}
+    slide = _is_slide(request, array, lettered)
+    notes = {
+        journal.ATTRIBUTE: record,
+        **lettered.notes(request, array, "yxc" if slide else letters, flipped),
+    }
     first = {
-        tiles.DESCRIPTION: tiles.text(_ome_xml(name, array, lettered)),
+        tiles.DESCRIPTION: tiles.text(_ome_xml(name, array, lettered, slide)),
         reading.OWN_TAG: tiles.text(json.dumps(notes)),
     }
     tags = {
@@ -67,18 +102,33 @@ def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[
     if (colours := meaning.colormap_of(array.attrs)) and dtype == np.uint8:
         table = np.array([colours.get(value, (0, 0, 0))[:3] for value in range(256)]).T * 257
         tags |= {tiles.PHOTOMETRIC: numbers(3), _COLOUR_MAP: numbers(table)}
-    order = [array.frame.dims.index(lettered.named[letter]) for letter in letters]
-    image = Image(cells[name][0], order, dtype, "pages", tags, first)
-    tiles.write_tiff(path, [image], _encoding(request, array, lettered))
+    if slide:
+        tags = {tiles.BITS: numbers(8, 8, 8), tiles.SAMPLES: numbers(3), tiles.PLANAR: numbers(1)}
+        jpeg = request.compression == "jpeg"
+        tags |= (
+            {tiles.PHOTOMETRIC: numbers(_YCBCR), _SUBSAMPLING: numbers(2, 2)}
+            if jpeg
+            else {tiles.PHOTOMETRIC: numbers(_RGB)}
+        )
+    order, planes = (
+        [array.frame.dims.index(lettered.named[letter]) for letter in letters],
+        "interleaved" if slide else "pages",
+    )
+    finest, *coarser = cells[name]
+    reduced = tags | {tiles.SUBFILE: numbers(1, dtype="<u4")}
+    images = [Image(finest, order, dtype, planes, tags, first)]
+    images += [Image(level, order, dtype, planes, reduced, {}, nested=True) for level in coarser]
+    tiles.write_tiff(path, images, _encoding(request, array, lettered))
     return {}
 
 
-def _ome_xml(name: str, array: ResultArray, lettered: Lettered) -> str:
+def _ome_xml(name: str, array: ResultArray, lettered: Lettered, slide: bool) -> str:
     frame, dtype = array.frame, stored_dtype(array.dtype).name
     sizes = dict.fromkeys(KINDS, 1) | {letter: frame.sizes[dim] for letter, dim in lettered.named.items()}
     root = Element("OME", xmlns=_SCHEMA, Creator="tilewise")
     layout = {"ID": "Pixels:0", "DimensionOrder": "XYZCT", "Type": _TYPES.get(dtype, dtype)}
     layout |= {f"Size{letter.upper()}": str(n) for letter, n in sizes.items()}
+    layout |= {"Interleaved": "true"} if slide else {}
     position: dict[str, str] = {}
     for letter, ruler in lettered.rulers.items():
         axis, unit = letter.upper(), symbol(ruler.unit) if ruler.unit else "reference frame"
@@ -93,7 +143,11 @@ def _ome_xml(name: str, array: ResultArray, lettered: Lettered) -> str:
     described = bands.Bands.of(frame, array.attrs, lettered.named.get("c"))
     along = {key: np.ravel(coord.values) for key, coord in frame.coords.items() if coord.size == sizes["c"]}
     for number, (title, kind) in enumerate(zip(described.names, described.interpretations, strict=True)):
-        channel = SubElement(pixels, "Channel", ID=f"Channel:0:{number}", SamplesPerPixel="1")
+        channel = SubElement(
+            pixels, "Channel", ID=f"Channel:0:{number}", SamplesPerPixel="3" if slide else "1"
+        )
+        if slide:
+            break
         if title:
             channel.set("Name", title)
         if (
@@ -111,7 +165,9 @@ def _ome_xml(name: str, array: ResultArray, lettered: Lettered) -> str:
                 and (known := unit_name(frame.coords[key].attrs.get("units"), "space"))
             ):
                 channel.attrib |= {attribute: str(along[key][number]), f"{attribute}Unit": symbol(known)}
-    SubElement(pixels, "TiffData", IFD="0", PlaneCount=str(sizes["t"] * sizes["c"] * sizes["z"]))
+    SubElement(
+        pixels, "TiffData", IFD="0", PlaneCount=str(1 if slide else sizes["t"] * sizes["c"] * sizes["z"])
+    )
     if position:
         SubElement(pixels, "Plane", position, TheZ="0", TheC="0", TheT="0")
     return '<?xml version="1.0" encoding="UTF-8"?>' + tostring(root, "us-ascii").decode()

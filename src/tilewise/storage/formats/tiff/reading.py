@@ -110,6 +110,11 @@ def _read_series(
     series, notes = finest.levels[level], own_notes(file)
     # tifffile leaves out the axes of length 1, which our own files have noted.
     letters, shape = (notes["axes"], tuple(notes["shape"])) if notes else (series.axes.lower(), series.shape)
+    if notes and level:
+        own = dict(zip(series.axes.lower(), series.shape, strict=True))
+        shape = tuple(
+            own.get(letter, 1) if letter in "yx" else n for letter, n in zip(letters, shape, strict=True)
+        )
     if number is None:
         letters, shape = f"q{letters}", (len(file.series), *shape)
         pages = [page for one in file.series for page in one.levels[level]]

@@ -42,7 +42,8 @@ SUBFILE, BITS, PHOTOMETRIC, DESCRIPTION, SAMPLES, PLANAR, SAMPLE_FORMAT = 254, 2
 _WIDTH, _LENGTH, _COMPRESSION, _PREDICTOR = 256, 257, 259, 317
 _TILE_WIDTH, _TILE_LENGTH, _OFFSETS, _COUNTS = 322, 323, 324, 325
 _TYPES = {"<u2": 3, "<u4": 4, "<u8": 16}
-_SCHEMES = {None: 1, "gzip": 8, "zstd": 50000}
+_SCHEMES = {None: 1, "gzip": 8, "zstd": 50000, "jpeg": 7}
+_SUB_IFDS, _JPEG_QUALITY = 330, 90
 _TILE, _LEAST_BLOCK, _MOST_IN_FLIGHT = 256, 2**21, 2**23
 #: Compression can add a little, and a classic TIFF's offsets end at 4 GiB.
 _LARGEST_CLASSIC = 4 * 10**9
@@ -85,6 +86,11 @@ class Encoding:
             (sides[0], sides[1]), request.compression if request.compression in _SCHEMES else "gzip", refused
         )
 
+    def halvings(self, sizes: Mapping[Hashable, int]) -> list[dict[Hashable, int]]:
+        """The steps from level to level, until rows and columns of these sizes fit one tile."""
+        across = max(map(ceil_div, sizes.values(), self.tile))
+        return [dict.fromkeys(sizes, 2)] * (across - 1).bit_length()
+
     def takes_differences(self, dtype: np.dtype) -> bool:
         """Neighbours in an image of 16 bits are close, so their differences compress better, and sooner."""
         return self.compression is not None and dtype.kind in "iu" and dtype.itemsize == 2
@@ -93,6 +99,13 @@ class Encoding:
         if self.compression is None:
             return tile.tobytes()
         codecs = require("imagecodecs", "tiff")
+        if self.compression == "jpeg":
+            colour = (
+                {"colorspace": "rgb", "outcolorspace": "ycbcr", "subsampling": (2, 2)}
+                if tile.shape[-1] == 3
+                else {}
+            )
+            return bytes(codecs.jpeg8_encode(tile, level=_JPEG_QUALITY, **colour))
         if self.takes_differences(tile.dtype):
             tile = codecs.delta_encode(tile, axis=1)
         if self.compression == "zstd":
@@ -110,6 +123,7 @@ class Image:
         dtype: As stored. Booleans are packed into bits.
         planes: What the planes become: "pages", "samples" of one page, or samples "interleaved" in each tile.
         first_tags: For its first page only.
+        nested: Whether its pages are levels of the first image's, which lists them as OME-TIFF wants.
     """
 
     cells: "ZarrArray | EncodedTiles"
@@ -118,6 +132,7 @@ class Image:
     planes: str
     tags: Tags
     first_tags: Tags
+    nested: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -152,7 +167,8 @@ def _header(
     width = struct.calcsize(offset)
     header = bytearray(b"II+\0\x08\0\0\0" if big else b"II*\0") + bytes(width)
     link = len(header) - width
-    for image, found in zip(images, ranges, strict=True):
+    levels: dict[int, list[int]] = {}
+    for image, found in sorted(zip(images, ranges, strict=True), key=lambda pair: not pair[0].nested):
         layout = dict(
             zip(
                 (_LENGTH, _WIDTH, _TILE_LENGTH, _TILE_WIDTH), (*image.shape[-2:], *encoding.tile), strict=True
@@ -169,16 +185,21 @@ def _header(
                 _OFFSETS: numbers(pages[0, page], dtype=wide),
                 _COUNTS: numbers(pages[1, page], dtype=wide),
             }
-            struct.pack_into(f"<{offset}", header, link, len(header))
+            if image.nested:
+                levels.setdefault(page, []).append(len(header))
+            else:
+                tags |= {_SUB_IFDS: numbers(levels[page], dtype=wide)} if levels else {}
+                struct.pack_into(f"<{offset}", header, link, len(header))
             header += struct.pack(f"<{count}", len(tags))
-            link, values = len(header) + len(tags) * (4 + 2 * width), bytearray()
+            end, values = len(header) + len(tags) * (4 + 2 * width), bytearray()
+            link = link if image.nested else end
             for code, (kind, n, value) in sorted(tags.items()):
                 inline = len(value) <= width
                 header += struct.pack(f"<HH{offset}", code, kind, n)
                 header += (
                     value.ljust(width, b"\0")
                     if inline
-                    else struct.pack(f"<{offset}", link + width + len(values))
+                    else struct.pack(f"<{offset}", end + width + len(values))
                 )
                 values += b"" if inline else value + bytes(len(value) % 2)
             header += bytes(width) + values
@@ -229,6 +250,9 @@ def _encoded(image: Image, encoding: Encoding, box: Box, values: np.ndarray) -> 
         # One sample at a time: NumPy would copy all together in runs as short as a pixel.
         for sample, plane in enumerate(cells):
             tile[: plane.shape[0], : plane.shape[1], sample] = plane
+        if encoding.compression == "jpeg":  # A step to black would ring into the image.
+            tile[:, cells.shape[2] :] = tile[:, cells.shape[2] - 1 : cells.shape[2]]
+            tile[cells.shape[1] :] = tile[cells.shape[1] - 1]
         at = tuple(span.start // n for span, n in zip(part, side, strict=True))
         tiles.append((at, encoding.encode(np.packbits(tile) if image.dtype == bool else tile)))
     return tiles

@@ -1,0 +1,1 @@
+"""Medical volumes, as scanners and ITK write them."""

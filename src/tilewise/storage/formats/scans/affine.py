@@ -1,0 +1,58 @@
+"""A volume's affine as coordinates. Ours leads to RAS, as NIfTI's does; DICOM's and ITK's lead to LPS."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from tilewise.coords.axes import orientation
+from tilewise.coords.axes.rulers import Ruler
+from tilewise.coords.axes.units import METERS
+from tilewise.coords.frame import Frame
+from tilewise.storage.formats.lettered import Lettered
+
+#: It turns either into the other.
+LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+def coordinates(
+    affine: np.ndarray, sizes: Mapping[str, int], unit: str | None, **notes: Any
+) -> dict[Hashable, xr.Variable]:
+    """For those of x, y and z that `sizes` has, and their `orientation`, which gets the `notes`."""
+    directions, steps, starts = orientation.split_affine(affine)
+    axes = zip("xyz", steps, starts, strict=True)
+    coords: dict[Hashable, xr.Variable] = {
+        letter: Ruler(step, start, unit).coordinate(letter, sizes[letter])
+        for letter, step, start in axes
+        if letter in sizes
+    }
+    if any(
+        flat := [sizes.get(letter, 1) == 1 for letter in "xyz"]
+    ):  # One cell's coordinate does not tell its size.
+        notes |= {"flat_steps": steps * flat, "flat_starts": starts * flat}
+    return coords | orientation.as_coordinate(directions, **notes)
+
+
+def affine_of(frame: Frame, lettered: Lettered) -> tuple[np.ndarray, str | None]:
+    """And its unit: metres, millimetres, micrometres or none."""
+    rulers = lettered.rulers
+    notes = getattr(frame.coords.get(orientation.NAME), "attrs", {})
+    given = [rulers[letter].unit for letter in "xyz" if letter in rulers and rulers[letter].unit]
+    unit = given[0] if given else None
+    if unit is not None and unit not in ("meter", "millimeter", "micrometer"):
+        unit = "micrometer" if METERS[unit] < 1e-3 else "meter"
+    steps, starts = np.ones(3), np.array(notes.get("flat_starts", np.zeros(3)), float)
+    for axis, letter in enumerate("xyz"):
+        if (ruler := rulers.get(letter)) is not None:
+            factor = (METERS[ruler.unit] / METERS[unit] if ruler.unit and unit else 1) * (
+                -1 if ruler.flipped else 1
+            )
+            steps[axis], starts[axis] = ruler.step * factor, ruler.start * factor
+        elif letter in frame.coords and not frame.coords[letter].dims:  # A slice was picked.
+            starts[axis] = frame.coords[letter].values
+        if frame.sizes.get(lettered.named.get(letter), 1) == 1:
+            steps[axis] = notes.get("flat_steps", [0] * 3)[axis] or steps[axis]
+    directions = orientation.directions_of(frame)
+    affine = orientation.join_affine(np.eye(3) if directions is None else directions, steps, starts)
+    return affine, unit

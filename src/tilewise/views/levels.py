@@ -1,0 +1,62 @@
+"""Taking a pyramid's stored level in the place of its finest one."""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+from itertools import count
+
+from tilewise.coords.axes.rulers import letter_of, level_factor
+from tilewise.coords.earth.ground import line_of
+from tilewise.coords.frame import Frame
+from tilewise.coords.regrid import Move, regrid
+from tilewise.views.parts import Part
+
+#: A level may be so much coarser than what is asked for, since scanners' sizes are seldom round.
+_SLACK = 1.02
+
+
+def coarser_levels(part: Part) -> Iterator[tuple[dict[Hashable, float], Part]]:
+    """Each level's factors, and the level in the coordinates and with the names that the user may have given `part`."""
+    if (open_level := part.variable.source.levels) is None:
+        return
+    finest = None
+    for number in count(1):
+        if (array := open_level(number)) is None or array.ndim != len(part.frame.dims):
+            return
+        finest = finest or Frame.of(open_level(0))
+        level, moves, factors = Part.of(array, part.title), {}, {}
+        names = dict(zip(level.frame.dims, part.frame.dims, strict=True))
+        for own, dim in names.items():
+            fine, coarse, n = line_of(finest, own), line_of(level.frame, own), level.frame.sizes[own]
+            factor = coarse.step / fine.step if fine and coarse else level_factor(finest.sizes[own], n)
+            corner = (coarse.corner - fine.corner) / fine.step if fine and coarse else 0
+            if n != finest.sizes[own]:
+                moves[dim], factors[dim] = Move(n, corner + (factor - 1) / 2, factor), factor
+        mask = level.variable.mask and replace(
+            level.variable.mask, dims=tuple(map(names.get, level.variable.mask.dims))
+        )
+        yield (
+            factors,
+            part.replaced(
+                replace(part.variable, source=level.variable.source, mask=mask),
+                regrid(part.frame, None, moves),
+            ),
+        )
+
+
+def fine_enough(part: Part, steps: Mapping[Hashable, float], method: str | None) -> Part:
+    """The coarsest level whose cells are at most `steps` of those of `part` long.
+
+    One band of integers that is not marked as labels may still be classes, and its levels may be means. So a method for
+    labels does not take those.
+    """
+    banded = any(letter_of(part.frame, dim) == "c" and n > 1 for dim, n in part.frame.sizes.items())
+    doubtful = part.variable.source.dtype.kind != "f" and not (banded or part.variable.is_labels)
+    if max(steps.values(), default=0) * _SLACK < 2 or (method in ("nearest", "mode", None) and doubtful):
+        return part
+    best = part
+    for factors, level in coarser_levels(part):
+        placed = all(line_of(level.frame, dim) or level.frame.has_crs for dim in factors)
+        if not placed or any(factor > steps.get(dim, 1) * _SLACK for dim, factor in factors.items()):
+            break
+        best = level
+    return best
