@@ -21,6 +21,7 @@ TITLES = {
     "training": "Training sets",
     "objects": "Objects",
     "deliverables": "Polygons, zonal statistics and scores",
+    "scans": "Scans and slides",
     "downsample": "Downsampling kernels",
     "pyramid": "Downsampling from store to store",
     "webknossos": "Beside webknossos",

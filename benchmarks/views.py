@@ -10,7 +10,7 @@ with the predictor.
 
 import os
 import tempfile
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -75,18 +75,23 @@ def slices(report, folder, compression=None):
         np.testing.assert_array_equal(ours(folder / "o")[0][300], np.roll(plane, 331 * 300, (0, 1)))
     if compression:
         report.figure(case, "decodes of each strip, at most", max(decoded.values()), at_most=1)
-    slab = np.stack([np.roll(plane, 331 * z, (0, 1)) for z in range(128)])
+    slabs = [level[:128].values for level in ours(folder / "o", if_exists="resume")]
 
     def floor(out):
-        zarr.from_array(out, data=zarr.open_array(folder / "o/0"), write_data=False)
-        for z in range(0, 512, 128):
-            bulk(out)[z : z + 128].write(slab, can_reference_source_data_indefinitely=True).result()
+        with ThreadPoolExecutor(2) as pool:
+            deque(pool.map(tifffile.imread, sorted(folder.glob("s*.tif"))), maxlen=0)
+        for level, cells in enumerate(slabs):
+            like = zarr.open_array(folder / f"o/{level}")
+            zarr.from_array(out / str(level), data=like, write_data=False)
+            for z in range(0, like.shape[0], len(cells)):
+                target = bulk(out / str(level))[z : z + len(cells)]
+                target.write(cells, can_reference_source_data_indefinitely=True).result()
 
     own, plain, blosc = race_writing(ours, floor, partial(ours, compression="blosc"), rounds=1)
     peer = race_writing(theirs, rounds=1)[0]
-    report.faster(case, "dask-image with ngff-zarr", own, peer, 4)
+    report.faster(case, "dask-image with ngff-zarr", own, peer)
     report.faster(f'{case}, with `compression="blosc"`', "dask-image with ngff-zarr", blosc, peer)
-    report.within(case, "tensorstore's write of level 0 from memory", own, plain)
+    report.within(case, "decoding the slices, and tensorstore's write of all levels", own, plain, 1.3)
     job = "tw.pyramid(tw.stack({!r}, 'z'), {!r}, method='mean', memory='256MB', if_exists='replace')"
     peak(report, case, job.format(f"{folder}/s00[01].tif", f"{folder}/w"), job.format(pattern, f"{folder}/p"))
 

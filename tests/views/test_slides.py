@@ -2,6 +2,7 @@
 
 import json
 
+import geopandas
 import h5py
 import numpy as np
 import openslide
@@ -53,9 +54,9 @@ def test_every_pyramid_format(tmp_path, name, grid):
     scene = placed(noise((1024, 1024), "f4"))
     scene = scene.drop_vars("spatial_ref") if name == "a.ome.tif" else scene
     stored = tw.save(scene, tmp_path / name, overviews="max", chunks=256)
-    expected = tw.downsample(scene, 4, method="max")
+    expected = tw.downsample(scene, 2, method="max")
     found = tw.resample(
-        stored, **({"spacing": 40} if grid == "spacing" else {"like": expected}), method="mean"
+        stored, **({"spacing": 20} if grid == "spacing" else {"like": expected}), method="mean"
     ).squeeze()
     np.testing.assert_array_equal(found, expected)
     np.testing.assert_allclose(found.y, expected.y)
@@ -143,8 +144,32 @@ def test_a_folder_of_slides_to_features(cli, svs):  # noqa: F811
     assert facts["microns_per_pixel"] == 0.25 and [
         level["microns_per_pixel"] for level in facts["levels"]
     ] == [0.25, 1, 4]
-    (
-        cli("preview", svs[0], "plain.png", "--size", 300),
-        cli("preview", svs[0], "tissue.png", "--size", 300, "--where", "tissue"),
-    )
+    cli("preview", svs[0], "plain.png", "--size", 300)
+    cli("preview", svs[0], "tissue.png", "--size", 300, "--where", "tissue")
     assert 0.2 < (tw.open("plain.png") != tw.open("tissue.png")).any("s").mean() < 0.3
+
+
+def test_qupaths_annotations(svs, tmp_path):
+    def feature(name, x, y):
+        ring = [[x, y], [x + 40, y], [x + 40, y + 30], [x, y + 30], [x, y]]
+        notes = {"objectType": "annotation", "classification": {"name": name, "color": [200, 0, 0]}}
+        return {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": notes}
+
+    features = [feature("Tumor", 100, 200), feature("Stroma", 1800, 900)]
+    (path := tmp_path / "a.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+    expected = np.zeros((1501, 2103), "u1")
+    expected[200:230, 100:140], expected[900:930, 1800:1840] = 2, 1
+    found = tw.rasterize(path, svs[0], field="classification.name", units="cells")
+    np.testing.assert_array_equal(found, expected)
+    assert found.attrs["names"] == {1: "Stroma", 2: "Tumor"}
+    with pytest.warns(UserWarning, match='units="cells"'):
+        tw.rasterize(geopandas.read_file(path).set_crs(None, allow_override=True), svs[0])
+
+
+@pytest.mark.parametrize(("shape", "factor"), [((37, 50, 3), 2), ((300, 301, 3), 4), ((9, 9, 1), 3)])
+def test_a_mean_of_whole_blocks(shape, factor):
+    picture = xr.DataArray(noise(shape, "u1"), dims=("y", "x", "s"))
+    found = tw.resample(picture, spacing={"y": factor, "x": factor}, method="mean")
+    exact = tw.resample(picture.astype("f8"), spacing={"y": factor, "x": factor}, method="mean")
+    np.testing.assert_array_equal(found, exact.values.round())
+    np.testing.assert_array_equal(found[1:, 2:], exact.values[1:, 2:].round())

@@ -73,6 +73,15 @@ class Stretch:
     def is_identity(self) -> bool:
         return self.is_shift and np.array_equal(self.centres, np.arange(self.length) + 0.5)
 
+    @cached_property
+    def block(self) -> int | None:
+        """If the new cells are blocks of equal old ones, in their order, how many each has. The last may be short."""
+        plain = self.widths is None and self.latitudes is None and not self.period and len(self.ends)
+        if not plain or self.ends[0, 0] < 0 or self.ends[-1, 0] >= self.length or (self.ends % 1).any():
+            return None
+        edges = self.ends[0, 0] + self.step * np.arange(len(self.ends) + 1)
+        return int(self.step) if np.array_equal(self.ends, np.column_stack([edges[:-1], edges[1:]])) else None
+
     def inside(self, method: str) -> np.ndarray:
         """For each new cell, whether the source has its ground."""
         if self.covered or self.period:

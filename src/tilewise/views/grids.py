@@ -280,15 +280,13 @@ def _in_own_unit(text: str, frame: Frame, dim: Hashable) -> float:
         raise ValueError(f'spacing={text!r} must be a number, or a length with its unit such as "0.5um".')
     own = unit_name(getattr(frame.index(dim), "attrs", {}).get("units"), "space")
     crs = crs_of(frame) if dim in (frame.plane or ()) and frame.has_crs else None
-    if own is None and not (crs and crs.is_projected):
+    meters = METERS[own] if own else crs.linear_units_factor[1] if crs and crs.is_projected else None
+    if meters is None:
         raise ValueError(
-            f"spacing={text!r} needs the size of the source's cells, but {dim!r} has no coordinate with a "
-            f"unit of length. "
-            "Give it one, or give spacing as a plain number."
+            f"spacing={text!r} needs the size of the source's cells, but {dim!r} has no coordinate with a unit of "
+            "length. Give it one, or give spacing as a plain number."
         )
-    return float(
-        f"{float(given[1]) * METERS[unit] / (METERS[own] if own else crs.linear_units_factor[1]):.12g}"
-    )  # type: ignore[union-attr]
+    return float(f"{float(given[1]) * METERS[unit] / meters:.12g}")
 
 
 def require_countable(dim: Hashable, count: float, old: float = math.inf) -> int:

@@ -98,9 +98,11 @@ def test_several_series_and_faulty_ones(tmp_path):
 )
 def test_pydicoms_samples(name):
     expected = SimpleITK.GetArrayFromImage(SimpleITK.ReadImage(SAMPLES / f"{name}.dcm"))
+    expected = expected * float(pydicom.dcmread(SAMPLES / f"{name}.dcm").get("DoseGridScaling", 1))
     np.testing.assert_allclose(tw.open(SAMPLES / f"{name}.dcm").squeeze(), expected.squeeze(), rtol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:The DICOM readers")
 def test_an_enhanced_file_of_nibabels(tmp_path):
     import gzip
 
@@ -199,10 +201,8 @@ class Bone(torch.nn.Module):
 def test_a_folder_of_series_to_labels(cli, tmp_path):  # noqa: F811
     stored = np.zeros((12, 24, 20), "u2")
     stored[3:9, 4:14, 8:18] = 3048
-    (
-        series(tmp_path / "scans" / "SECRET7", stored),
-        series(tmp_path / "scans" / "b", stored, (0, 1, 0, 0, 0, -1), (-2, 0, 0)),
-    )
+    series(tmp_path / "scans" / "SECRET7", stored)
+    series(tmp_path / "scans" / "b", stored, (0, 1, 0, 0, 0, -1), (-2, 0, 0))
     free = dict.fromkeys((0, 2, 3, 4), torch.export.Dim.AUTO)
     torch.export.save(
         torch.export.export(Bone(), (torch.zeros(2, 1, 8, 8, 8),), dynamic_shapes=(free,)), "net.pt2"
@@ -212,7 +212,11 @@ def test_a_folder_of_series_to_labels(cli, tmp_path):  # noqa: F811
     for name in ("SECRET7", "b"):
         found = nibabel.load(f"organs/{name}.nii")
         np.testing.assert_allclose(found.affine, affine_of(tw.open(f"scans/{name}"), tmp_path), atol=1e-5)
-        assert ((stored > 0) != found.get_fdata().T).sum() < 0.15 * (stored > 0).sum()
+        scan = tw.open(f"scans/{name}")
+        coarse = tw.resample(tw.orient(scan, "RAS"), spacing=1.5, method="linear").astype("f4")
+        back = tw.resample(coarse, like=scan).transpose(*scan.dims).values
+        np.testing.assert_array_equal(found.get_fdata().T, back > 500)
+        assert found.get_fdata().T[4:8, 5:13, 9:17].all()
         assert not any(
             word in Path(f"organs/{name}.nii").read_bytes() for word in (b"SECRET7", b"Private", b"IM1_")
         )

@@ -5,6 +5,7 @@ stops every reader. The notice's first line is for people, and the rest is the r
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -27,6 +28,7 @@ SINCE_FILES = MASK_NAME, METHOD, VARIABLES, CELLS = (
 BY_PATH = ("what the source is made of", "scenes")
 ROOTS = {3: "zarr.json", 2: ".zgroup"}
 
+_PATHS = re.compile(r"( of [\d,]+ files), .*?(?=, hash [0-9a-f]{16})", re.DOTALL)
 _NOTICE = b'This tilewise output is unfinished. Run the same job with if_exists="resume" to finish it.\n'
 
 
@@ -51,7 +53,18 @@ def _plain(value: Any) -> Any:
 def new_record(settings: Mapping[str, Any], place: Mapping[str, Any], shard_bytes: int) -> dict[str, Any]:
     """`place` tells where the source's cells are. Records of the first release lack it, and `trims`."""
     record = {"format": FORMAT, "settings": _plain(settings), "place": _plain(place)}
-    return record | {"shard_bytes": shard_bytes, "trims": True}
+    return _without_paths(record) | {"shard_bytes": shard_bytes, "trims": True}
+
+
+def _without_paths(record: dict[str, Any]) -> dict[str, Any]:
+    """A folder is often named after a patient. The hash that follows a view's paths covers them.
+
+    Records of 450713b have the paths, and lose them here to be compared.
+    """
+    settings = record.get("settings", {})
+    if isinstance(recipes := settings.get(BY_PATH[0]), list):
+        settings[BY_PATH[0]] = [_PATHS.sub(r"\1", text) if text else text for text in recipes]
+    return record
 
 
 def stored_shards(record: Mapping[str, Any], path: str) -> set[Shape] | None:
@@ -76,7 +89,7 @@ def parse_record(text: str | bytes | None, where: object) -> dict[str, Any] | No
         raise ValueError(
             f"{where} has format {version}, and this tilewise knows up to {FORMAT}. Upgrade tilewise."
         )
-    return dict(record)
+    return _without_paths(dict(record))
 
 
 def inspect(location: Location) -> Found:

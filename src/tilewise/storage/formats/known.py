@@ -55,13 +55,13 @@ NAMES = (
 STORES: Format = zarr_reading
 #: The first that recognises a location opens it.
 OPENED: tuple[Format, ...] = (
+    dicom,  # Its first 128 bytes are free, and often start as a TIFF's do.
     tiff,
     netcdf_reading,
     npy,
     nifti,
     NRRD,
     METAIMAGE,
-    dicom,
     microscopes,
     mrc,
     pictures,

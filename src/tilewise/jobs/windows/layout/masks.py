@@ -119,11 +119,11 @@ def take_mask(
                 found,
                 (given.sources[0], picks) if picks and math.prod(own.shape) <= 4 * _STRIP else None,
             )
-    if (own.has_crs and frame.has_crs and own.plane) or (
-        directions_of(own) is not None and directions_of(frame) is not None
-    ):
-        if (warped := _warped(name, given, frame.only(d for d in dims if d in frame.spatial))) is not None:
-            return warped
+    on_map = own.has_crs and frame.has_crs and own.plane
+    in_scanner = directions_of(own) is not None and directions_of(frame) is not None
+    ground = frame.only(dim for dim in dims if dim in frame.spatial)
+    if (on_map or in_scanner) and (warped := _warped(name, given, ground)) is not None:
+        return warped
     raise ValueError(
         f"{name} has shape {own.sizes if given.labelled else own.shape}, which does not fit {expected}. "
         "Give it those dimensions, the last of them, or some of them by name as a DataArray. A coarser one "

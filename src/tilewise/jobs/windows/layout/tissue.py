@@ -59,6 +59,10 @@ def tissue_of(data: Input) -> xr.DataArray:
     colours = int(np.argmin(variable.source.shape))
     plane = tuple(dim for axis, dim in enumerate(part.frame.dims) if axis != colours)
     small = _small(part, plane)
+    # A mask is as fine as the windows' grid, or much coarser.
+    if small.variable.source.nbytes * 1.5 > variable.source.nbytes:
+        small = Part("the slide", variable, data.frame.only(variable.dims))
+        plane = tuple(dim for axis, dim in enumerate(variable.dims) if axis != colours)
     cells, valid = read_valid(small.variable, whole(small.frame.shape))
     red, green, blue = np.moveaxis(cells, colours, 0)[:3]
     top = np.iinfo(cells.dtype).max if cells.dtype.kind == "u" else 255 if np.nanmax(cells) > 2 else 1

@@ -58,6 +58,10 @@ class Footprint:
         spans = self.in_cells_of(name, self.placement.spans)
         pads = self.placement.pad_by_member.get(name, self.placement.pad) if self.placement.padded else None
         source, block = self.variables[name].source, self.blocks.get(name)
+        if source.resampled_from and source.chunks and block and not self.placement.origins.complete:
+            # A small chunk of a shrunken view is a whole tile of its source, which may lie under no window.
+            finer = source.resampled_from.variable.source
+            block = source.chunks if finer.nbytes >= 2 * source.nbytes else block
         return Cutter(source, self.columns[name], spans, pads, cache, room, block)
 
     def joined(self) -> "Footprint":

@@ -14,7 +14,8 @@ from tilewise.storage import listing
 from tilewise.storage.formats.members import Members
 from tilewise.storage.formats.pyramids.levels import require_level
 from tilewise.storage.formats.scans.affine import LPS, coordinates
-from tilewise.storage.formats.scans.frames import Slice, Slices, slices_of
+from tilewise.storage.formats.scans.frames import SLIDE, Slice, Slices, slices_of
+from tilewise.storage.formats.tiff import reading as tiff
 from tilewise.storage.sources.lazy import lazy_array
 from tilewise.storage.stores.location import Location
 
@@ -30,7 +31,6 @@ def recognises(location: Location) -> bool:
 
 
 def open(location: Location, level: int) -> Any:
-    require_level(location, level, 1)
     paths = (
         sorted(location.path.rglob("[!.]*"), key=listing.natural)
         if location.path.is_dir()
@@ -54,6 +54,9 @@ def open(location: Location, level: int) -> Any:
                 ).append(own)
     if not groups:
         raise ValueError(f"{location} is DICOM, but holds no image.")
+    if len(groups) == 1 and slices and slices[0].file.oddity == SLIDE and tiff.recognises(location):
+        return tiff.open(location, level)  # Some scanners write a slide so that it is both.
+    require_level(location, level, 1)
     if len(groups) == 1:
         return _volume(location, *groups.values())
     openers, aliases, seen = {}, dict[str, list[str]](), Counter[str]()
@@ -81,12 +84,8 @@ def _volume(location: Location, slices: Sequence[Slice]) -> xr.DataArray:
         coords: Any = {dim: Ruler(step, 0, _UNIT).coordinate(dim, sizes[dim]) for dim, step in steps}
         unplaced = lazy_array(Slices(slices), ["t", *list(sizes)[1:]], coords, attrs)
         return unplaced[0] if len(slices) == 1 else unplaced
-    if odd := [
-        s
-        for s in slices
-        if (s.spacing is None) != (first.spacing is None)
-        or (s.spacing is not None and not np.allclose(s.spacing, first.spacing, 1e-3))
-    ]:
+    usual = 0 if first.spacing is None else first.spacing
+    if odd := [s for s in slices if not np.allclose(0 if s.spacing is None else s.spacing, usual, 1e-3)]:
         raise ValueError(
             f"In {location}, {odd[0]} has pixels of {odd[0].spacing} mm, and {first} of {first.spacing}."
         )

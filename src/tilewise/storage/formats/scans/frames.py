@@ -56,6 +56,7 @@ _CODECS = {
     **dict.fromkeys((f"1.2.840.10008.1.2.4.{n}" for n in (80, 81)), "jpegls_decode"),
     **dict.fromkeys((f"1.2.840.10008.1.2.4.{n}" for n in (90, 91, 201, 202, 203)), "jpeg2k_decode"),
 }
+SLIDE = "a tiled slide: convert it to a TIFF"
 _RLE, _PIXEL_DATA = "1.2.840.10008.1.2.5", 0x7FE00010
 
 
@@ -150,10 +151,10 @@ def slices_of(location: Location) -> Iterator[Slice]:
     oddity = "a Siemens mosaic: convert it with dcm2niix" if "MOSAIC" in str(kinds) else None
     file = File(
         location.pinned(),
-        *(
-            str(found.get(name) or "")
-            for name in ("SeriesInstanceUID", "SeriesNumber", "SeriesDescription", "Modality")
-        ),
+        series=str(found.get("SeriesInstanceUID") or ""),
+        number=str(found.get("SeriesNumber") or ""),
+        description=str(found.get("SeriesDescription") or ""),
+        modality=str(found.get("Modality") or ""),
         shape=(found.Rows, found.Columns, *[samples] * (samples > 1)),
         count=int(found.get("NumberOfFrames") or 1),
         dtype=np.dtype(
@@ -162,8 +163,8 @@ def slices_of(location: Location) -> Iterator[Slice]:
         bits=found.get("BitsStored") or found.BitsAllocated,
         syntax=str(found.file_meta.get("TransferSyntaxUID", _PLAIN[0] if found.original_encoding[1] else "")),
         offset=getattr(pixels, "value_tell", None) or pixels.file_tell,
-        oddity="a tiled slide: convert it to a TIFF" if "TotalPixelMatrixColumns" in found else oddity,
-    )  # type: ignore[misc]
+        oddity=SLIDE if "TotalPixelMatrixColumns" in found else oddity,
+    )
     shared, each = (found.get(f"{kind}FunctionalGroupsSequence") or () for kind in ("Shared", "PerFrame"))
     for index in range(file.count):
         groups = [*each[index : index + 1], *shared]

@@ -94,7 +94,7 @@ class _Format:
     io: str
     start: bytes
     header: Callable[..., str]
-    TRAITS: Traits = Traits(2**22)
+    TRAITS = Traits(2**22)
 
     def recognises(self, location: Location) -> bool:
         is_file = location.local is not None and location.local.is_file()
