@@ -13,7 +13,7 @@ from tilewise.engine.copying import Copies
 from tilewise.engine.options import Options
 from tilewise.engine.results import Result
 from tilewise.engine.stages import Stage
-from tilewise.geometry.boxes import Box, box_shape, grow, relative
+from tilewise.geometry.boxes import Box, Shape, box_shape, grow, relative
 from tilewise.jobs.downsample.cascade import Cascade
 from tilewise.jobs.downsample.stages import plan_work
 from tilewise.jobs.driver.model import Signature
@@ -31,6 +31,7 @@ from tilewise.views.resample import onto
 #: The scores that are interpolated at once, which stay in the processor's cache until they are finished.
 _PIECE_BYTES = 2**23
 _STORED_PIECE = 2**18
+_LONGEST_ROW = 512
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,7 @@ class Onto:
             geometry, dtype = output.geometry, output.finisher.dtype
             shape = tuple(max(n, 1) for n in geometry.shape)
             across = [axis for axis, dim in enumerate(geometry.dims) if dim in geometry.stitched_axes]
-            cell = [1 if axis in across else n for axis, n in enumerate(shape)]
-            piece = grow(cell, shape, _STORED_PIECE // dtype.itemsize, across)
+            piece = _piece(shape, across, _STORED_PIECE // dtype.itemsize)
             shard = grow(piece, shape, options.shard_bytes // 2 // dtype.itemsize, across)
             arrays[output.name] = copies.scratch.array(
                 (output.name, "scores"), geometry.shape, dtype, shard, piece, piece
@@ -112,6 +112,13 @@ class Onto:
         ).stages
 
 
+def _piece(shape: Shape, across: Sequence[int], cells: int) -> Shape:
+    """About so many cells, whole along all axes but those `across`. Its rows are long, since each has a cost."""
+    unit = [1 if axis in across else n for axis, n in enumerate(shape)]
+    row = grow(unit, shape, min(cells, math.prod(unit) * _LONGEST_ROW), across[-1:])
+    return grow(row, shape, cells, across)
+
+
 class _Finished(View):
     """`scores` have the axes of the output before `finish`, and this has those after it."""
 
@@ -122,8 +129,7 @@ class _Finished(View):
         self.shape, self.dtype, self.shares = tuple(shape), output.finisher.dtype, 0.0
         self.overhead, self._by_argmax = 2, output.finisher.classes is not None
         across = [axis for axis, dim in enumerate(self._dims) if dim in self._stitched]
-        cell = [1 if axis in across else n for axis, n in enumerate(scores.source.shape)]
-        self._piece = grow(cell, scores.source.shape, _PIECE_BYTES // scores.source.dtype.itemsize, across)
+        self._piece = _piece(scores.source.shape, across, _PIECE_BYTES // scores.source.dtype.itemsize)
 
     def read(self, box: Box) -> np.ndarray:
         spans = dict(zip(self._finisher.sizes, box, strict=True))
