@@ -2,7 +2,7 @@
 PYTHON ?= python3
 # The webknossos package needs Python 3.12. With pyenv, any installed 3.12 will do.
 PYTHON312 ?= PYENV_VERSION=3.12 python3.12
-SUITES ?= networks windows predict streaming layouts files views composites training objects deliverables scans downsample pyramid webknossos samples xbatcher_compat scaling
+SUITES ?= networks windows predict streaming layouts files views composites training objects deliverables scans downsample pyramid webknossos samples xbatcher_compat scaling buckets
 
 # Without cached bytecode, each of the tests' many processes takes seconds longer to start.
 unexport PYTHONDONTWRITEBYTECODE
@@ -14,7 +14,7 @@ INSTALL = $(UV) pip install --quiet --python $(@D)/bin/python
 # In the side environments, other packages warn of one another.
 OTHER_VERSIONS = -W default::DeprecationWarning -W default::FutureWarning -W default::pytest.PytestDeprecationWarning
 
-.PHONY: test test-quick test-full lint docs demo bench test-tensorflow test-webknossos test-oldest test-packaging test-s3 test-all
+.PHONY: test test-quick test-full lint docs demo bench test-tensorflow test-webknossos test-oldest test-packaging test-s3 test-cluster test-all
 
 # The tests' files go to memory where there is a folder for that, since every shard is synced to its disk.
 IN_MEMORY = $(if $(wildcard /dev/shm/.),PYTEST_DEBUG_TEMPROOT=/dev/shm)
@@ -29,7 +29,7 @@ test-quick: .venv/ready
 test-full: .venv/ready
 	HYPOTHESIS_PROFILE=full .venv/bin/pytest $(PARALLEL)
 
-test-all: lint docs test-full test-webknossos test-tensorflow test-oldest test-packaging test-s3
+test-all: lint docs test-full test-webknossos test-tensorflow test-oldest test-packaging test-s3 test-cluster
 
 lint: .venv/ready
 	.venv/bin/ruff check
@@ -43,10 +43,10 @@ docs: .venv/ready
 demo: .venv-demo/ready
 	.venv-demo/bin/tilewise demo
 
-bench: .venv-bench/ready .venv-webknossos/ready
+bench: .venv-bench/ready .venv-webknossos/ready .venv-s3/bin/weed
 	for suite in $(SUITES); do \
 		if [ $$suite = webknossos ]; then env=.venv-webknossos; else env=.venv-bench; fi; \
-		$$env/bin/python -m benchmarks $$suite || exit 1; \
+		TILEWISE_WEED=$(abspath .venv-s3/bin/weed) $$env/bin/python -m benchmarks $$suite || exit 1; \
 	done
 	.venv-bench/bin/python -m benchmarks.page
 
@@ -61,6 +61,9 @@ test-oldest: .venv-oldest/ready
 
 test-s3: .venv/ready .venv-s3/bin/weed
 	TILEWISE_WEED=$(abspath .venv-s3/bin/weed) .venv/bin/pytest --timeout 120 tests/storage/stores tests/runtime/executors -k "stores or s3"
+
+test-cluster: .venv/ready .venv-s3/bin/weed
+	TILEWISE_WEED=$(abspath .venv-s3/bin/weed) .venv/bin/pytest --timeout 300 -rs tests/cluster
 
 .venv-s3/bin/weed:
 	micromamba create --yes --quiet --prefix $(abspath .venv-s3) --override-channels --channel conda-forge seaweedfs

@@ -28,6 +28,7 @@ TITLES = {
     "samples": "Samples",
     "xbatcher_compat": "The xbatcher drop-in",
     "scaling": "Scaling out",
+    "buckets": "From bucket to bucket",
 }
 INTRODUCTION = """# Benchmarks
 

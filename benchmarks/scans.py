@@ -66,7 +66,9 @@ def back_to_the_scan(report, folder):
     def theirs():
         cells, ready = torch.from_numpy(coarse.values)[None, None], torch.from_numpy(scores)
         blended = sliding_window_inference(cells, (96,) * 3, 1, lambda batch: ready.clone(), 0.25)
-        back = SpatialResample(dtype=torch.float32)(MetaTensor(blended[0], affine(coarse)), affine(scan), shape)
+        back = SpatialResample(dtype=torch.float32)(
+            MetaTensor(blended[0], affine(coarse)), affine(scan), shape
+        )
         return back.as_tensor().max(0).indices.numpy()
 
     case = "25 classes at 1.5 mm, back to 512 × 512 × 300 as labels"

@@ -1,4 +1,4 @@
-"""Real servers for tests and benchmarks: on loopback, with telemetry and cloud-metadata look-ups off."""
+"""Real servers for tests and benchmarks: on loopback or a test host, with telemetry and cloud-metadata look-ups off."""
 
 import http.client
 import json
@@ -108,10 +108,10 @@ class Server:
         busiest: The most requests that were under way at once.
     """
 
-    def __init__(self, app):
+    def __init__(self, app, host="127.0.0.1"):
         self.app, self._under_way, self._released = app, [], threading.Event()
-        self._server = make_server("127.0.0.1", 0, self._serve, threaded=True, request_handler=_Quiet)
-        self.url = f"http://127.0.0.1:{self._server.port}"
+        self._server = make_server(host, 0, self._serve, threaded=True, request_handler=_Quiet)
+        self.url = f"http://{host}:{self._server.port}"
         self.reset()
 
     def reset(self):
@@ -166,25 +166,25 @@ def files(folder, missing=404):
 
 
 @contextmanager
-def s3_server():
+def s3_server(host="127.0.0.1"):
     """An S3 server with a bucket called "bucket". `options` are the `storage_options` that reach it.
 
     It is moto's, unless TILEWISE_WEED names SeaweedFS's program.
     """
     with mock.patch.dict(os.environ, AWS_ENVIRONMENT), ExitStack() as stack:
         if weed := os.environ.get("TILEWISE_WEED"):
-            app = _forwarding(stack.enter_context(_seaweedfs(weed)))
+            app = _forwarding(stack.enter_context(seaweedfs(weed)))
         else:
             from moto.server import create_backend_app
 
             app = create_backend_app("s3")
-        server = stack.enter_context(Server(app))
+        server = stack.enter_context(Server(app, host))
         server.options = {"endpoint": server.url, "region": "us-east-1"}
-        _make_bucket(server.url)
+        make_bucket(server.url)
         yield server
 
 
-def _make_bucket(endpoint):
+def make_bucket(endpoint):
     import botocore.exceptions
     import botocore.session
 
@@ -199,7 +199,7 @@ def _make_bucket(endpoint):
 
 
 @contextmanager
-def _seaweedfs(weed):
+def seaweedfs(weed):
     """Yields the port of its S3 gateway, which checks signatures."""
     services = [
         f"{name}.port{kind}" for name in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")

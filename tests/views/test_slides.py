@@ -153,10 +153,16 @@ def test_qupaths_annotations(svs, tmp_path):
     def feature(name, x, y):
         ring = [[x, y], [x + 40, y], [x + 40, y + 30], [x, y + 30], [x, y]]
         notes = {"objectType": "annotation", "classification": {"name": name, "color": [200, 0, 0]}}
-        return {"type": "Feature", "geometry": {"type": "Polygon", "coordinates": [ring]}, "properties": notes}
+        return {
+            "type": "Feature",
+            "geometry": {"type": "Polygon", "coordinates": [ring]},
+            "properties": notes,
+        }
 
     features = [feature("Tumor", 100, 200), feature("Stroma", 1800, 900)]
-    (path := tmp_path / "a.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": features}))
+    (path := tmp_path / "a.geojson").write_text(
+        json.dumps({"type": "FeatureCollection", "features": features})
+    )
     expected = np.zeros((1501, 2103), "u1")
     expected[200:230, 100:140], expected[900:930, 1800:1840] = 2, 1
     found = tw.rasterize(path, svs[0], field="classification.name", units="cells")

@@ -550,7 +550,7 @@ def score(
 
     sides: list[Any] = [predicted, truth]
     if part != _ALL and not part.many.stack and any(map(is_many, sides)):
-        scenes = paired(dict(enumerate(sides)))
+        scenes = paired(dict(enumerate(sides)), values.storage_options(shared.storage))
         sides = [shared.scenes([str(scene[side]) for scene in scenes], part) for side in (0, 1)]
     elif part != _ALL:
         sides = [shared.open(side, part) for side in sides]

@@ -31,7 +31,7 @@ def dated(
 ) -> Any:
     """All dates as one array. `grid` has the keywords of `tw.resample`."""
     options = {"unpack": unpack, "storage_options": grid["storage_options"]}
-    files = [file for text in paths for file in listed(text)]
+    files = [file for text in paths for file in listed(text, grid["storage_options"])]
     if all(Location.of(file).name.lower().endswith(("json", ".jsonl")) for file in files):
         needed = bands and list(dict.fromkeys(filter(None, [*bands, _band_of(where)])))
         return tw.stac(files, needed, bounds=bounds, unpack=unpack, **grid)

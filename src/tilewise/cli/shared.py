@@ -211,7 +211,7 @@ class Reading:
         from tilewise.storage.listing import listed
 
         files = (
-            [tw.open(path, names, level=level, storage_options=options) for path in listed(source)]
+            [tw.open(path, names, level=level, storage_options=options) for path in listed(source, options)]
             if level
             else source
         )
@@ -291,7 +291,8 @@ class Shared:
         """The files of these paths, globs and folders; or with --stack, each of those joined."""
         from tilewise.storage.listing import listed
 
-        files = list(paths) if part.many.stack else [file for text in paths for file in listed(text)]
+        options = values.storage_options(self.storage)
+        files = list(paths) if part.many.stack else [file for text in paths for file in listed(text, options)]
         if part == Reading() and not self.storage:
             return files
         opened = [self.open(file, part) for file in files]

@@ -19,6 +19,7 @@ from tilewise.storage.outputs.memory import MemoryOutput
 from tilewise.storage.outputs.scratch import Scratch
 from tilewise.storage.outputs.values import KeptValues
 from tilewise.storage.sources.raw import RawArray
+from tilewise.storage.stores.location import Location
 
 _FULL = "full/yes"
 
@@ -39,6 +40,7 @@ class Stage:
             without running its task. A task is known by its `repr`, so one that a new budget cuts differently
             runs again, and must give its value although its shards may exist.
         fills: The arrays in scratch that it writes, for which there must be room before the job starts.
+        writes: Where else it writes, apart from the job's output.
     """
 
     name: str
@@ -56,6 +58,7 @@ class Stage:
     ordered: bool = False
     keep: bool = False
     fills: tuple[RawArray, ...] = ()
+    writes: tuple[Location, ...] = ()
 
     def at_once(self, options: Options) -> tuple[int, int]:
         """How many of the tasks run at a time: on one machine, and on all together."""
@@ -96,9 +99,14 @@ def run_stages(
     if output.finished:
         stages, arrays = [], []
     waiting = [_prepared(stage, options, output) for stage in stages]
+    if waiting:
+        written = [output.location, *(where for stage in stages for where in stage.writes)]
+        written += [array.location.parent for array in arrays]
+        paths = {where.url: None for where in written if where and where.local}
+        options.executor.require_reach([fn for _, fn in waiting], list(paths))
     with ExitStack() as stack:
         # An earlier run may have needed scratch even if this one does not.
-        if scratch is not None and (arrays or output.resuming):
+        if scratch is not None and (arrays or (output.resuming and scratch.location.children())):
             stack.enter_context(scratch.holding(arrays, output.resuming))
         if not output.finished:
             stack.enter_context(output.writing())
@@ -132,7 +140,12 @@ def _run(stage: Stage, fn: Any, options: Options, output: Output | MemoryOutput)
         options.executor.map, fn, stage.tasks, slots=stage.at_once(options)[1], ordered=stage.ordered
     )
     bar = progress_bar(options.progress, stage.name, stage.units, stage.unit, stage.done)
-    report = bar.update if options.report is None else partial(options.report, stage.name)
+    show = bar.update if options.report is None else partial(options.report, stage.name)
+
+    def report(units: int) -> None:
+        output.hold.require()
+        show(units)
+
     with bar, closing(values(report=report, receive=receive)) as done:
         later = stage.collect(done) if stage.collect else None
         deque(done, maxlen=0)  # The tasks run only as their values are taken.

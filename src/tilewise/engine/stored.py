@@ -4,7 +4,6 @@ import math
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import zarr
@@ -53,9 +52,7 @@ class StoredArrays:
                 )
             chunks = self._lengths("chunks", next(iter(group.arrays.values())).frame)
             chunks = chunks if isinstance(chunks, dict) else {}
-            file = FileRequest(
-                out.local or Path(), group, options.file_compression, chunks, bool(options.overviews)
-            )
+            file = FileRequest(out, group, options.file_compression, chunks, bool(options.overviews))
             nbytes = sum(array.nbytes for array in group.arrays.values())
             held = nbytes < options.in_memory_below and not work_beside(out, "parts")
             self.output = (HeldFile if held else FileOutput)(out, request, form, file)

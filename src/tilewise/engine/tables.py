@@ -17,6 +17,7 @@ from tilewise.coords.values.bands import NAME, as_words
 from tilewise.engine.options import Options
 from tilewise.engine.stages import Stage, run_stages
 from tilewise.storage.formats.tables import with_geometry
+from tilewise.storage.outputs.base import refuse_existing
 from tilewise.storage.outputs.memory import MemoryOutput
 from tilewise.storage.outputs.scratch import Scratch
 from tilewise.storage.outputs.table_file import TableOutput, look_at
@@ -95,10 +96,16 @@ class TableResult:
 
 
 def earlier_table_settings(options: Options) -> Mapping[str, Any]:
-    """The settings of the run that is being resumed, if any."""
-    if options.out is None or options.out.local is None or options.if_exists != "resume":
+    """The settings of the run that is being resumed, if any. A table that is in the way is refused here."""
+    if (
+        options.out is None
+        or not (options.out.local or options.out.is_on_s3)
+        or options.if_exists == "replace"
+    ):
         return {}
     (found,) = look_at(options.out, resuming=True).values()
+    if found.state != "absent" and options.if_exists == "error":
+        refuse_existing(options.out, found.state)
     return found.record["settings"] if found.record else {}
 
 

@@ -1,7 +1,10 @@
 """Models saved as ONNX or by `torch.export`."""
 
 import os
+import shutil
 import sys
+import tempfile
+import weakref
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -58,7 +61,10 @@ NEEDS = {".onnx": ("onnxruntime", "onnx"), ".pt2": ("torch", "torch")}
 
 
 class FileRunner(Runner):
-    """It gives a batch the channel axis and the batch size that the model was saved with. It pickles by path."""
+    """It gives a batch the channel axis and the batch size that the model was saved with.
+
+    Its pickle holds the file, and the weights that ONNX keeps beside it, for a worker that does not have them.
+    """
 
     def __init__(self, path: Path, device: Any, form: Form = PLAIN, parser: Parser | None = None) -> None:
         super().__init__(path, parser)
@@ -80,10 +86,23 @@ class FileRunner(Runner):
         return self.loaded[0].gpu
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "loaded"}
+        beside = [self.model.with_name(self.model.name + end) for end in (".data", "_data")]
+        contents = {
+            file.name: (_stamp(file), file.read_bytes()) for file in (self.model, *beside) if file.is_file()
+        }
+        own = {name: value for name, value in vars(self).items() if name != "loaded"}
+        return own | {"contents": contents}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        contents = state.pop("contents", {})
         vars(self).update(state)
+        if any(_stamp(self.model.with_name(name)) != stamp for name, (stamp, _) in contents.items()):
+            folder = tempfile.mkdtemp(prefix="tilewise-model-")
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            self.model = Path(folder, self.model.name)
+            for name, ((_, written), content) in contents.items():
+                self.model.with_name(name).write_bytes(content)
+                os.utime(self.model.with_name(name), ns=(written, written))  # A resume compares it.
         if self._device in ("cuda", "tensorrt"):
             self._device = f"{self._device}:{worker_number() % _gpu_count()}"
 
@@ -137,6 +156,10 @@ class FileRunner(Runner):
             return outputs if len(outputs) > 1 else outputs.popitem()[1]
 
         return wait
+
+
+def _stamp(file: Path) -> tuple[int, int] | None:
+    return (file.stat().st_size, file.stat().st_mtime_ns) if file.is_file() else None
 
 
 def _gpu_count() -> int:

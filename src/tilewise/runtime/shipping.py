@@ -21,6 +21,7 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.futures: list[Any] = []
+        self.paths: list[str] = []
         self.needs_gpu = False
 
     def reducer_override(self, part: Any) -> Any:
@@ -28,11 +29,13 @@ class _Pickler(cloudpickle.Pickler):
             self.futures.append(part)
         if type(part).__module__.startswith("tilewise.models") and getattr(part, "needs_gpu", False):
             self.needs_gpu = True
+        if type(part).__module__.startswith("tilewise.storage"):
+            self.paths += getattr(part, "paths_read", ())
         return super().reducer_override(part)
 
 
-def pack(value: Any, what: str) -> tuple[bytes, list[Any], bool]:
-    """The pickle of `value`, the Dask futures in it, and whether it has a model that needs a GPU."""
+def pack(value: Any, what: str) -> tuple[bytes, list[Any], list[str], bool]:
+    """The pickle of `value`, the Dask futures and local paths in it, and whether it has a model that needs a GPU."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     try:
@@ -42,7 +45,7 @@ def pack(value: Any, what: str) -> tuple[bytes, list[Any], bool]:
             f"{what} cannot be pickled for other processes: {error}. Open files, locks and connections "
             'inside the function, or use executor="threads".'
         ) from error
-    return file.getvalue(), pickler.futures, pickler.needs_gpu
+    return file.getvalue(), pickler.futures, pickler.paths, pickler.needs_gpu
 
 
 class WorkerTraceback(Exception):

@@ -3,12 +3,15 @@
 import glob
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from tilewise.storage.stores import bulk
 from tilewise.storage.stores.location import ROOTS, Location
+from tilewise.storage.stores.remote import is_web
 
 #: Files that describe another, or that lie among data.
 _SIDECARS = (
@@ -75,8 +78,8 @@ def is_many(source: Any) -> bool:
     """Whether it is a list, a glob, or a folder that is no store."""
     if not isinstance(source, str | os.PathLike):
         return isinstance(source, list | tuple)
-    if (path := Location.of(source).local) is None:
-        return False
+    if (path := (location := Location.of(source)).local) is None:
+        return "*" in location.url and not is_web(location.url)
     if path.is_dir():
         return not _is_store(path) and bool(_data_files(str(path)))
     return not path.exists() and re.search(r"[*?]|\[.+]", os.fspath(source)) is not None
@@ -88,7 +91,36 @@ def _data_files(text: str) -> list[Path]:
     return sorted(data if data or os.path.isdir(text) else found, key=natural)
 
 
-def listed(sources: Any) -> list[Any]:
+def _in_bucket(folder: Location, pattern: list[str]) -> Iterator[Location]:
+    """The files and stores that match these parts of a path. A store's own keys are never listed."""
+    part, *rest = pattern
+    if "*" not in part and rest:
+        yield from _in_bucket(folder / part, rest)
+        return
+    if part == "**":
+        yield from _in_bucket(folder, rest or ["*"])
+    names = [name for name in folder.spec().call(bulk.list_keys, False) if name[0] != "." or part[0] == "."]
+    for name in (name for name in names if fnmatchcase(name.rstrip("/"), part)):
+        child, is_folder = folder / name, name.endswith("/")
+        if part == "**":
+            yield from _in_bucket(child, pattern) if is_folder and not any(child.exist(ROOTS)) else ()
+        elif rest:
+            yield from _in_bucket(child, rest) if is_folder else ()
+        elif not is_folder or any(child.exist(ROOTS)):
+            yield child
+
+
+def _remote_files(pattern: Location) -> list[str]:
+    scheme, _, bucket, *parts = pattern.url.split("/")
+    if is_web(pattern.url) or "*" in bucket:
+        raise ValueError("Only the keys of a bucket can be a glob. Give a list of URLs.")
+    found = [file.url for file in _in_bucket(Location(f"{scheme}//{bucket}", pattern.options), parts)]
+    if not found:
+        raise FileNotFoundError(f"No file matches {pattern.url!r}. Check the bucket and the path.")
+    return sorted([url for url in found if not url.lower().endswith(_SIDECARS)] or found, key=natural)
+
+
+def listed(sources: Any, storage_options: Mapping[str, Any] | None = None) -> list[Any]:
     """The paths or arrays of a list, as it is, or of a glob or a folder, in natural order."""
     if not isinstance(sources, str | os.PathLike):
         if hasattr(sources, "shape") or hasattr(sources, "keys") or not hasattr(sources, "__iter__"):
@@ -96,11 +128,8 @@ def listed(sources: Any) -> list[Any]:
         if not (items := list(sources)):
             raise ValueError("The list of sources is empty.")
         return items
-    path = Location.of(sources).local
-    if path is None:
-        if "*" in os.fspath(sources).partition("?")[0]:
-            raise ValueError("A URL cannot be a glob. Give a list of URLs.")
-        return [sources]
+    if (path := (location := Location.of(sources, storage_options)).local) is None:
+        return _remote_files(location) if "*" in location.url else [sources]
     if path.is_file() or _is_store(path):
         return [path]
     if not (files := _data_files(str(path))):
@@ -119,12 +148,14 @@ def stem(path: object) -> str:
     return re.sub(r"(?<=[^.])(\.ome)?\.(?!\d+$)\w+(\.gz)?$", "", name, flags=re.IGNORECASE)
 
 
-def paired(members: Mapping[Any, Any]) -> list[dict[Any, Any]]:
+def paired(
+    members: Mapping[Any, Any], storage_options: Mapping[str, Any] | None = None
+) -> list[dict[Any, Any]]:
     """Scenes from members that are each many. Lists pair up in order. Globs and folders pair by their files' stems.
 
     A stem may end in nnU-Net's `_0000`. A member that is one source goes into every scene.
     """
-    many = {name: listed(value) for name, value in members.items() if is_many(value)}
+    many = {name: listed(value, storage_options) for name, value in members.items() if is_many(value)}
     if any(isinstance(members[name], list | tuple) for name in many):
         if len({len(own) for own in many.values()}) > 1:
             raise ValueError(

@@ -55,8 +55,8 @@ def open(
 
     Args:
         path: Zarr, OME-Zarr, webknossos, N5, NetCDF, HDF5, TIFF, NIfTI, DICOM (a file or a folder), NRRD,
-            MetaImage, CZI, ND2, LIF, MRC, PNG, JPEG, `.npy`, or any raster that
-            GDAL reads. Zarr, N5 and TIFF may also be at an `s3://`, `gs://` or `http(s)://` URL.
+            MetaImage, CZI, ND2, LIF, MRC, PNG, JPEG, `.npy`, or any raster that GDAL reads. Stores, TIFF, JPEG 2000,
+            NetCDF 4, HDF5, NIfTI, NRRD, MetaImage and `.npy` may also be at an `s3://`, `gs://` or `http(s)://` URL.
         variable: The variable, series, layer or well to take, where there are several; in HDF5 or N5, its path.
             A list of names gives a `Dataset`.
         level: The level of a pyramid; 0 is the finest.
@@ -158,15 +158,16 @@ def _read_remote(location: Location, level: int) -> Any:
     if header and start.startswith(tiff.SIGNATURES):
         with _naming(location):
             return tiff.open(header.file, level, header)
+    if header and (form := next((form for form in known.REMOTE if form.recognises(header.file)), None)):
+        with _naming(location):
+            return form.open(header.file, level)
     try:
         return known.STORES.open(location, level)
     except (FileNotFoundError, PermissionError):
         if failure is not None and not isinstance(failure, PermissionError):
             raise failure from None
         if start and not start.lstrip().startswith(b"<"):  # A folder's page is HTML.
-            raise ValueError(
-                f"{location} is not a TIFF, and other files are read only from disk. Download it."
-            ) from None
+            raise ValueError(f"{location} is in a format that is read only from disk. Download it.") from None
         raise
 
 

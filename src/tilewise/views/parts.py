@@ -70,7 +70,7 @@ class Part:
 
 def open_parts(sources: Any, variable: str | None = None, storage_options: Any = None) -> list[Part]:
     """`sources` is a list, a glob or a folder. Of TIFFs that are alike, only the first is opened in full."""
-    items = listing.listed(sources)
+    items = listing.listed(sources, storage_options)
     paths = {
         i: Location.of(item) for i, item in enumerate(items) if isinstance(item, str | os.PathLike | Location)
     }

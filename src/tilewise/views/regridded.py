@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from tilewise.geometry.boxes import Box, Shape, Tiling, box_shape, grow, intersect, relative, whole, with_axis
+from tilewise.geometry.levels import magnify
 from tilewise.geometry.taps import BY_AREA, Stretch, Taps
 from tilewise.kernels import resample as kernels
 from tilewise.kernels.memory import flat_view
+from tilewise.kernels.reduce import reduce_blocks
 from tilewise.runtime.prefetch import side_by_side
 from tilewise.storage.variables import Variable, read_valid
 from tilewise.views.base import View, nodata_for_gaps, sources_of, store
-from tilewise.kernels.reduce import reduce_blocks
-from tilewise.geometry.levels import magnify
 
 _PIECE_BYTES = 2**22
 #: So many cells are made at a time, which keeps them in the processor's cache.
@@ -103,10 +103,10 @@ class Resampled(Regridded):
         ):  # A job's box is whole chunks, which slabs should not cut.
             self._slab = grow(self.chunks, shape, cells)
         self._inside = {axis: stretch.inside(method) for axis, stretch in stretches.items()}
-        blocks = [stretches[axis].block if axis in stretches else 1 for axis in range(len(old))]
+        blocks: Any = [stretches[axis].block if axis in stretches else 1 for axis in range(len(old))]
         all_valid = self.dtype.kind in "iu" and variable.mask is None and variable.nodata is None
         #: For a mean that the much quicker kernels of `downsample` can take.
-        self._blocks: Any = blocks if method == "mean" and all_valid and all(blocks) else None
+        self._blocks = blocks if method == "mean" and all_valid and all(blocks) else ()
         if self._blocks and self.chunks and source.batched and source.chunks and not source.origin:
             corners = [stretch.ends[0, 0] for stretch in stretches.values()]
             # Each chunk is made from one of the source's, so those need no cache, and many can be read together.
@@ -130,12 +130,16 @@ class Resampled(Regridded):
         if not self.batched or not all(map(self._is_chunk, boxes)):
             return super().read_many(boxes)
         source = self._variable.source
-        found = source.read_many([intersect(magnify(box, self._blocks), whole(source.shape)) for box in boxes])
+        found = source.read_many(
+            [intersect(magnify(box, self._blocks), whole(source.shape)) for box in boxes]
+        )
         return [reduce_blocks(cells, self._blocks, "mean") for cells in found]
 
     def _is_chunk(self, box: Box) -> bool:
         axes = zip(box, self.chunks or (), self.shape, strict=True)
-        return all(span.start % side == 0 and span.stop == min(span.start + side, n) for span, side, n in axes)
+        return all(
+            span.start % side == 0 and span.stop == min(span.start + side, n) for span, side, n in axes
+        )
 
     def read(self, box: Box) -> np.ndarray:
         out, gap = np.empty(box_shape(box), self.dtype), self._gap

@@ -47,7 +47,7 @@ def for_each(lead: str, *others: str) -> Callable[[Callable[P, Any]], Callable[P
                     result.encoding["source"] = path
                 return result
             results, named = [], {name: bound.arguments[name] for name in others if name in bound.arguments}
-            for scene in listing.paired(given | named):
+            for scene in listing.paired(given | named, bound.arguments.get("storage_options")):
                 own = [scene.pop(number) for number in given]
                 bound.arguments.update(scene, **{lead: tuple(own) if is_starred else own[0]})
                 results.append(call(*bound.args, **bound.kwargs))

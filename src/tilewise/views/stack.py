@@ -68,7 +68,7 @@ def stack(
     if not isinstance(dim, str) or not dim:
         raise TypeError(f'dim must name a dimension, such as "time", "z" or "band", not {dim!r}.')
     if variable is not None and not isinstance(variable, str):
-        items = listing.listed(sources)
+        items = listing.listed(sources, storage_options)
         how: dict[str, Any] = {
             "coords": coords,
             "like": like,

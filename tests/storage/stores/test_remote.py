@@ -109,15 +109,6 @@ def test_anonymous_requests_are_not_signed(s3):
     assert s3.signatures == {""}
 
 
-def test_what_an_object_store_cannot_do(s3):
-    with pytest.raises(ValueError, match="object store"):
-        tw.downsample(CELLS, 2, out=s3.store, if_exists="replace", storage_options=s3.options)
-    with pytest.raises(ValueError, match="local path"):
-        tw.downsample(CELLS, 2, out="s3://bucket/a.tif", storage_options=s3.options)
-    with pytest.raises(FileExistsError):
-        tw.downsample(CELLS, 2, out=s3.store, storage_options=s3.options)
-
-
 def test_a_killed_driver_resumes_with_another_executor(s3):
     how = {
         "out": f"{s3.store}-out",
@@ -127,7 +118,8 @@ def test_a_killed_driver_resumes_with_another_executor(s3):
         "batch_size": 1,
     }
     code = f"""if True:
-        import time, numpy as np, tilewise as tw
+        import time, numpy as np, tilewise as tw, tilewise.storage.stores.locks as locks
+        locks._LASTING = 1
         w = tw.windows(tw.open({s3.store!r}, storage_options={s3.options!r}), 16, overlap=4)
         tw.predict(lambda b: (time.sleep(0.1), np.sqrt(b))[1], w, executor="processes", **{how!r})
     """
@@ -143,7 +135,9 @@ def test_a_killed_driver_resumes_with_another_executor(s3):
     with pytest.raises(OSError, match="unfinished"):
         tw.open(how["out"], storage_options=s3.options)
     w = tw.windows(opened(s3), 16, overlap=4)
-    np.testing.assert_array_equal(tw.predict(np.sqrt, w, if_exists="resume", **how), tw.predict(np.sqrt, w))
+    resumed = tw.predict(np.sqrt, w, if_exists="resume", **how)
+    assert not [path for method, path in s3.requests if method != "PUT" and "-out/prediction/c/" in path]
+    np.testing.assert_array_equal(resumed, tw.predict(np.sqrt, w))
     assert all(written().count(path) == 1 for path in written()[:4])
 
 

@@ -129,7 +129,7 @@ def predict(
     keywords |= {"fill": fill, "dtype": dtype, "name": name, "attrs": attrs, "coords": coords}
     masks = for_each_scene("mask", mask, len(windows._scenes), windows._many)
     if windows._many and like is not None and listing.is_many(like):
-        like = listing.listed(like)
+        like = listing.listed(like, options.storage_options)
     likes = for_each_scene("like", like, len(windows._scenes), windows._many)
     likes = [None if each is None else grids.like_part(each, options.storage_options) for each in likes]
     if like is not None and isinstance(blend, str) and blend == "instances":

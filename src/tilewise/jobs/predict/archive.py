@@ -2,7 +2,10 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +24,7 @@ from tilewise.storage.outputs.memory import MemoryOutput
 from tilewise.storage.outputs.table_file import TableFile
 from tilewise.storage.sources.base import locations_of
 from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.locks import InUse, locked
 from tilewise.storage.variables import dressed
 from tilewise.views.base import sources_of
 from tilewise.views.parts import open_parts
@@ -68,9 +72,15 @@ class _Predicting:
     keywords: Mapping[str, Any]
     outs: Sequence[Location | None]
     signature: Any
+    #: Whether a cluster runs it, which may give a scene to a second worker when it has lost sight of the first.
+    repeatable: bool = False
 
     def job(self, number: int, report: Any = None) -> tuple[Job, Any]:
         options = Options.of({**self.keywords, "out": self.outs[number]}, OF_ARRAYS)
+        if (
+            self.repeatable and options.if_exists == "error"
+        ):  # The driver has seen that nothing was in the way.
+            options = replace(options, if_exists="resume")
         held = options.budget.held_file if options.executor.shares_memory else 0
         options = replace(options, report=report, in_memory_below=held, one_of_many=True)
         return self.one(self.windows._of_scene(number), options, self.signature)
@@ -85,10 +95,18 @@ class _Predicting:
             left -= units
             advance(units)
 
-        with naming(self.windows._scenes[number].title):
-            result = self.job(number, report)[0].run()
-        advance(left)
-        return result
+        while True:
+            try:
+                with naming(self.windows._scenes[number].title):
+                    result = self.job(number, report)[0].run()
+            except InUse:
+                if not self.repeatable:
+                    raise
+                advance(0)
+                time.sleep(1)
+            else:
+                advance(left)
+                return result
 
 
 def archive_job(one: OneScene, windows: Windows, shared: Mapping[str, Any], options: Options) -> Job:
@@ -97,7 +115,8 @@ def archive_job(one: OneScene, windows: Windows, shared: Mapping[str, Any], opti
     outs: Sequence[Location | None] = [None] * len(scenes)
     if options.out is not None:
         outs = outs_of(shared["out"], scenes, options.storage_options)
-    earlier = [begun_settings(replace(options, out=out)) for out in outs]
+    with ThreadPoolExecutor(16 if options.out and options.out.local is None else 1) as threads:
+        earlier = list(threads.map(lambda out: begun_settings(replace(options, out=out)), outs))
     signature = next((found["model output"] for found in earlier if "model output" in found), None)
     # Too few scenes for a cluster run one after another, each on all of it.
     spread = not executor.shares_memory and len(scenes) < executor.workers
@@ -130,17 +149,22 @@ def archive_job(one: OneScene, windows: Windows, shared: Mapping[str, Any], opti
     stage = Stage(
         "predict",
         range(len(scenes)),
-        replace(run, signature=signature),
+        replace(run, signature=signature, repeatable=not spread and executor.name in ("dask", "ray")),
         len(scenes),
         sum(counts),
         "windows",
         share,
     )
-    stage = replace(stage, ordered=options.out is None, collect=results.extend)
+    stage = replace(
+        stage, ordered=options.out is None, collect=results.extend, writes=tuple(filter(None, outs[:1]))
+    )
 
     def run_all() -> list[Any]:
         outer = Options.of({"workers": 1, "progress": options.progress}) if spread else options
-        run_stages([stage], outer, MemoryOutput({}))
+        every = options.out and Location.of(shared["out"], options.storage_options)
+        # With a scene's own lease held by any worker, only this tells a second job from a task that runs twice.
+        with locked(every) if every and every.is_on_s3 and every not in outs else nullcontext():
+            run_stages([stage], outer, MemoryOutput({}))
         return results if options.out is None else _opened(outs, results)
 
     def plan() -> Plan:

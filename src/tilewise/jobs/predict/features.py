@@ -27,6 +27,7 @@ from tilewise.runtime.receipts import advance
 from tilewise.runtime.warning import ignoring
 from tilewise.storage import listing
 from tilewise.storage.formats import tables
+from tilewise.storage.formats.known import holds_zarr
 from tilewise.views.parts import Part
 
 #: A task takes at most so many batches, and gives at most so many bytes.
@@ -37,7 +38,7 @@ def is_table(options: Options) -> bool:
     """A folder of that name is a Zarr store that an earlier release began or wrote."""
     out = options.out
     named = out is not None and Path(out.name).suffix.lower() in (*tables.SUFFIXES, tables.HDF5)
-    return named and not (out is not None and out.local and out.local.is_dir())
+    return out is not None and named and not (out.local.is_dir() if out.local else holds_zarr(out))
 
 
 def begun_settings(options: Options) -> dict[str, Any]:

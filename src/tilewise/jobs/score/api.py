@@ -79,7 +79,7 @@ def score(
         raise ValueError(f"min_iou={min_iou!r} must be above 0, and at most 1.")
     many = listing.is_many(predicted) or listing.is_many(truth)
     scenes = (
-        listing.paired({"predicted": predicted, "truth": truth})
+        listing.paired({"predicted": predicted, "truth": truth}, options.storage_options)
         if many
         else [{"predicted": predicted, "truth": truth}]
     )

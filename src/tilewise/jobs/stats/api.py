@@ -128,7 +128,7 @@ def _scenes(data: Any, by: Hashable, options: Options) -> tuple[list[str | None]
         titles: list[Any] = [scene.title for scene in data._scenes]
         inputs, placements = [scene.data for scene in data._scenes], list[Any](data._set.ground)
     else:
-        taken = take_scenes(paired_up(data), options.storage_options)[1]
+        taken = take_scenes(paired_up(data, options.storage_options), options.storage_options)[1]
         titles, placements = [title_of(n, path) for n, (_, path) in enumerate(taken)], [None] * len(taken)
         inputs = [given if isinstance(given, Input) else _side_by_side(given, by) for given, _ in taken]
     require_alike(titles, inputs, [dim for v in inputs[0].variables.values() for dim in v.dims if dim != by])

@@ -334,7 +334,7 @@ def windows(
 
 
 def laid(data: Scenes, laying: Laying, where: Masks = None, at: Any = None) -> Windows:
-    data, shapes = without_shapes(paired_up(data), laying.storage_options)
+    data, shapes = without_shapes(paired_up(data, laying.storage_options), laying.storage_options)
     many, (items, taken) = listing.is_many(data), take_scenes(data, laying.storage_options)
     labels = {name: labels_of([own[name] for own in shapes]) for name in (shapes[0] if shapes else ())}
     wheres, ats = for_each_scene("where", where, len(items), many), for_each_scene("at", at, len(items), many)

@@ -2,7 +2,7 @@
 
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
@@ -39,6 +39,9 @@ class Executor(ABC):
     def prepare(self, fn: Any) -> Any:
         """`fn` made ready for `map`. What cannot reach the workers is refused here, before any work."""
         return fn
+
+    def require_reach(self, prepared: Sequence[Any], written: Sequence[str]) -> None:  # noqa: B027
+        """Refuse workers on other machines that could not run these functions, or write to these local paths."""
 
     def map(
         self,
@@ -87,7 +90,9 @@ class Packed:
 
     def __init__(self, fn: Callable[[Any], Any]) -> None:
         self.token = uuid.uuid4().hex
-        self.payload, self.futures, self.needs_gpu = pack(fn, "The model, the function or the source")
+        self.payload, self.futures, self.paths, self.needs_gpu = pack(
+            fn, "The model, the function or the source"
+        )
 
 
 class Remote(Executor):

@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -14,6 +14,7 @@ from tilewise.runtime.executors.base import GRACE, Packed, Remote, settle
 from tilewise.runtime.extras import require
 from tilewise.runtime.machine import share_cores
 from tilewise.runtime.shipping import forget, work
+from tilewise.runtime.surroundings import require_fit
 from tilewise.runtime.warning import ignoring
 
 distributed = require("distributed", "dask")
@@ -25,9 +26,8 @@ def _this_process() -> tuple[str, int]:
 
 def tilewise_task(token: str, payload: bytes, task: bytes, reads_cluster: bool, driver: Any) -> bytes | None:
     worker = distributed.get_worker()
-    if (
-        _this_process() != driver
-    ):  # The share is the whole process's, and would outlast the job in the user's own.
+    # The share is the whole process's, and would outlast the job in the user's own.
+    if _this_process() != driver:
         share_cores(worker.state.nthreads)
     # Dask cannot interrupt a task. It marks one that was cancelled, or whose client has gone.
     own = worker.state.tasks.get(worker.get_current_task())
@@ -65,6 +65,12 @@ class Dask(Remote):
         packed = super().prepare(fn)
         self.queues &= not packed.futures  # Tasks that have left the thread pool make no other one wait.
         return packed
+
+    def require_reach(self, prepared: Sequence[Packed], written: Sequence[str]) -> None:
+        def ask(inspect: Any) -> Any:
+            return self._client.run(inspect, on_error="ignore")  # A worker that is lost gets no tasks.
+
+        require_fit(ask, [path for packed in prepared for path in packed.paths], written)
 
     @contextmanager
     def _connect(self, packed: Packed) -> Iterator[Callable[[bytes], Future[Any]]]:

@@ -1,6 +1,6 @@
 """Tasks on the user's Ray cluster."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -10,8 +10,10 @@ from tilewise.runtime.executors.base import GRACE, Packed, Remote
 from tilewise.runtime.extras import require
 from tilewise.runtime.machine import share_cores
 from tilewise.runtime.shipping import work
+from tilewise.runtime.surroundings import require_fit
 
 ray = require("ray", "ray")
+_OnNode = require("ray.util.scheduling_strategies", "ray").NodeAffinitySchedulingStrategy
 
 
 def tilewise_task(token: str, payload: list[Any], task: bytes) -> bytes | None:
@@ -46,6 +48,19 @@ class Ray(Remote):
                 'The model is on a GPU, and the Ray cluster has none. Add one, or use device="cpu".'
             )
         return packed
+
+    def require_reach(self, prepared: Sequence[Packed], written: Sequence[str]) -> None:
+        def ask(inspect: Any) -> Any:
+            nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+            on_each = [
+                ray.remote(inspect)
+                .options(num_cpus=0, scheduling_strategy=_OnNode(node["NodeID"], False))
+                .remote()
+                for node in nodes
+            ]
+            return dict(zip((node["NodeManagerAddress"] for node in nodes), ray.get(on_each), strict=True))
+
+        require_fit(ask, [path for packed in prepared for path in packed.paths], written)
 
     @contextmanager
     def _connect(self, packed: Packed) -> Iterator[Callable[[bytes], Future[Any]]]:

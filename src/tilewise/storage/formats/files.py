@@ -28,7 +28,7 @@ class FileRequest:
         overviews: Whether the arrays come with coarser levels.
     """
 
-    out: Path
+    out: Location
     group: ResultGroup
     compression: str | None
     chunks: Mapping[Hashable, int]
@@ -60,20 +60,20 @@ class Traits:
         even_cells: Whether rows and columns must be evenly spaced.
         unnamed: Whether it holds one array, without its name.
         overview_steps: If it can hold overviews: by dimension, the factors from each level to the next.
-        direct: If tasks can store its one array as the file will have it: makes their sink, from a folder and a
-            shard's shape. It gives None where those shards do not suit the file.
+        direct: If tasks can store its one array as the file will have it: makes their sink, from a folder, a
+            shard's shape and whether the job resumes. It gives None where those shards do not suit the file.
     """
 
     memory: int
     even_cells: bool = False
     unnamed: bool = False
     overview_steps: Callable[[FileRequest], list[dict[Hashable, int]]] | None = None
-    direct: Callable[[FileRequest, Location, tuple[int, ...]], Any] | None = None
+    direct: Callable[[FileRequest, Location, tuple[int, ...], bool], Any] | None = None
 
 
 def first_bytes(location: Location, count: int) -> bytes:
-    """Of a local file, unzipped if it is gzipped."""
-    start = (location.local and location.parent.get(location.name, slice(2**14))) or b""
+    """Unzipped, if the file is gzipped."""
+    start = location.start(2**14)
     try:
         return (
             zlib.decompressobj(31).decompress(start, count)

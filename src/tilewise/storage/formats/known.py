@@ -10,7 +10,7 @@ from tilewise.storage.formats import microscopes, mrc, nifti, npy, pictures
 from tilewise.storage.formats.files import FileRequest, Levels, Traits
 from tilewise.storage.formats.netcdf import reading as netcdf_reading
 from tilewise.storage.formats.netcdf import writing as netcdf
-from tilewise.storage.formats.rasters import geotiff
+from tilewise.storage.formats.rasters import geotiff, jpeg2000
 from tilewise.storage.formats.rasters import reading as gdal
 from tilewise.storage.formats.scans import dicom
 from tilewise.storage.formats.scans.itk import METAIMAGE, NRRD
@@ -29,7 +29,7 @@ class Format(Protocol):
 
 
 class FileFormat(Protocol):
-    """A format of one local file that jobs can write. It is filled from Zarr arrays once their tasks are done."""
+    """A format of one file that jobs can write. It is filled from Zarr arrays once their tasks are done."""
 
     NAME: str
     TRAITS: Traits
@@ -39,10 +39,10 @@ class FileFormat(Protocol):
     def check(self, request: FileRequest) -> list[str]:
         """Refuse, before any work, what cannot be written. Returns a warning for each thing that will be left out."""
 
-    def write(self, request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
+    def write(self, request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Location, bytes]:
         """Write the file to `path`, block by block, with the job's `record`. Returns the sidecars that it needs."""
 
-    def sidecars(self, out: Path) -> list[Path]:
+    def sidecars(self, out: Location) -> list[Location]:
         """The files that readers would take to describe `out`, which are stale once that is new."""
 
     def read_record(self, location: Location) -> str | None: ...
@@ -68,6 +68,8 @@ OPENED: tuple[Format, ...] = (
     STORES,
     gdal,
 )
+#: Those that can be read from a server, beside TIFF and stores.
+REMOTE: tuple[Format, ...] = (netcdf_reading, npy, nifti, NRRD, METAIMAGE, jpeg2000)
 #: By the end of an output's name, the first that matches. Any other output is Zarr.
 WRITTEN: dict[str, FileFormat] = {
     **dict.fromkeys((".ome.tif", ".ome.tiff"), ome_tiff),
@@ -92,11 +94,8 @@ OTHER_SUFFIXES = (
 def file_format(out: Location) -> FileFormat | None:
     form = next((form for suffix, form in WRITTEN.items() if out.name.lower().endswith(suffix)), None)
     # Earlier releases wrote Zarr under these names, and such a store is resumed or replaced as Zarr.
-    if (
-        form in (nifti, npy, NRRD, METAIMAGE)
-        and out.local
-        and out.local.is_dir()
-        and any(out.exist(["zarr.json", ".zgroup"]))
-    ):
-        return None
-    return form
+    return None if form in (nifti, npy, NRRD, METAIMAGE) and holds_zarr(out) else form
+
+
+def holds_zarr(out: Location) -> bool:
+    return any(out.exist(["zarr.json", ".zgroup"]))

@@ -23,9 +23,11 @@ from tilewise.storage.formats.pyramids import extras
 from tilewise.storage.formats.pyramids.levels import LABELS_MARK, require_level
 from tilewise.storage.formats.scans.affine import affine_of, coordinates
 from tilewise.storage.formats.zarr.groups import ResultArray
-from tilewise.storage.sources.arrays import MappedSource, WholeFile
+from tilewise.storage.sources.arrays import WholeFile
 from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.derived import Converted
+from tilewise.storage.sources.ranged import plain_cells
+from tilewise.storage.stores.files import existing, reader
 from tilewise.storage.stores.location import Location
 
 NAME = "NIfTI"
@@ -36,6 +38,7 @@ _UNITS = {"meter": "meter", "millimeter": "mm", "micrometer": "micron"}
 _TIME_UNITS = {"second": "sec", "millisecond": "msec", "microsecond": "usec"}
 _COMMENT, _LABEL_INTENT, _ALIGNED = 6, 1002, 2
 _LONGEST_AXIS_OF_1 = 2**15 - 1
+_GZIP = b"\x1f\x8b"
 
 
 def _version(location: Location) -> int | None:
@@ -47,10 +50,6 @@ def recognises(location: Location) -> bool:
     return _version(location) is not None
 
 
-def _unzipped(path: Path) -> Any:
-    return gzip.open(path) if Location.of(path).starts_with(b"\x1f\x8b") else path.open("rb")
-
-
 def _header(location: Location) -> Any:
     nibabel = require("nibabel", "nifti")
     paired = b"ni" in (first_bytes(location, 348)[at : at + 2] for at in (4, 344))
@@ -59,7 +58,8 @@ def _header(location: Location) -> Any:
         if paired
         else (nibabel.Nifti1Header, nibabel.Nifti2Header)
     )
-    with _unzipped(location.path) as file:
+    with reader(location) as stored:
+        file = gzip.open(stored) if location.starts_with(_GZIP) else stored  # noqa: SIM115
         return kinds[(_version(location) or 1) - 1].from_fileobj(file)
 
 
@@ -72,7 +72,7 @@ def read_record(location: Location) -> str | None:
     return _own_notes(_header(location)).get(journal.ATTRIBUTE)
 
 
-def sidecars(out: Path) -> list[Path]:
+def sidecars(out: Location) -> list[Location]:
     return []
 
 
@@ -101,15 +101,13 @@ def open(location: Location, level: int) -> xr.DataArray:
     shape = tuple(map(int, header.get_data_shape()))
     dtype = header.get_data_dtype()
     offset = header.get_data_offset()
-    path = (
-        location.path if header.is_single else location.path.with_name(location.name.replace(".hdr", ".img"))
-    )
-    if Location.of(path).starts_with(b"\x1f\x8b"):
-        source: Source = WholeFile(path, shape, dtype, partial(_decode, offset, shape, dtype))
+    image = location.parent / location.name.replace(".hdr", ".img")
+    if (file := location if header.is_single else existing(image)) is None:
+        raise FileNotFoundError(f"its cells are in {image}, which does not exist")
+    if file.starts_with(_GZIP):
+        source: Source = WholeFile(file, shape, dtype, partial(_decode, offset, shape, dtype))
     else:
-        strides = tuple(np.cumprod([dtype.itemsize, *shape[:-1]]).tolist())
-        source = mapped = MappedSource(str(path), offset, shape, dtype, strides)
-        mapped.require_whole()
+        source = plain_cells(file, offset, shape, dtype, fortran=True)
     slope, intercept = header.get_slope_inter()
     if slope is not None and (slope, intercept or 0) != (1, 0):
         source = Converted(
@@ -163,7 +161,7 @@ def check(request: FileRequest) -> list[str]:
     return _lettered(request).doubts
 
 
-def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
+def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Location, bytes]:
     nibabel = require("nibabel", "nifti")
     lettered = _lettered(request)
     (name, array) = request.only_array(NAME)

@@ -9,7 +9,10 @@ from tilewise.storage.formats import sidecar_record
 from tilewise.storage.formats.files import FileRequest, Levels, Traits, write_cells
 from tilewise.storage.formats.pyramids.levels import require_level
 from tilewise.storage.sources.arrays import MappedSource
+from tilewise.storage.sources.base import Source
 from tilewise.storage.sources.lazy import lazy_array
+from tilewise.storage.sources.ranged import plain_cells
+from tilewise.storage.stores.files import reader
 from tilewise.storage.stores.location import Location
 
 NAME = ".npy"
@@ -24,14 +27,24 @@ def recognises(location: Location) -> bool:
 
 def open(location: Location, level: int) -> xr.DataArray:
     require_level(location, level, 1)
-    mapped = np.load(location.path, mmap_mode="r")
-    source = MappedSource(location.url, mapped.offset, mapped.shape, mapped.dtype, mapped.strides)
-    return lazy_array(source, [f"dim_{axis}" for axis in range(mapped.ndim)])
+    if location.local:
+        mapped = np.load(location.local, mmap_mode="r")
+        source: Source = MappedSource(location.url, mapped.offset, mapped.shape, mapped.dtype, mapped.strides)
+    else:
+        file, npy = reader(location), np.lib.format
+        read_header = (
+            npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        )
+        shape, fortran, dtype = read_header(file)
+        if dtype.hasobject:
+            raise ValueError("it holds pickled objects")
+        source = plain_cells(location, file.tell(), shape, dtype, fortran)
+    return lazy_array(source, [f"dim_{axis}" for axis in range(len(source.shape))])
 
 
-def sidecars(out: Path) -> list[Path]:
+def sidecars(out: Location) -> list[Location]:
     """The format has no room for a job's record, so that is a hidden file, which names the version that it is for."""
-    return [sidecar_record.path_of(out)]
+    return [out.beside("record")]
 
 
 def read_record(location: Location) -> str | None:
@@ -53,7 +66,7 @@ def check(request: FileRequest) -> list[str]:
     return request.lacking(f"A {NAME} file", [*lacking, *request.mask])
 
 
-def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
+def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Location, bytes]:
     name, array = request.only_array(f"A {NAME} file")
     header = {
         "descr": np.lib.format.dtype_to_descr(array.dtype),

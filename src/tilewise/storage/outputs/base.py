@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from tilewise.storage.formats.zarr.layout import choose_layout, require_writable
 from tilewise.storage.outputs import source_files
 from tilewise.storage.outputs.values import KeptValues
 from tilewise.storage.stores.location import Location
-from tilewise.storage.stores.locks import locked
+from tilewise.storage.stores.locks import Hold, InUse, locked
 from tilewise.storage.stores.remote import is_web
 
 _RESUME_NOTE = 'The output is unfinished. Run the same job with if_exists="resume" to keep what is done.'
@@ -53,14 +54,16 @@ class Output(ABC):
     Attributes:
         resuming: Whether there is an earlier run to go on from.
         finished: Whether that run left nothing to do.
+        hold: While it is written, what keeps other jobs off it.
     """
 
     def __init__(self, location: Location, request: Request) -> None:
         if is_web(location.url):
             raise ValueError(f"{location} can only be read. Write to a local path or to s3://.")
-        if request.if_exists == "replace" and location.local:
+        if request.if_exists == "replace":
             refuse_overlaps([location], [*request.sources, *request.protected])
         self.location, self._if_exists = location, request.if_exists
+        self.hold = Hold()
         self._zarr_format = request.settings["zarr_format"]
         self._record = journal.new_record(request.settings, request.place, request.shard_bytes)
         self._record["files"] = source_files.identify(request.sources) if request.sources else {}
@@ -99,7 +102,7 @@ class Output(ABC):
         require_writable(dtype.itemsize, chunk, shard)
         return chunk, shard
 
-    @property
+    @cached_property
     def values(self) -> KeptValues | None:
         return KeptValues(folders[0] / _VALUES, self.resuming) if (folders := self._folders()) else None
 
@@ -110,21 +113,20 @@ class Output(ABC):
     def _begin(self) -> None:
         for folder in self._folders():
             if not self.resuming:
-                # The old record stays until its shards are gone, so that they never pass for this run's.
-                folder.clear(keep=_ROOT_FILES)
-                folder.clear()
+                empty(folder)
             folder.put(journal.ROOTS[self._zarr_format], journal.notice(self._record))
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         for doubt in self._doubts():
             warn_user(doubt)
-        with locked(self.location):
+        with locked(self.location) as self.hold:
             if self._look() != self._found:
-                raise FileExistsError(f"Another job has just written to {self.location}. Try again.")
+                raise InUse(f"Another job has just written to {self.location}. Try again.")
             self._begin()
             try:
                 yield
+                self.hold.require(ask=True)
                 for folder in self._folders():
                     (folder / _VALUES).remove()
                     if self.resuming and folder.local:
@@ -133,6 +135,12 @@ class Output(ABC):
             except BaseException as error:
                 error.add_note(_RESUME_NOTE)
                 raise
+
+
+def empty(store: Location) -> None:
+    """Its record stays until its shards are gone, so that they never pass for another run's."""
+    store.clear(keep=_ROOT_FILES)
+    store.clear()
 
 
 @contextmanager
@@ -212,16 +220,22 @@ def _resumed(
 
 def refuse_overlaps(outs: Iterable[Location], sources: Iterable[Location]) -> None:
     """Refuse to replace an output that is, holds or lies inside a source, or a Zarr group that holds one."""
-    tops: dict[Path, Path] = {}
-    holders: dict[Path, Path] = {}
-    for source in {location.local.resolve() for location in sources if location.local}:
-        top = source
-        while top != top.parent and any((top.parent / key).is_file() for key in journal.ROOTS.values()):
+    tops: dict[Path, Location] = {}
+    holders: dict[Path, Location] = {}
+    for source in set(sources):
+        top = path = _as_path(source)
+        while source.local and top != top.parent and any(Location.of(top.parent).exist(_ROOT_FILES[:2])):
             top = top.parent
         tops[top] = source
-        holders |= dict.fromkeys((source, *source.parents), source)
-    for out in (location.local.resolve() for location in outs if location.local):
-        if found := holders.get(out) or next(
-            (tops[path] for path in (out, *out.parents) if path in tops), None
-        ):
+        holders |= dict.fromkeys((path, *path.parents), source)
+    for out in outs:
+        path = _as_path(out)
+        if found := holders.get(path) or next((tops[p] for p in (path, *path.parents) if p in tops), None):
             raise ValueError(f"Cannot replace {out}: it overlaps the source {found}. Choose another out.")
+
+
+def _as_path(location: Location) -> Path:
+    """One bucket's name on two servers is two buckets."""
+    if location.local:
+        return location.local.resolve()
+    return Path(f"server {dict(location.options).get('endpoint')}".rstrip("/"), location.url)

@@ -13,30 +13,29 @@ from tilewise.storage.formats import journal
 from tilewise.storage.formats.files import FileRequest
 from tilewise.storage.formats.journal import Found
 from tilewise.storage.formats.known import FileFormat, file_format
-from tilewise.storage.outputs.base import Request, failed_writes
+from tilewise.storage.outputs.base import Request, empty, failed_writes
+from tilewise.storage.outputs.delivery import deliver, draft, require_deliverable
 from tilewise.storage.outputs.zarr import ZarrOutput, replacing_foreign, work_beside
+from tilewise.storage.stores.files import existing
 from tilewise.storage.stores.location import Location
 
 
 def inspect_output(location: Location) -> Found:
     """`journal.inspect` for an output of any format, looking first at work in progress beside it."""
-    if (form := file_format(location)) is None or location.local is None:
+    if (form := file_format(location)) is None or not (location.local or location.is_on_s3):
         return work_beside(location, "new") or journal.inspect(location)
     return work_beside(location, "parts") or _inspect_file(form, location)
 
 
 def _inspect_file(form: FileFormat, location: Location) -> Found:
-    if not form.recognises(location):
+    if (file := existing(location)) is None or not form.recognises(file):
         return Found("absent")
-    return Found("finished", journal.parse_record(form.read_record(location), location))
+    return Found("finished", journal.parse_record(form.read_record(file), location))
 
 
 class FileOutput(ZarrOutput):
     def __init__(self, location: Location, request: Request, form: FileFormat, file: FileRequest) -> None:
-        if location.local is None:
-            raise ValueError(
-                f"{form.NAME} can only be written to a local path. Write Zarr to {location.parent}."
-            )
+        require_deliverable(location, form.NAME)
         self._form, self._file = form, file
         #: The paths, in the hidden store, of each array's coarser levels.
         self.overviews: dict[Any, list[str]] = {}
@@ -59,7 +58,7 @@ class FileOutput(ZarrOutput):
             direct
             and alone
             and not begun_otherwise
-            and (own := direct(self._file, self.building, usual.shard))
+            and (own := direct(self._file, self.building, usual.shard, self.resuming))
         ):
             self._record["direct"] = True
             return own
@@ -72,13 +71,11 @@ class FileOutput(ZarrOutput):
 
     def _doubts(self) -> list[str]:
         """A shell's glob can put an input in the place of the output."""
-        if self._if_exists != "replace" or not self.location.path.exists():
+        if self._if_exists != "replace" or (file := existing(self.location)) is None:
             return []
         try:
-            ours = self._form.read_record(self.location) is not None
-        except (
-            Exception
-        ):  # Each library has its own errors for a damaged file, which can be replaced all the same.
+            ours = self._form.read_record(file) is not None
+        except Exception:  # Each library has its own errors for a damaged file, which can be replaced too.
             ours = False
         return [] if ours else [replacing_foreign(self.location)]
 
@@ -86,11 +83,11 @@ class FileOutput(ZarrOutput):
         return location.beside("parts")
 
     def _look(self) -> dict[Location, Found]:
-        file, form, found = self.location, self._form, super()._look()
+        file, form, found = existing(self.location), self._form, super()._look()
         work = {where: Found("unfinished", f.record) for where, f in found.items() if f.state != "absent"}
         if work:
             found = work
-        if not file.path.exists():
+        if file is None:
             return found
         if not form.recognises(file):
             raise FileExistsError(
@@ -104,20 +101,20 @@ class FileOutput(ZarrOutput):
         super()._commit()
         paths = {name: [name, *self.overviews.get(name, ())] for name in self._file.group.arrays}
         self._write({name: list(map(self.sink, levels)) for name, levels in paths.items()})
+        if self._store.local is None:
+            return empty(self._store)
         # Renamed first, so that a kill cannot leave a half-deleted store to be resumed.
         (spent := self.location.beside("spent")).remove()
         self._store.path.rename(spent.path)
         spent.remove()
 
     def _write(self, cells: Any) -> None:
-        partial = self.location.beside("partial")
-        try:
-            with failed_writes(self.location, partial.path):
-                sidecars = self._form.write(self._file, partial.path, cells, json.dumps(self._record))
-            for stale in self._form.sidecars(self._file.out):
-                stale.unlink(missing_ok=True)
-            for path, content in sidecars.items():
-                Location.of(path.parent).put(path.name, content)
-            partial.path.replace(self.location.path.resolve())
-        finally:
-            partial.path.unlink(missing_ok=True)
+        out = self.location
+        with draft(out, out.beside("partial")) as partial:
+            with failed_writes(out, partial):
+                sidecars = self._form.write(self._file, partial, cells, json.dumps(self._record))
+            self.hold.require()
+            stale = self._form.sidecars(out)
+            for folder in {where.parent for where in stale}:
+                folder.delete(*(where.name for where in stale if where.parent == folder))
+            deliver(partial, out, sidecars, self.resuming)

@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewise.geometry.boxes import Box
 from tilewise.runtime.receipts import post
+from tilewise.storage.stores.locks import Hold
 
 
 class MemorySink:
@@ -30,7 +31,8 @@ class MemorySink:
 
 class MemoryOutput:
     finished = resuming = False
-    values = None
+    values = location = None
+    hold = Hold()
 
     def __init__(self, arrays: dict[Hashable, np.ndarray]) -> None:
         self.arrays = arrays

@@ -36,7 +36,7 @@ class Scratch:
             return cls(parent / f"tilewise-scratch-{uuid.uuid4().hex}", durable=False)
         if folder is not None:
             return cls(folder / f"tilewise-scratch-{_digest(out.url)}", durable=True)
-        return cls(out.beside("scratch") if out.local else out.parent / f".{out.name}.tilewise-scratch", True)
+        return cls(out.beside("scratch"), durable=True)
 
     def array(
         self, holds: Any, shape: Shape, dtype: np.dtype, shard: Shape, piece: Shape, block: Shape

@@ -1,7 +1,8 @@
-"""A table in one file. Its tasks' values are kept in a hidden folder beside it, where the file is written too."""
+"""A table in one file. Its tasks' values are kept in a hidden folder beside it, until it is written."""
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,10 @@ import pandas as pd
 from tilewise.runtime.extras import require
 from tilewise.storage.formats import journal, sidecar_record, tables
 from tilewise.storage.formats.journal import Found
-from tilewise.storage.outputs.base import Output, Request, failed_writes
+from tilewise.storage.outputs.base import Output, Request, empty, failed_writes
+from tilewise.storage.outputs.delivery import deliver, draft, require_deliverable
 from tilewise.storage.outputs.zarr import replacing_foreign, work_beside
+from tilewise.storage.stores.files import downloaded, existing
 from tilewise.storage.stores.location import Location
 
 #: In the record: the number of rows, about how many bytes they take in memory, and what `tables.described` gives.
@@ -35,16 +38,18 @@ class TableFile:
 
     def read(self) -> pd.DataFrame:
         """The whole table."""
-        return tables.read_table(self._location.path, self._like, self._crs)
+        with downloaded(self._location) as path:
+            return tables.read_table(path, self._like, self._crs)
 
 
 def look_at(file: Location, resuming: bool) -> dict[Location, Found]:
     """The state of a table, by where that was found."""
-    if file.path.is_dir():
+    if file.local and file.local.is_dir():
         raise FileExistsError(f"{file} is a folder. Remove it, or choose another out.")
-    if (work := work_beside(file, "parts")) is not None and (resuming or not file.path.exists()):
+    exists = existing(file) is not None
+    if (work := work_beside(file, "parts")) is not None and (resuming or not exists):
         return {file.beside("parts"): work}
-    if not file.path.exists():
+    if not exists:
         return {file: Found("absent")}
     return {file: Found("finished", journal.parse_record(sidecar_record.read(file), file))}
 
@@ -54,9 +59,10 @@ class TableOutput(Output):
 
     def __init__(self, location: Location, request: Request, crs: Any, arrays: bool = False) -> None:
         self._suffix, self._crs = Path(location.name).suffix.lower(), crs
-        if location.local is None or self._suffix not in (*tables.SUFFIXES, *[tables.HDF5] * arrays):
+        require_deliverable(location, "A table")
+        if self._suffix not in (*tables.SUFFIXES, *[tables.HDF5] * arrays):
             raise ValueError(
-                f"A table is written to a local .csv, .parquet, .gpkg, .geojson or .fgb file, not {location}."
+                f"A table is written to a .csv, .parquet, .gpkg, .geojson or .fgb file, not {location}."
             )
         if self._suffix == tables.HDF5:
             require("h5py", "netcdf")
@@ -80,9 +86,14 @@ class TableOutput(Output):
     def _folders(self) -> list[Location]:
         return [self.location.beside("parts")]
 
-    @property
-    def _partial(self) -> Path:
-        return self._folders()[0].path / self.location.name
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with ExitStack() as drafts, super().writing():
+            # It is begun only under the lock, since a job that is refused must not remove another's.
+            self._partial = drafts.enter_context(
+                draft(self.location, self._folders()[0] / self.location.name)
+            )
+            yield
 
     def write(self, parts: Iterable[pd.DataFrame]) -> None:
         """The parts may be the values of tasks that are still running."""
@@ -109,11 +120,10 @@ class TableOutput(Output):
         self._record[_TABLE][tables.GEOMETRY] &= not left_out
 
     def _commit(self) -> None:
-        record = json.dumps(self._record)
-        for name, content in sidecar_record.beside(self.location.path, self._partial, record).items():
-            Location.of(name.parent).put(name.name, content)
-        self._partial.replace(self.location.path.resolve())
-        self._folders()[0].remove()
+        sidecars = sidecar_record.beside(self.location, self._partial, json.dumps(self._record))
+        deliver(self._partial, self.location, sidecars, self.resuming)
+        empty(parts := self._folders()[0])
+        parts.remove()
 
     @property
     def described(self) -> dict[str, Any]:

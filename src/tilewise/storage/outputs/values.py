@@ -2,21 +2,20 @@
 
 import io
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tilewise.storage.stores.earlier import EarlierKeys
 from tilewise.storage.stores.location import Location
 
 # The number is the format's version. Values of another version are not found, so their tasks run again.
 _VALUES = "values-1"
 
 
-@dataclass(frozen=True)
 class KeptValues:
-    location: Location
-    resuming: bool
+    def __init__(self, location: Location, resuming: bool) -> None:
+        self.location, self._earlier = location, EarlierKeys(location) if resuming else None
 
     def put(self, key: str, value: Mapping[str, Any]) -> None:
         file = io.BytesIO()
@@ -25,7 +24,7 @@ class KeptValues:
 
     def has(self, key: str) -> bool:
         """Whether an earlier run has kept it."""
-        return self.resuming and self.location.exist([f"{_VALUES}/{key}.npz"])[0]
+        return self._earlier is not None and bool(self._earlier.have([f"{_VALUES}/{key}.npz"])[0])
 
     def load(self, key: str) -> dict[str, np.ndarray]:
         if (stored := self.location.get(f"{_VALUES}/{key}.npz")) is None:

@@ -14,10 +14,11 @@ from tilewise.runtime.warning import ignoring
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.journal import Found
 from tilewise.storage.formats.known import OTHER_SUFFIXES
-from tilewise.storage.outputs.base import Output, Request, holds_files
+from tilewise.storage.outputs.base import Output, Request, empty, holds_files
 from tilewise.storage.sources.zarr import ZarrArray
-from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.location import ROOTS, Location
 from tilewise.storage.stores.remote import is_web
+from tilewise.storage.stores.s3 import Prefix
 
 
 class ZarrOutput(Output):
@@ -30,9 +31,10 @@ class ZarrOutput(Output):
     """
 
     def __init__(self, location: Location, request: Request, *, consolidate: bool = True) -> None:
-        if request.if_exists == "replace" and location.local is None and not is_web(location.url):
+        can_swap = location.local or is_web(location.url) or (location.is_on_s3 and not location.is_top)
+        if request.if_exists == "replace" and not can_swap:
             raise ValueError(
-                f'if_exists="replace" cannot swap {location} in one step on an object store. '
+                f'if_exists="replace" needs a local path, or a prefix in an S3 bucket, and not {location}. '
                 "Write to a new prefix, or delete the old one first."
             )
         self._store, self._consolidate = self._store_for(location), consolidate
@@ -51,7 +53,9 @@ class ZarrOutput(Output):
 
     def _look(self) -> dict[Location, Found]:
         store, found = self._store, journal.inspect(self._store)
-        if found.state == "absent" and ((store.local and store.local.is_file()) or holds_files(store)):
+        # A hidden store is ours, even if it holds only what a lost worker wrote after its job had ended.
+        is_users = found.state == "absent" and store == self.location
+        if is_users and ((store.local and store.local.is_file()) or holds_files(store)):
             raise FileExistsError(
                 f"{store} exists and is not a Zarr store. Remove it, or choose another out."
             )
@@ -99,7 +103,7 @@ class ZarrOutput(Output):
 
     def _begin(self) -> None:
         # A later resume would go on with a stale replacement, and not with this run.
-        if self._store.local and self.building == self._store:
+        if self.building == self._store and (self._store.local or work_beside(self._store, "new")):
             self._store.beside("new").remove()
         super()._begin()
 
@@ -115,7 +119,9 @@ class ZarrOutput(Output):
         last = {".zmetadata": 1, journal.ROOTS[self._zarr_format]: 2}
         for key in sorted(self._keys, key=lambda key: last.get(key, 0)):
             self.building.put(key, self._keys[key].to_bytes())
-        if self.building != self._store:
+        if self.building != self._store and self._store.local is None:
+            self._copy_into_place()
+        elif self.building != self._store:
             # Killed between the two renames, both stores are whole, and resuming finishes the swap.
             path, old = self._store.path.resolve(), self._store.beside("old")
             if path.exists():
@@ -125,6 +131,26 @@ class ZarrOutput(Output):
             self.building = self._store
             old.remove()
 
+    def _copy_into_place(self) -> None:
+        """S3 cannot rename. Readers find the store unfinished meanwhile, and resuming finishes the swap."""
+        store, root = self._store, journal.ROOTS[self._zarr_format]
+        # Readers look for these first, and would then take a missing shard for the fill value.
+        fronts = [key for key in (".zmetadata", *ROOTS) if key != root]
+        store.put(root, journal.notice(self._record))
+        store.delete(*fronts)
+        store.clear(keep=[root])
+        keys = self.building.keys()
+        metadata = [key for key in keys if key in self._keys and key not in (root, *fronts)]
+        for some in (
+            [key for key in keys if key not in self._keys],
+            metadata,
+            set(fronts) & set(keys),
+            [root],
+        ):
+            self.building.on_s3(Prefix.copy, store.name, list(some))
+        empty(self.building)
+        self.building = store
+
 
 def replacing_foreign(location: Location) -> str:
     return f"Replacing {location}, which tilewise did not write. It stays until the job ends: stop that to keep it."
@@ -132,5 +158,10 @@ def replacing_foreign(location: Location) -> str:
 
 def work_beside(location: Location, role: str) -> Found | None:
     """A hidden store beside `location`. Even if it is whole, its job has still to move it or copy it."""
-    found = location.local and journal.inspect(location.beside(role))
-    return Found("unfinished", found.record) if found and found.state != "absent" else None
+    if location.local is None and not location.is_on_s3:
+        return None
+    try:
+        found = journal.inspect(location.beside(role))
+    except PermissionError:  # Credentials may be for the output's own prefix alone.
+        return None
+    return Found("unfinished", found.record) if found.state != "absent" else None

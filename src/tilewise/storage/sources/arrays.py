@@ -24,6 +24,7 @@ from tilewise.storage.sources.base import Source, native, read_as
 from tilewise.storage.sources.hdf5_lock import alone_in_hdf5
 from tilewise.storage.sources.origins import backing, locations_behind, require_still_stored, sources_behind
 from tilewise.storage.stores import bulk
+from tilewise.storage.stores.files import downloaded
 from tilewise.storage.stores.location import Location
 
 # An inherited GDAL handle shares its file offset with the parent and gives wrong pixels, with no error.
@@ -139,7 +140,7 @@ class WholeFile(Source):
     """A file that can only be decoded whole, by `decode(path)`. So it is one chunk."""
 
     def __init__(
-        self, path: Path, shape: Shape, dtype: np.dtype, decode: Callable[[Path], np.ndarray]
+        self, path: Path | Location, shape: Shape, dtype: np.dtype, decode: Callable[[Path], np.ndarray]
     ) -> None:
         self._file, self._decode = Location.of(path).pinned(), decode
         self.shape, self.dtype, self.chunks = shape, native(dtype), shape
@@ -148,9 +149,9 @@ class WholeFile(Source):
         return [self._file]
 
     def read(self, box: Box) -> np.ndarray:
-        with self._file.unchanged():
+        with self._file.unchanged(), downloaded(self._file) as path:
             try:
-                cells = self._decode(self._file.path).reshape(self.shape)
+                cells = self._decode(path).reshape(self.shape)
             except Exception as error:
                 raise OSError(f"{self._file} cannot be read: {error}") from error
         return cells[as_view(box)].astype(self.dtype, copy=box != whole(self.shape))
@@ -172,6 +173,10 @@ class IndexedSource(Source):
 
     def recipe(self, files: bool = True) -> str:
         return "; ".join(filter(None, (source.recipe(files) for source in sources_behind(self._handle))))
+
+    @property
+    def paths_read(self) -> list[str]:
+        return [path for where in self.locations() for path in where.paths_read]
 
     def without_handle(self) -> Source:
         """The same cells from a file that is open only during a read, where it can be opened again."""

@@ -19,6 +19,7 @@ from tilewise.runtime.forks import forked
 from tilewise.storage.sources.base import Source, native
 from tilewise.storage.sources.zarr_chunks import PlainChunks
 from tilewise.storage.stores import bulk
+from tilewise.storage.stores.earlier import EarlierKeys
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.remote import is_web
 from tilewise.storage.stores.zarr import LocationStore
@@ -54,8 +55,8 @@ class ZarrArray(Source):
         complete: bool = False,
         only: Set[Shape] | None = None,
     ) -> None:
-        self._only = only
-        self.location, self.resuming, self._complete = location, resuming, complete
+        self._only, self._earlier = only, EarlierKeys(location) if resuming else None
+        self.location, self._complete = location, complete
         self.shape, self.dtype, self.chunks = template.shape, native(template.dtype), template.chunks
         self.waits, self.fill = location.local is None, template.fill_value or 0
         self.shard: Shape = template.shards or template.chunks
@@ -209,17 +210,17 @@ class ZarrArray(Source):
             raise OSError(f"{self.location}/{shards} cannot be decoded: {error}") from error
 
     def stored(self, box: Box) -> np.ndarray | None:
-        if not self.resuming:
+        if self._earlier is None:
             return None
-        return np.reshape(self.location.exist(self.keys(box)), box_shape(shrink(box, self.shard)))
+        return np.reshape(self._earlier.have(self.keys(box)), box_shape(shrink(box, self.shard)))
 
     def write(self, box: Box, values: np.ndarray) -> None:
         assert values.shape == box_shape(box)
         shards = list(Tiling(box, self.shard))
         ends = zip(box, self.shard, self.shape, strict=True)
         assert all(s.start % n == 0 and (s.stop % n == 0 or s.stop == end) for s, n, end in ends)
-        if self.resuming:
-            shards = list(compress(shards, np.logical_not(self.location.exist(self.keys(box)))))
+        if (stored := self.stored(box)) is not None:
+            shards = list(compress(shards, ~stored.ravel()))
         self._store([(shard, values[relative(shard, box)]) for shard in shards])
 
     def _store(self, parts: Sequence[tuple[Box, np.ndarray]]) -> None:

@@ -88,8 +88,10 @@ def _forgetting_failures(fn: Callable[..., T], where: StoreSpec, *args: Any) -> 
 def _context() -> ts.Context:
     retries = {"max_retries": 8, "initial_delay": "100ms", "max_delay": "4s"}
     # Each thread keeps a malloc arena, so more threads than cores only cost memory.
-    retrying = {"s3_request_retries": retries, "http_request_retries": retries}
-    return ts.Context({"data_copy_concurrency": {"limit": cpu_count()}, **retrying})
+    copying = {"data_copy_concurrency": {"limit": cpu_count()}}
+    # On S3 it goes on trying until `StoreSpec.wait` gives up.
+    persistent = retries | {"max_retries": 1000, "max_delay": "2s"}
+    return ts.Context({**copying, "s3_request_retries": persistent, "http_request_retries": retries})
 
 
 def _is_paid_for(where: StoreSpec) -> bool:
@@ -228,12 +230,23 @@ def put(where: StoreSpec, key: str, value: bytes | None) -> None:
     where.wait(_keys(where).write(key, value), len(value or b""))
 
 
+def delete(where: StoreSpec, keys: Sequence[str]) -> None:
+    for first in range(0, len(keys), 1024):
+        for future in [_keys(where).write(key, None) for key in keys[first : first + 1024]]:
+            where.wait(future)
+
+
+def on_s3(where: StoreSpec, method: Callable[..., T], *args: Any) -> T:
+    """Call one of `Prefix`'s methods."""
+    return method(Prefix(where.url, where.options, where.timeout), *args)
+
+
 def list_keys(where: StoreSpec, deep: bool) -> list[str]:
-    """Every key, or only the names directly below."""
+    """Every key, or only the names directly below. A folder's name ends in a slash."""
     if where.url.startswith("s3://"):
-        return Prefix(where.url, where.options, where.timeout).names(deep)
+        return on_s3(where, Prefix.names, deep)
     keys = [key.decode() for key in where.wait(_keys(where).list())]
-    return keys if deep else sorted({key.partition("/")[0] for key in keys})
+    return keys if deep else sorted({"".join(key.partition("/")[:2]) for key in keys})
 
 
 @lru_cache(16)

@@ -5,12 +5,12 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -19,10 +19,14 @@ import numpy as np
 from tilewise.runtime.checks import require_at_most
 from tilewise.storage.stores import bulk
 from tilewise.storage.stores.remote import clean_options, split_url
+from tilewise.storage.stores.requests import Answer
 
 #: One of these is at the top of every store that tilewise reads.
 ROOTS = ("zarr.json", ".zgroup", ".zarray", "datasource-properties.json", "attributes.json")
+BLOCK = 2**16
 _DEEPEST = 200
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,11 @@ class Location:
         return self.local
 
     @property
+    def paths_read(self) -> list[str]:
+        """What a worker needs on its own disk, if this is among the things that it is sent."""
+        return [self.url] if self.local else []
+
+    @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
 
@@ -111,12 +120,42 @@ class Location:
         self.require_unchanged()
 
     def beside(self, role: str) -> "Location":
-        """A hidden sibling of a local file or folder: on the same file system, so that a rename is atomic."""
+        """A hidden sibling. On disk it is on the same file system, so that a rename is atomic."""
+        if self.local is None:
+            return (
+                self / f".tilewise-{role}" if self.is_top else self.parent / f".{self.name}.tilewise-{role}"
+            )
         path = Path(self.url).resolve()
         return Location(str(path.parent / f".{path.name}.tilewise-{role}"))
 
     def spec(self, spec: str = "") -> bulk.StoreSpec:
         return bulk.StoreSpec(self.url, self.options, spec)
+
+    @property
+    def is_on_s3(self) -> bool:
+        return self.url.startswith("s3://")
+
+    def on_s3(self, method: Callable[..., T], *args: Any) -> T:
+        """Call one of `s3.Prefix`'s methods, whose first argument is this key."""
+        return self.parent.spec().call(bulk.on_s3, method, self.name, *args)
+
+    def checked(self, answer: Answer) -> bytes | None:
+        """A server's answer for a part of this file, which must be the version that was opened."""
+        if self.version is not None and answer.state == "missing":
+            raise bulk.vanished(self)
+        if self.version is not None and answer.value and answer.version != self.version:
+            raise self.changed()
+        return answer.value if answer.state == "value" else None
+
+    def part(self, span: slice) -> bytes | None:
+        """As much of `span` as this remote file has. None if there is no such file."""
+        return self.checked(self.parent.spec().call(bulk.get_up_to, self.name, span))
+
+    def start(self, count: int) -> bytes:
+        """Up to `BLOCK` first bytes of a local file, or of a remote one that was opened. Else none."""
+        if self.local:
+            return self.parent.get(self.name, slice(count)) or b""
+        return b"" if self.version is None else block_of(self, self.version, 0)[:count]
 
     def get(self, key: str, part: slice | None = None) -> bytes | None:
         """The value of `key`, or None if there is none. `part` may start from the end: `slice(-16, None)`."""
@@ -157,9 +196,7 @@ class Location:
         return "/" not in self.url.rpartition("://")[2].strip("/")
 
     def starts_with(self, *signatures: bytes) -> bool:
-        """Whether this is a local file that begins with one of `signatures`."""
-        start = self.local and self.parent.get(self.name, slice(max(map(len, signatures))))
-        return bool(start and start.startswith(signatures))
+        return self.start(max(map(len, signatures))).startswith(signatures)
 
     def get_json(self, key: str) -> Any:
         text = self.get(key)
@@ -216,15 +253,18 @@ class Location:
         finally:
             partial.unlink(missing_ok=True)
 
-    def delete(self, key: str) -> None:
+    def delete(self, *keys: str) -> None:
         if self.local is None:
-            return self.spec().call(bulk.put, key, None)
-        (self.local / key).unlink(missing_ok=True)
+            return self.spec().call(bulk.delete, keys)
+        for key in keys:
+            (self.local / key).unlink(missing_ok=True)
 
     def clear(self, keep: Container[str] = ()) -> None:
         """Remove all that is below here, but for the keys in `keep`."""
-        for key in self.children() if self.local else self.keys():
-            if self.local and (self.local / key).is_dir():
+        if self.local is None:
+            return self.delete(*(key for key in self.keys() if key not in keep))
+        for key in self.children():
+            if (self.local / key).is_dir():
                 shutil.rmtree(self.local / key)
             elif key not in keep:
                 self.delete(key)
@@ -238,14 +278,20 @@ class Location:
     def keys(self) -> list[str]:
         """Every key below here, at any depth."""
         if self.local is None:
-            return self.spec().call(bulk.list_keys, True)
+            return [key for key in self.spec().call(bulk.list_keys, True) if not key.endswith("/")]
         return [p.relative_to(self.local).as_posix() for p in self.local.rglob("*") if p.is_file()]
 
     def children(self) -> list[str]:
         """The names directly below here."""
         if self.local is None:
-            return self.spec().call(bulk.list_keys, False)
+            return sorted({name.rstrip("/") for name in self.spec().call(bulk.list_keys, False)})
         return sorted(os.listdir(self.local)) if self.local.is_dir() else []
+
+
+@lru_cache(256)
+def block_of(file: Location, version: Any, number: int) -> bytes:
+    """Libraries read a remote file's header and index in many small pieces, and again each time that they open it."""
+    return file.part(slice(number * BLOCK, (number + 1) * BLOCK)) or b""
 
 
 #: For stores whose server denies missing keys, a folder and a key in it that could be read.

@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tilewise.storage.stores import bulk
-from tilewise.storage.stores.location import Location
-from tilewise.storage.stores.requests import Answer
+from tilewise.storage.stores.location import BLOCK, Location
 
-_BLOCK = 2**16
 #: Ranges with no more than this between them are asked for together, up to this many bytes.
 _LARGEST_GAP, _LARGEST_REQUEST = 2**10, 2**20
 
@@ -49,22 +47,9 @@ def _from_server(file: Location, requests: list[slice]) -> list[bytes]:
     except OSError as error:
         if not re.search("OUT_OF_RANGE|FAILED_PRECONDITION", str(error)):
             raise
-        remote_bytes(file, slice(0, 1))  # It may be a shorter file now.
+        file.part(slice(0, 1))  # It may be a shorter file now.
         raise OSError(f"{file} cannot be read: it is truncated.") from None
-    return [_checked(file, answer) or b"" for answer in answers]
-
-
-def _checked(file: Location, answer: Answer) -> bytes | None:
-    if file.version is not None and answer.state == "missing":
-        raise bulk.vanished(file)
-    if file.version is not None and answer.value and answer.version != file.version:
-        raise file.changed()
-    return answer.value if answer.state == "value" else None
-
-
-def remote_bytes(file: Location, part: slice) -> bytes | None:
-    """As much of `part` as the file has. None if there is no such file."""
-    return _checked(file, file.parent.spec().call(bulk.get_up_to, file.name, part))
+    return [file.checked(answer) or b"" for answer in answers]
 
 
 class RemoteHeader(io.RawIOBase):
@@ -82,7 +67,7 @@ class RemoteHeader(io.RawIOBase):
     @classmethod
     def of(cls, file: Location) -> "RemoteHeader | None":
         """With its first block read, and its `file` pinned. None if there is no such file."""
-        answer = file.parent.spec().call(bulk.get_up_to, file.name, slice(0, _BLOCK))
+        answer = file.parent.spec().call(bulk.get_up_to, file.name, slice(0, BLOCK))
         header = cls(replace(file, version=answer.version))
         header._blocks[0] = answer.value
         return header if answer.state == "value" else None
@@ -99,14 +84,14 @@ class RemoteHeader(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         into = memoryview(buffer).cast("B")
-        numbers = range(self._position // _BLOCK, (self._position + len(into) - 1) // _BLOCK + 1)
+        numbers = range(self._position // BLOCK, (self._position + len(into) - 1) // BLOCK + 1)
         if missing := [number for number in numbers if number not in self._blocks]:
-            found = remote_bytes(self.file, slice(missing[0] * _BLOCK, (missing[-1] + 1) * _BLOCK))
+            found = self.file.part(slice(missing[0] * BLOCK, (missing[-1] + 1) * BLOCK))
             if found is None:
                 raise FileNotFoundError(f"{self.file} does not exist.")
             for i, number in enumerate(range(missing[0], missing[-1] + 1)):
-                self._blocks[number] = found[i * _BLOCK : (i + 1) * _BLOCK]
-        start = self._position % _BLOCK
+                self._blocks[number] = found[i * BLOCK : (i + 1) * BLOCK]
+        start = self._position % BLOCK
         data = b"".join(self._blocks[number] for number in numbers)[start : start + len(into)]
         into[: len(data)] = data
         self._position += len(data)
@@ -114,11 +99,11 @@ class RemoteHeader(io.RawIOBase):
 
     def readall(self) -> bytes:
         """The whole file."""
-        return self.start if len(self.start) < _BLOCK else remote_bytes(self.file, slice(0, self.SIZE)) or b""
+        return self.start if len(self.start) < BLOCK else self.file.part(slice(0, self.SIZE)) or b""
 
     def parts(self) -> dict[int, bytes]:
         """What was read, by offset."""
-        return {number * _BLOCK: block for number, block in self._blocks.items() if block}
+        return {number * BLOCK: block for number, block in self._blocks.items() if block}
 
 
 def write_sparse(path: Path, parts: Iterable[tuple[int, bytes]], least: int = 0) -> None:

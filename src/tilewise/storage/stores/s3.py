@@ -1,19 +1,35 @@
-"""What tensorstore cannot do on S3, through botocore.
+"""What tensorstore cannot do on S3, through botocore: folders, leases, copies on the server, and large files.
 
-It lists only every key below a prefix, which is every chunk. And it misspells the header by which a requester
+tensorstore lists only every key below a prefix, which is every chunk. And it misspells the header by which a requester
 agrees to pay, as `x-amz-requester-payer`.
 """
 
+import mimetypes
 import os
-from collections.abc import Iterator
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
-from functools import lru_cache
-from typing import Any
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from tilewise.storage.stores.requests import AT_ONCE, REQUESTS, Answer, range_header
+from tilewise.storage.stores.requests import AT_ONCE, PASSING, REQUESTS, Answer, range_header
 
-_FAULTS = {403: "PERMISSION_DENIED", 416: "OUT_OF_RANGE"}
+_FAULTS = {403: "PERMISSION_DENIED", 416: "OUT_OF_RANGE", 501: "UNIMPLEMENTED"}
+_UNMET = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+
+
+class Stored(NamedTuple):
+    """An object. `age` is in seconds, by the server's own clock."""
+
+    value: bytes
+    tag: str
+    size: int
+    age: float
+    notes: Mapping[str, str]
 
 
 class Prefix:
@@ -27,7 +43,7 @@ class Prefix:
             self._shared["RequestPayer"] = "requester"
 
     def names(self, deep: bool) -> list[str]:
-        """Every key, or only the names directly below."""
+        """Every key, or only the names directly below. A folder's name ends in a slash."""
         found, level = set[str](), {} if deep else {"Delimiter": "/"}
         with self._asking() as client:
             for page in client.get_paginator("list_objects_v2").paginate(
@@ -35,7 +51,69 @@ class Prefix:
             ):
                 found.update(item["Key"] for item in page.get("Contents", ()))
                 found.update(item["Prefix"] for item in page.get("CommonPrefixes", ()))
-        return sorted({name.removeprefix(self._path).rstrip("/") for name in found} - {""})
+        return sorted({name.removeprefix(self._path) for name in found} - {"", "/"})
+
+    def look(self, key: str, with_value: bool = False) -> Stored | None:
+        with self._asking() as client:
+            try:
+                ask = client.get_object if with_value else client.head_object
+                found = ask(Key=self._path + key, **self._shared)
+            except client.exceptions.ClientError as error:
+                if error.response["ResponseMetadata"]["HTTPStatusCode"] == 404:
+                    return None
+                raise
+            value = found["Body"].read() if with_value else b""
+        now = found["ResponseMetadata"]["HTTPHeaders"].get("date")
+        age = (parsedate_to_datetime(now) - found["LastModified"]).total_seconds() if now else 0
+        notes = {name.lower(): text for name, text in found["Metadata"].items()}
+        return Stored(value, found["ETag"], found["ContentLength"], age, notes)
+
+    def put_if(self, key: str, value: bytes, tag: str | None) -> str | None:
+        """Store it if the key still has this `tag`, or for None is missing. Returns its new tag, if it was stored."""
+        condition = {"IfNoneMatch": "*"} if tag is None else {"IfMatch": tag}
+        with self._asking() as client:
+            try:
+                return str(
+                    client.put_object(Key=self._path + key, Body=value, **condition, **self._shared)["ETag"]
+                )
+            except client.exceptions.ClientError as error:
+                if error.response["Error"].get("Code") in _UNMET:
+                    return None
+                raise
+
+    def upload(self, key: str, file: Path, notes: Mapping[str, str]) -> None:
+        """A large file goes in parts, which no reader sees until they are all there."""
+        from s3transfer.manager import TransferManager
+
+        extra: dict[str, Any] = {name: value for name, value in self._shared.items() if name != "Bucket"}
+        kind, zipped = mimetypes.guess_type(key)
+        extra |= {"ContentType": kind} if kind and not zipped else {}
+        with self._asking() as client, TransferManager(client) as manager:
+            manager.upload(
+                str(file), self._shared["Bucket"], self._path + key, {"Metadata": notes, **extra}
+            ).result()
+
+    def abandon_uploads(self, key: str) -> None:
+        """The parts that a killed upload has left are hidden, but are paid for. Not everyone may list them."""
+        with suppress(ValueError), self._asking() as client:
+            for upload in client.list_multipart_uploads(Prefix=self._path + key, **self._shared).get(
+                "Uploads", ()
+            ):
+                if upload["Key"] == self._path + key:
+                    client.abort_multipart_upload(
+                        Key=upload["Key"], UploadId=upload["UploadId"], **self._shared
+                    )
+
+    def copy(self, source: str, target: str, keys: Sequence[str]) -> None:
+        """Copy these keys from one folder to another. Their bytes stay on the server."""
+
+        def copy_one(key: str) -> None:
+            with self._asking() as client:
+                old = {"Bucket": self._shared["Bucket"], "Key": f"{self._path}{source}/{key}"}
+                client.copy_object(CopySource=old, Key=f"{self._path}{target}/{key}", **self._shared)
+
+        for first in range(0, len(keys), 1024):
+            list(REQUESTS.get().map(copy_one, keys[first : first + 1024]))
 
     def read(self, key: str, byte_range: slice | None = None) -> Future[Answer]:
         return REQUESTS.get().submit(self._read, self._path + key, byte_range or slice(None))
@@ -97,7 +175,33 @@ def _client(options: tuple[tuple[str, Any], ...], timeout: float, pid: int) -> A
         signature_version=botocore.UNSIGNED if unsigned else "s3v4",
         connect_timeout=timeout,
         read_timeout=timeout,
-        retries={"mode": "standard"},
+        retries={"total_max_attempts": 1},
+        request_checksum_calculation="when_required",  # Many other makers' servers refuse the newer checksums.
+        response_checksum_validation="when_required",
         max_pool_connections=AT_ONCE,
     )
-    return session.create_client("s3", given.get("region"), endpoint_url=given.get("endpoint"), config=config)
+    client = session.create_client(
+        "s3", given.get("region"), endpoint_url=given.get("endpoint"), config=config
+    )
+    client.meta.events.register("before-call.s3", partial(_set_deadline, timeout))
+    client.meta.events.register("needs-retry.s3", _pause)
+    return client
+
+
+def _set_deadline(timeout: float, context: dict[str, Any], **_: Any) -> None:
+    context["deadline"] = time.monotonic() + timeout
+
+
+def _pause(attempts: int, response: Any, caught_exception: Any, request_dict: Any, **_: Any) -> float | None:
+    """Seconds until the next try, or None for no more. botocore's own rule counts tries, and knows no deadline."""
+    from botocore import exceptions
+
+    unreached = isinstance(caught_exception, exceptions.ConnectionError | exceptions.HTTPClientError)
+    if isinstance(caught_exception, exceptions.SSLError) or not (
+        unreached or (response and response[0].status_code in PASSING)
+    ):
+        return None
+    pause = min(0.05 * 2 ** min(attempts, 6), 2) * random.uniform(0.5, 1)
+    if time.monotonic() + pause > request_dict["context"]["deadline"]:
+        raise TimeoutError
+    return float(pause)

@@ -12,9 +12,8 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-from tilewise.storage.stores.requests import AT_ONCE, REQUESTS, Answer, range_header
+from tilewise.storage.stores.requests import AT_ONCE, PASSING, REQUESTS, Answer, range_header
 
-_PASSING = (408, 429, 500, 502, 503, 504)
 #: Seconds to wait after each failure that may pass.
 _PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 4, 4)
 
@@ -70,7 +69,7 @@ class Site:
 def _failure(status: int) -> Answer:
     if status in (404, 410):
         return Answer("missing")
-    if status in _PASSING:
+    if status in PASSING:
         raise ConnectionError(f"the server answers HTTP {status}")
     kind = "OUT_OF_RANGE" if status == 416 else "PERMISSION_DENIED" if 400 <= status < 500 else "FAILED"
     raise ValueError(f"{kind}: the server answers HTTP {status}")

@@ -150,7 +150,7 @@ def _load(path: Any, storage_options: Any) -> Any:
 def _walk(given: Any, base: str | None, storage_options: Any, seen: set[str]) -> Iterator[Item]:
     """`base` is the file that `given` lies in."""
     if isinstance(given, str | os.PathLike):
-        for path in listing.listed(given) if listing.is_many(given) else [given]:
+        for path in listing.listed(given, storage_options) if listing.is_many(given) else [given]:
             if (url := Location.of(path).url) not in seen:
                 seen.add(url)
                 document = _load(path, storage_options)

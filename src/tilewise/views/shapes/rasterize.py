@@ -155,7 +155,8 @@ class Burnt(View):
         self.shape: Shape = raster.shape
         self.dtype, self.chunks, self.overhead = values.dtype, _BLOCK, 2 + 8 // values.dtype.itemsize
         self._all_touched = all_touched
-        self._files = files
+        # Not as locations, since a worker that is sent one must be able to reach it.
+        self._files = [(file.url, file.options) for file in files]
         self._values = np.append(np.array([fill], self.dtype), values)
         # GDAL settles a border that runs through cells' centres by which way y points, so that is kept.
         self._sign = float(np.sign(np.linalg.det(raster.transform[:, 1:])))
@@ -168,7 +169,7 @@ class Burnt(View):
         self._large[self._large] = shapely.is_valid(geometries[self._large])
 
     def locations(self) -> Iterable[Location]:
-        return self._files
+        return [Location(*file) for file in self._files]
 
     def read(self, box: Box) -> np.ndarray:
         out = np.empty(box_shape(box), self.dtype)

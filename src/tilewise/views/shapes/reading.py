@@ -16,10 +16,12 @@ import pandas as pd
 
 from tilewise.runtime.extras import is_instance, require
 from tilewise.runtime.warning import ignoring, warn_user
+from tilewise.storage.stores.files import downloaded
 from tilewise.storage.stores.location import Location
 
 _GDAL_NOISE = "Non closed ring|Measured .M. geometry|Unsupported geometry type|OGRGeoJSONRead|Invalid "
 _JSON = (".geojson", ".json")
+_OF_SHAPEFILE = ("shx", "dbf", "prj", "cpg")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,13 @@ def read_shapes(shapes: Any, fields: Sequence[str] | None, storage_options: Any 
     """With these fields, or for None all. One such as "classification.name" lies inside another."""
     broken = 0
     if isinstance(shapes, str | os.PathLike):
-        found, broken = _from_file(Location.of(shapes, storage_options), fields)
+        location = Location.of(shapes, storage_options)
+        stem, _, suffix = location.name.rpartition(".")
+        ends = _OF_SHAPEFILE if suffix.lower() == "shp" else ()
+        with downloaded(
+            location, [f"{stem}.{cased}" for end in ends for cased in (end, end.upper())]
+        ) as path:
+            found, broken = _from_file(location, path, fields)
     else:
         found = _from_frame(shapes, "The GeoDataFrame")
     shapely = require("shapely", "geo")
@@ -98,12 +106,9 @@ def _from_frame(shapes: Any, title: str) -> Shapes:
     return Shapes(title, np.asarray(shapes.geometry.values), table, shapes.crs and shapes.crs.to_wkt())
 
 
-def _from_file(location: Location, fields: Sequence[str] | None) -> tuple[Shapes, int]:
+def _from_file(location: Location, path: Path, fields: Sequence[str] | None) -> tuple[Shapes, int]:
     """Also how many of its shapes cannot be read. It may have more than `fields`."""
     pyogrio, shapely = require("pyogrio", "geo"), require("shapely", "geo")
-    if location.local is None:
-        raise ValueError(f"Shapes are read only from disk. Download {location}.")
-    path = location.path
     if not path.exists():
         raise FileNotFoundError(f"{location} does not exist.")
     if path.suffix.lower() == ".parquet":

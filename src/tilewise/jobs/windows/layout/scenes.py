@@ -62,15 +62,18 @@ def _has_members(scene: Any) -> bool:
     return isinstance(scene, Mapping) and not isinstance(scene, xr.Dataset)
 
 
-def paired_up(data: Any) -> Any:
+def paired_up(data: Any, storage_options: Any) -> Any:
     """A dict whose members are globs or folders, as a list of scenes. The files of several channels are stacked."""
     if not _has_members(data) or not any(
         _is_path(value) and listing.is_many(value) for value in data.values()
     ):
         return data
     return [
-        {name: stack(own, "channel") if isinstance(own, list) else own for name, own in scene.items()}
-        for scene in listing.paired(data)
+        {
+            name: stack(own, "channel", storage_options=storage_options) if isinstance(own, list) else own
+            for name, own in scene.items()
+        }
+        for scene in listing.paired(data, storage_options)
     ]
 
 
@@ -94,7 +97,7 @@ def take_scenes(
 ) -> tuple[list[Any], list[tuple[Taken, str | None]]]:
     """The scenes of `data`, which may be one, as they were given; and each one's input and path."""
     many = listing.is_many(data)
-    items = listing.listed(data) if many else [data]
+    items = listing.listed(data, storage_options) if many else [data]
     values = [value for item in items for value in (item.values() if _has_members(item) else [item])]
     paths = list({os.fspath(value): None for value in values if _is_path(value)}) if many else []
     opened = dict(zip(paths, open_parts(paths, None, storage_options) if paths else [], strict=True))

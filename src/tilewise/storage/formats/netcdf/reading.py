@@ -2,12 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from xarray.backends import BackendArray, CachingFileManager, NetCDF4DataStore
+from xarray.backends import (
+    BackendArray,
+    CachingFileManager,
+    H5NetCDFStore,
+    InMemoryDataStore,
+    NetCDF4DataStore,
+)
 from xarray.backends.lru_cache import LRUCache
 from xarray.core import indexing
 
@@ -20,6 +27,8 @@ from tilewise.storage.formats.netcdf import hdf5
 from tilewise.storage.formats.pyramids.levels import require_level
 from tilewise.storage.formats.zarr.groups import keep_nodata_as_stored
 from tilewise.storage.sources.hdf5_lock import LOCK, alone_in_hdf5
+from tilewise.storage.sources.lazy import lazy_variable
+from tilewise.storage.stores.files import reader
 from tilewise.storage.stores.location import Location
 
 _CLASSIC, _HDF5 = (b"CDF\x01", b"CDF\x02", b"CDF\x05"), b"\x89HDF\r\n\x1a\n"
@@ -32,24 +41,37 @@ on_fork(after_in_child=_OPEN_FILES.clear)
 
 
 def recognises(location: Location) -> bool:
-    start = (
-        location.local and location.parent.get(location.name, slice(_USER_BLOCKS[-1] + len(_HDF5)))
-    ) or b""
+    start = location.start(_USER_BLOCKS[-1] + len(_HDF5))
     return start.startswith(_CLASSIC) or any(start.startswith(_HDF5, offset) for offset in _USER_BLOCKS)
+
+
+@contextmanager
+def opened(location: Location) -> Iterator[Any]:
+    """netCDF-C takes no file object, so a remote file goes to h5netcdf, whose groups look the same."""
+    with alone_in_hdf5():
+        if location.local:
+            with require("netCDF4", "netcdf").Dataset(location.local) as file:
+                yield file
+        elif location.starts_with(*_CLASSIC):
+            raise ValueError(
+                "classic NetCDF is read only from disk. Download it, or convert it with nccopy -4"
+            )
+        else:
+            with require("h5netcdf", "netcdf").File(reader(location), "r", phony_dims="sort") as file:
+                yield file
 
 
 def open(location: Location, level: int) -> Any:
     require_level(location, level, 1)
-    netcdf4, path = require("netCDF4", "netcdf"), location.path
-    group = cache(partial(_open_group, location))
+    group = cache(partial(_open_group if location.local else _open_remote_group, location))
     if not location.starts_with(*_CLASSIC) and not hdf5.is_netcdf(location):
         return hdf5.members(location, partial(group, ""))
-    with alone_in_hdf5(), netcdf4.Dataset(path) as file:
+    with opened(location) as file:
         # The library reads what is missing from a classic file as zeros.
-        if file.data_model.startswith("NETCDF3") and path.stat().st_size < (least := _classic_size(file)):
-            raise OSError(f"it is truncated: {path.stat().st_size} bytes of at least {least}")
+        if location.starts_with(*_CLASSIC) and (size := location.path.stat().st_size) < _classic_size(file):
+            raise OSError(f"it is truncated: {size} bytes of at least {_classic_size(file)}")
         inner = [
-            f"{g.path[1:]}/{name}" for g in _groups(file) for name in g.variables if name not in g.dimensions
+            f"{path}{name}" for path, g in _groups(file) for name in g.variables if name not in g.dimensions
         ]
     root = group("")
     if not inner:
@@ -74,10 +96,10 @@ def open(location: Location, level: int) -> Any:
     return Members(openers, default=top[0] if len(top) == 1 else None, together=together)
 
 
-def _groups(parent: Any) -> Iterator[Any]:
-    for group in parent.groups.values():
-        yield group
-        yield from _groups(group)
+def _groups(parent: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    for name, group in parent.groups.items():
+        yield f"{path}{name}/", group
+        yield from _groups(group, f"{path}{name}/")
 
 
 class _Named(BackendArray):
@@ -121,8 +143,32 @@ def _open_group(location: Location, group: str) -> xr.Dataset:
     with alone_in_hdf5():
         manager = _Manager(_open_file, location.url, mode="r", lock=LOCK)
         store = _Store(manager, group=group or None, mode="r", lock=LOCK)
-        dataset = keep_bounds(xr.open_dataset(store, engine="store", decode_coords="all", cache=False))
+        dataset = _decoded(store, location)
     dataset.set_close(store.close)
+    return dataset
+
+
+def _open_remote_group(location: Location, group: str) -> xr.Dataset:
+    with opened(location) as file:
+        store, variables = H5NetCDFStore(file[group] if group else file, mode="r", lock=LOCK), {}
+        for name, found in store.get_variables().items():
+            if journal.ATTRIBUTE in file.attrs:
+                keep_nodata_as_stored(found.attrs)
+            stored = store.ds.variables[name]._h5ds
+            # Along an unlimited dimension, a variable may be stored shorter than it is.
+            if found.dtype.kind in "iuf" and found.ndim and stored.shape == found.shape:
+                cells: Any = lazy_variable(hdf5.remote_cells(location, stored), found.dims)._data
+            else:
+                cells = found.values
+            variables[name] = xr.Variable(
+                found.dims, cells, found.attrs, found.encoding | {"source": location.url}
+            )
+        attrs = dict(store.get_attrs())
+    return _decoded(InMemoryDataStore(variables, attrs), location)
+
+
+def _decoded(store: Any, location: Location) -> xr.Dataset:
+    dataset = keep_bounds(xr.open_dataset(store, engine="store", decode_coords="all", cache=False))
     dataset.attrs.pop(journal.ATTRIBUTE, None)
     dataset.encoding["source"] = location.url
     return dataset
@@ -132,7 +178,7 @@ def _open_file(path: str, mode: str) -> Any:
     """The library would keep up to 64 MB of each variable's chunks, beside our own cache and outside its budget."""
     file = require("netCDF4", "netcdf").Dataset(path, mode)
     if file.data_model.startswith("NETCDF4"):
-        for group in (file, *_groups(file)):
+        for group in (file, *dict(_groups(file)).values()):
             for variable in group.variables.values():
                 variable.set_var_chunk_cache(size=_CHUNK_CACHE)
     return file

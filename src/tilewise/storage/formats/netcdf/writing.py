@@ -14,6 +14,7 @@ from tilewise.runtime.extras import require
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.files import FileRequest, Levels, Traits
 from tilewise.storage.formats.netcdf import reading
+from tilewise.storage.formats.netcdf.reading import opened
 from tilewise.storage.formats.zarr.groups import ResultArray, ResultGroup, json_safe
 from tilewise.storage.sources.hdf5_lock import LOCK, alone_in_hdf5
 from tilewise.storage.stores.location import Location
@@ -32,12 +33,12 @@ _TYPED = ("valid_range", "valid_min", "valid_max", "flag_values", "flag_masks")
 
 
 def read_record(location: Location) -> str | None:
-    with alone_in_hdf5(), require("netCDF4", "netcdf").Dataset(location.path) as file:
-        return getattr(file, journal.ATTRIBUTE, None)
+    with opened(location) as file:
+        return getattr(file, journal.ATTRIBUTE, None) if location.local else file.attrs.get(journal.ATTRIBUTE)
 
 
-def sidecars(out: Path) -> list[Path]:
-    return [out.with_name(out.name + ending) for ending in (".aux.xml", ".ovr")]
+def sidecars(out: Location) -> list[Location]:
+    return [out.parent / (out.name + ending) for ending in (".aux.xml", ".ovr")]
 
 
 def _is_legal(name: Any) -> bool:
@@ -96,7 +97,7 @@ def check(request: FileRequest) -> list[str]:
     return doubts
 
 
-def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
+def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Location, bytes]:
     with alone_in_hdf5():
         file = require("netCDF4", "netcdf").Dataset(path, "w")
     try:

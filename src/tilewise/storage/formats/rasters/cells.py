@@ -65,10 +65,11 @@ class RasterCells(Source):
     def locations(self) -> list[Location]:
         return self._files or [Location.of(self._name)]
 
-    def moved(self, name: str, shown: object) -> "RasterCells":
+    def moved(self, name: str, shown: object, **options: Any) -> "RasterCells":
         """The same raster in another file, which messages call `shown`."""
         other = copy.copy(self)
         other._name, other._shown, other._watched = name, shown, []
+        other._options = self._options | options
         return other
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:

@@ -13,11 +13,14 @@ from tilewise.runtime.extras import require
 from tilewise.storage.formats import journal
 from tilewise.storage.formats.files import FileRequest, Levels, Traits, stored_dtype
 from tilewise.storage.formats.rasters.cells import open_raster
-from tilewise.storage.formats.rasters.header import beside
 from tilewise.storage.formats.rasters.tags import Template, template_of
 from tilewise.storage.formats.tiff import reading, tiles
+from tilewise.storage.formats.tiff.georeferenced import on_disk
+from tilewise.storage.formats.tiff.segments import open_tiff
 from tilewise.storage.formats.tiff.tiles import Encoding, Image, numbers
+from tilewise.storage.stores.files import existing
 from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.ranges import RemoteHeader
 
 NAME = "GeoTIFF"
 recognises = reading.recognises
@@ -29,15 +32,21 @@ _MOST_INTERLEAVED = 4
 
 
 def read_record(location: Location) -> str | None:
-    with open_raster(location.path) as file:
+    header = None if location.local else RemoteHeader(location)
+    with (
+        open_tiff(location, header) as tiff,
+        on_disk(location, tiff, header) as (path, _),
+        open_raster(path) as file,
+    ):
         return file.tags().get(journal.ATTRIBUTE)
 
 
-def sidecars(out: Path) -> list[Path]:
+def sidecars(out: Location) -> list[Location]:
     """Those named after its stem may be another file's, unless there is an old `out` for them to belong to."""
     endings = (".aux.xml", ".ovr", ".ovr.aux.xml", ".msk", ".msk.ovr", ".aux", ".vat.dbf", ".vat.cpg")
-    by_stem = beside(out, ".tfw", ".tifw", ".tiffw", ".rpb", "_rpc.txt") if out.exists() else []
-    return [*(out.with_name(out.name + ending) for ending in endings), *by_stem]
+    placing = (".tfw", ".tifw", ".tiffw", ".rpb", "_rpc.txt") if existing(out) else ()
+    by_stem = [out.parent / (Path(out.name).stem + cased) for end in placing for cased in (end, end.upper())]
+    return [*(out.parent / (out.name + ending) for ending in endings), *by_stem]
 
 
 def _plane(frame: Frame) -> tuple[Hashable, ...]:
@@ -100,7 +109,9 @@ def overview_steps(request: FileRequest) -> list[dict[Hashable, int]]:
     return _encoding(request, frame).halvings({dim: frame.sizes[dim] for dim in _plane(frame)})
 
 
-def _direct(request: FileRequest, folder: Location, shard: tuple[int, ...]) -> tiles.EncodedTiles | None:
+def _direct(
+    request: FileRequest, folder: Location, shard: tuple[int, ...], resuming: bool
+) -> tiles.EncodedTiles | None:
     array = request.only_array(f"A {NAME}")[1]
     frame, planes = array.frame, "interleaved" if _is_interleaved(request, array.frame) else "samples"
     order, dtype = _order(frame, _plane(frame)), stored_dtype(array.dtype)
@@ -111,6 +122,7 @@ def _direct(request: FileRequest, folder: Location, shard: tuple[int, ...]) -> t
         shard,
         lambda own: Image(own, order, dtype, planes, {}, {}),
         _encoding(request, frame),
+        resuming,
     )
     return sink if sink.has_whole_tiles else None
 
@@ -118,7 +130,7 @@ def _direct(request: FileRequest, folder: Location, shard: tuple[int, ...]) -> t
 TRAITS = Traits(tiles.MEMORY, even_cells=True, unnamed=True, overview_steps=overview_steps, direct=_direct)
 
 
-def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
+def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Location, bytes]:
     name, array = request.only_array(f"A {NAME}")
     frame, template, plane = array.frame, _template(request, record), _plane(array.frame)
     planes = "interleaved" if _is_interleaved(request, frame) else "samples"
@@ -134,7 +146,5 @@ def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[
             images.append(Image(cells[MASK][level], order, np.dtype(bool), "samples", bits, own))
     tiles.write_tiff(path, images, _encoding(request, frame))
     return (
-        {}
-        if template.notes is None
-        else {request.out.with_name(f"{request.out.name}.aux.xml"): template.notes}
+        {} if template.notes is None else {request.out.parent / f"{request.out.name}.aux.xml": template.notes}
     )

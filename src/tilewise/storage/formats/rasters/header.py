@@ -68,11 +68,11 @@ def overview_options(level: int) -> dict[str, int]:
     return {"overview_level": level - 1} if level else {}
 
 
-def read_header(name: str, level: int, shown: object) -> Header:
-    """`name` is for GDAL, and `shown` for messages."""
-    like = _as_rioxarray_gives(name, 0)
+def read_header(name: str, level: int, shown: object, **options: Any) -> Header:
+    """`name` and `options` are for GDAL, and `shown` for messages."""
+    like = _as_rioxarray_gives(name, options)
     record = like.attrs.pop(journal.ATTRIBUTE, None)
-    with open_raster(name) as file:
+    with open_raster(name, **options) as file:
         require_level(shown, level, 1 + len(file.overviews(1)))
         attrs, lost = like.attrs | _of_bands(file), list[str]()
         if file.count == 1 and file.dtypes[0].startswith(("int", "uint")):
@@ -88,12 +88,13 @@ def read_header(name: str, level: int, shown: object) -> Header:
     if record is not None and '"place"' not in str(record):
         mask = None
         attrs.pop(bands.INTERPRETATION, None)
-    like = _as_rioxarray_gives(name, level) if level else like
+    options |= overview_options(level)
+    like = _as_rioxarray_gives(name, options) if level else like
     like.attrs = attrs
     like.encoding["source"] = str(shown)
     if record is not None:
         like = _with_band_names(like, written_names)
-    with open_raster(name, **overview_options(level)) as file:
+    with open_raster(name, **options) as file:
         like = _with_whole_place(like, file)
     if lost:
         warn_user(f"{shown} is opened without {' and '.join(lost)}.")
@@ -111,7 +112,7 @@ def _with_band_names(like: xr.DataArray, names: list[Any]) -> xr.DataArray:
     return like
 
 
-def _as_rioxarray_gives(name: str, level: int) -> xr.DataArray:
+def _as_rioxarray_gives(name: str, options: dict[str, Any]) -> xr.DataArray:
     rioxarray = require("rioxarray", "geo")
     with quietly():
         warnings.filterwarnings(
@@ -119,7 +120,7 @@ def _as_rioxarray_gives(name: str, level: int) -> xr.DataArray:
         )  # They are carried all the same.
         # Without a lock, rioxarray stays out of xarray's cache of open files. There it could push out a
         # NetCDF file, which would then be closed while another thread is in that library.
-        with rioxarray.open_rasterio(name, cache=False, lock=False, **overview_options(level)) as like:
+        with rioxarray.open_rasterio(name, cache=False, lock=False, **options) as like:
             return like
 
 

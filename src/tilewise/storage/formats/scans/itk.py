@@ -23,6 +23,7 @@ from tilewise.storage.formats.pyramids.levels import LABELS_MARK, require_level
 from tilewise.storage.formats.scans.affine import LPS, affine_of, coordinates
 from tilewise.storage.sources.arrays import WholeFile
 from tilewise.storage.sources.lazy import lazy_array
+from tilewise.storage.stores.files import downloaded
 from tilewise.storage.stores.location import Location
 
 _META_TYPES = {"i1": "CHAR", "i2": "SHORT", "i4": "INT", "i8": "LONG_LONG", "f4": "FLOAT", "f8": "DOUBLE"}
@@ -97,19 +98,16 @@ class _Format:
     TRAITS = Traits(2**22)
 
     def recognises(self, location: Location) -> bool:
-        is_file = location.local is not None and location.local.is_file()
-        return (
-            is_file
-            and re.match(self.start, location.parent.get(location.name, slice(512)) or b"") is not None
-        )
+        return re.match(self.start, location.start(512)) is not None
 
     def _decode(self, path: Path) -> np.ndarray:
         return np.asarray(require("SimpleITK", "scans").GetArrayFromImage(_reader(self.io, path).Execute()))
 
     def open(self, location: Location, level: int) -> xr.DataArray:
         require_level(location, level, 1)
-        itk, reader = require("SimpleITK", "scans"), _reader(self.io, location.path)
-        reader.ReadImageInformation()
+        with downloaded(location, only_start=True) as path:
+            itk, reader = require("SimpleITK", "scans"), _reader(self.io, path)
+            reader.ReadImageInformation()
         count, channels = reader.GetDimension(), reader.GetNumberOfComponents()
         if count > 4:
             raise ValueError(f"it has {count} dimensions, and at most four are read")
@@ -122,7 +120,7 @@ class _Format:
         coords = coordinates(LPS @ affine, sizes, "millimeter", sform_code=1, qform_code=0)
         dtype = itk.GetArrayFromImage(itk.Image([1, 1], reader.GetPixelID())).dtype
         return lazy_array(
-            WholeFile(location.path, tuple(sizes.values()), dtype, self._decode), list(sizes), coords
+            WholeFile(location, tuple(sizes.values()), dtype, self._decode), list(sizes), coords
         )
 
     def check(self, request: FileRequest) -> list[str]:
@@ -143,7 +141,7 @@ class _Format:
         guesses = [doubt for doubt in lettered.doubts if "were taken for" in doubt]
         return guesses + request.lacking(self.NAME, [*lost, *request.mask])
 
-    def write(self, request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
+    def write(self, request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Location, bytes]:
         lettered, (name, array) = Lettered.of(request, self.NAME), request.only_array(self.NAME)
         frame, named, dtype = array.frame, lettered.named, stored_dtype(array.dtype)
         affine, unit = affine_of(frame, lettered)
@@ -174,8 +172,8 @@ class _Format:
             packed.unlink(missing_ok=True)
         return sidecar_record.beside(request.out, path, record)
 
-    def sidecars(self, out: Path) -> list[Path]:
-        return [sidecar_record.path_of(out)]
+    def sidecars(self, out: Location) -> list[Location]:
+        return [out.beside("record")]
 
     def read_record(self, location: Location) -> str | None:
         return sidecar_record.read(location)

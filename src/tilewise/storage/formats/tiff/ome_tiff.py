@@ -80,7 +80,7 @@ def check(request: FileRequest) -> list[str]:
     return doubts
 
 
-def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Path, bytes]:
+def write(request: FileRequest, path: Path, cells: Levels, record: str) -> dict[Location, bytes]:
     lettered, (name, array) = Lettered.of(request, NAME), request.only_array(NAME)
     letters = "".join(letter for letter in KINDS if letter in lettered.named)
     dtype = stored_dtype(array.dtype)

@@ -18,6 +18,7 @@ from tilewise.geometry.boxes import Box
 from tilewise.storage.formats.rasters.cells import RasterCells, open_raster
 from tilewise.storage.formats.tiff.segments import SIGNATURES, Segments, open_tiff
 from tilewise.storage.sources.base import Source
+from tilewise.storage.stores import files
 from tilewise.storage.stores.location import Location
 from tilewise.storage.stores.ranges import RemoteHeader, write_sparse
 
@@ -48,7 +49,7 @@ def stand_in(
     if not placed:
         sidecars |= {f"a{cased}": stem + cased for end in _PLACING for cased in (end, end.upper())}
     with ThreadPoolExecutor(len(sidecars)) as threads:
-        found = list(threads.map(_sidecar, [file.parent / remote for remote in sidecars.values()]))
+        found = list(threads.map(files.sidecar, [file.parent / remote for remote in sidecars.values()]))
     with tempfile.TemporaryDirectory() as folder:
         directories = _saved(header, pages, Path(folder, "a.tif"))
         for local, sidecar in zip(sidecars, found, strict=True):
@@ -60,16 +61,6 @@ def stand_in(
             elif sidecar and not local.endswith((".msk", ".ovr")):
                 Path(folder, local).write_bytes(sidecar.readall())
         yield directories
-
-
-def _sidecar(file: Location) -> RemoteHeader | None:
-    """Of a missing file, some servers say that it is forbidden, and some give a page."""
-    try:
-        header = RemoteHeader.of(file)
-    except PermissionError:
-        return None
-    is_page = header and header.start.lstrip().lower().startswith((b"<!doctype html", b"<html"))
-    return None if is_page else header
 
 
 def _saved(header: RemoteHeader, pages: Sequence[Any], path: Path) -> list[Directory]:

@@ -5,7 +5,6 @@ reads each chunk of the result once.
 """
 
 import math
-import shutil
 import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +30,7 @@ from tilewise.runtime.machine import cpu_count
 from tilewise.runtime.prefetch import in_order
 from tilewise.storage.formats.files import FileRequest
 from tilewise.storage.sources.zarr import ZarrArray
+from tilewise.storage.stores.earlier import EarlierKeys
 from tilewise.storage.stores.location import Location
 
 #: By a tag's code: its TIFF type, how many values it has, and their little-endian bytes.
@@ -274,13 +274,12 @@ class EncodedTiles:
         shard: Shape,
         image: Callable[[Any], Image],
         encoding: Encoding,
+        resuming: bool,
     ) -> None:
         self.shape, self.dtype, self.shard = shape, dtype, shard
-        self._folder, self._image, self._encoding = (
-            folder / f"tiles-1-{encoding.compression}",
-            image(self),
-            encoding,
-        )
+        self._folder = folder / f"tiles-1-{encoding.compression}"
+        self._image, self._encoding = image(self), encoding
+        self._earlier = EarlierKeys(self._folder) if resuming else None
         self._side = _tile_shape(self._image, encoding)
 
     @property
@@ -308,25 +307,26 @@ class EncodedTiles:
         self._folder.put_parts(key, [np.array(list(map(len, tiles)), "<i8").tobytes(), *tiles], sync=False)
 
     def stored(self, box: Box) -> np.ndarray:
-        """A power cut may have left a file short."""
-        found = []
-        for key, _, turned in self._shards(box):
-            path, count = self._folder.path / key, box_size(shrink(turned, self._side))
-            found.append(
-                path.is_file() and path.stat().st_size == 8 * count + np.fromfile(path, "<i8", count).sum()
-            )
+        shards = list(self._shards(box))
+        found = self._earlier.have([key for key, _, _ in shards]) if self._earlier else [False] * len(shards)
+        for i, (key, _, turned) in enumerate(shards):
+            if found[i] and self._folder.local:  # A power cut may have left a file short.
+                path, count = self._folder.local / key, box_size(shrink(turned, self._side))
+                found[i] = path.stat().st_size == 8 * count + np.fromfile(path, "<i8", count).sum()
         return np.reshape(found, box_shape(shrink(box, self.shard)))
 
     def append_to(self, file: BinaryIO, ranges: np.ndarray) -> None:
         """Put every tile in `file`, and its offset and length in `ranges`."""
-        for key, cells, turned in self._shards(whole(self.shape)):
-            if not self.stored(cells).all():
+        shards = list(self._shards(whole(self.shape)))
+        values = in_order(lambda shard: self._folder.get(shard[0]) or b"", shards, 3)
+        for (key, _, turned), stored in zip(shards, values, strict=True):
+            places = shrink(turned, self._side)
+            count = box_size(places)
+            lengths = np.frombuffer(stored, "<i8", min(count, len(stored) // 8))
+            if len(stored) != 8 * count + lengths.sum():
                 raise OSError(
                     f"{self._folder / key} is missing or cut short. Resume the job to make it again."
                 )
-            places = shrink(turned, self._side)
-            with open(self._folder.path / key, "rb") as shard:
-                lengths = np.frombuffer(shard.read(8 * box_size(places)), "<i8")
-                starts = file.tell() + np.cumsum(lengths) - lengths
-                ranges[(slice(None), *places)] = np.reshape([starts, lengths], (2, *box_shape(places)))
-                shutil.copyfileobj(shard, file, 2**20)
+            starts = file.tell() + np.cumsum(lengths) - lengths
+            ranges[(slice(None), *places)] = np.reshape([starts, lengths], (2, *box_shape(places)))
+            file.write(memoryview(stored)[8 * count :])

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -61,8 +62,11 @@ def open(location: Location, level: int) -> Any:
 
 def _explain_absence(location: Location) -> NoReturn:
     if location.local is None:
+        with suppress(PermissionError):
+            if location.is_on_s3 and journal.inspect(location.beside("parts")).state != "absent":
+                journal.refuse_unfinished(location)
         raise FileNotFoundError(
-            f"There is no Zarr store or TIFF at {location}. Check the bucket and the path."
+            f"There is no Zarr store or file at {location}. Check the bucket and the path."
         )
     # It may be an array of an unfinished store, or a file whose job has not come to writing it.
     in_unfinished = journal.inspect(location.parent).state == "unfinished"
