@@ -29,6 +29,8 @@ nav:
       - tutorial.md
       - land-cover.md
       - nuclei.md
+      - scans.md
+      - slides.md
   - Jobs:
       - windows.md
       - predict.md

@@ -40,6 +40,7 @@ class Host:
     def __init__(self, switch, number, folder):
         self._switch, self._port, self.folder = switch, f"port{number}", folder
         self.name, self.address, self.process = f"{switch}-{number}", f"10.213.0.{number}", None
+        self.is_busy = False
 
     def __enter__(self):
         ip("netns", "add", self.name)
@@ -87,16 +88,18 @@ class Host:
             with suppress(ProcessLookupError):
                 os.kill(int(pid), signal.SIGKILL)
         if self.process:
-            with self.process:
+            with suppress(BrokenPipeError), self.process:
                 self.process.kill()
             self.process = None
 
     def send(self, fn, *args):
+        self.is_busy = True
         pickle.dump((fn, args), self.process.stdin)
         self.process.stdin.flush()
 
     def receive(self):
         error, result = pickle.load(self.process.stdout)
+        self.is_busy = False
         if error is not None:
             raise error
         return result

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -39,7 +40,7 @@ def fail_requests(share):
 
 def shards_written(out):
     return [
-        path for method, path in list(HERE.s3.requests) if method == "PUT" and out in path and "/c/" in path
+        path for method, path in list(HERE.s3.requests) if method == "PUT" and out in path and re.search(r"/c/\d+/", path)
     ]
 
 

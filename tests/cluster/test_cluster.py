@@ -35,9 +35,13 @@ def machines():
         scheduler.start("-m", "distributed.cli.dask_scheduler", "--host", scheduler.address, *unseen)
         store.start()
         options = store.call(on_hosts.start_store, store.address)
-        for host in (driver, other):
+
+        def start_driver(host):
+            host.kill()
             host.start()
             host.call(on_hosts.connect, address, options)
+
+        start_driver(driver)
         driver.call(on_hosts.make_inputs)
         expected = cache(lambda job: driver.call(run, job, "threads"))
         yield SimpleNamespace(**locals())
@@ -46,21 +50,30 @@ def machines():
 
 @pytest.fixture
 def cluster(machines):
+    """With whatever an earlier test has killed, or left in the middle of a job, started again."""
+    for host in (machines.driver, machines.other):
+        if host.process is None or host.is_busy:
+            machines.start_driver(host)
     for host in machines.workers:
-        if host.process is None:
+        if host.process is None or host.process.poll() is not None:
+            host.kill()
             machines.start_worker(host)
     machines.driver.call(on_hosts.wait_for_workers, [host.address for host in machines.workers])
     return machines
 
 
+def until(condition):
+    for _ in range(600):
+        if condition():
+            return
+        time.sleep(0.1)
+    pytest.fail("The job did not get that far.")
+
+
 def begun(cluster, host, folder, keywords=()):
     """Returns once the job has stored a few of its 30 shards."""
     host.send(run, "dense.zarr", folder, keywords)
-    for _ in range(600):
-        if len(cluster.store.call(on_hosts.shards_written, f"/{folder}/")) >= 4:
-            return
-        time.sleep(0.1)
-    raise TimeoutError(host.receive())
+    until(lambda: len(cluster.store.call(on_hosts.shards_written, f"/{folder}/")) >= 4)
 
 
 @pytest.mark.parametrize("job", JOBS)
@@ -100,10 +113,8 @@ def test_a_lost_worker(cluster, job, fault):
         begun(cluster, cluster.driver, folder)
     else:
         cluster.driver.send(run, job, folder)
-        while (
-            len(cluster.other.call(on_hosts.hidden_keys, folder)) < 4
-        ):  # The job's lease, and each worker's.
-            time.sleep(0.1)
+        # The job's lease, and one for each worker's scene.
+        until(lambda: sum(key.endswith("lock") for key in cluster.other.call(on_hosts.hidden_keys, folder)) == 4)
     if fault == "killed":
         lost.kill()
     else:

@@ -15,6 +15,8 @@ import rioxarray  # noqa: F401
 import xarray as xr
 
 import tilewise as tw
+from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.locks import _Lease
 
 CELLS = (np.arange(192).reshape(12, 16) % 23).astype("u1")
 SCENE = xr.DataArray(CELLS, {"y": 900 - 30.0 * np.arange(12), "x": 30.0 * np.arange(16)}, ("y", "x"), "a")
@@ -112,7 +114,24 @@ def test_unfinished_outputs_resume(folder):
     )
 
 
+def tiled(out, calls=99, **how):
+    left, windows = iter(range(calls, -1, -1)), tw.windows(MASKED.drop_vars("valid_mask")[:, :64], (12, 16))
+    how |= {"batch_size": 1, "chunks": 16, "shards": 16, "workers": 1}
+    return tw.predict(lambda b: b + 0 // next(left), windows, out=out, **how)
+
+
+def write_unfinished(folder):
+    with suppress(ZeroDivisionError):
+        tiled(folder / "a.tif", calls=3)
+    (folder / "lease.json").write_bytes(_Lease(Location("s3://bucket/a.zarr"))._text())
+
+
+def test_an_unfinished_geotiffs_tiles(stored_fixture):
+    found = tiled(stored_fixture("unfinished_v1") / "a.tif", calls=3, if_exists="resume")
+    np.testing.assert_array_equal(found[0], MASKED[:, :64])
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        write_all(Path(scratch))
+        (write_unfinished if sys.argv[1].startswith("unfinished") else write_all)(Path(scratch))
         shutil.make_archive(Path(__file__).parents[2] / "fixtures" / sys.argv[1], "zip", scratch)

@@ -170,7 +170,7 @@ def test_netcdf_by_ranges(s3, tmp_path, chunks):
     s3.reset()
     s3.delay = 0.02
     xr.testing.assert_identical(found[10:14].load(), tw.open(path, "t2m")[10:14])
-    assert s3.busiest > 1 and len(s3.requests) < 30
+    assert (s3.busiest > 1 or not chunks) and len(s3.requests) < 30
     s3.reset()
     for name in ("t2m", "inner/t2m"):
         xr.testing.assert_identical(

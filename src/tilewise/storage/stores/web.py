@@ -63,7 +63,9 @@ class Site:
                 )
             size = headers.get("Content-Range", "").partition("/")[2] or headers.get("Content-Length")
             tag = headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified")
-            return Answer("value", answer.read(part.stop if ignores_range else None), (size, tag))
+            # Many servers say that a .gz file is encoded. A range is of the bytes as they are stored, in any case.
+            decoded = status != 206 and not urlsplit(url).path.lower().endswith(".gz")
+            return Answer("value", answer.read(part.stop if ignores_range else None, decoded), (size, tag))
 
 
 def _failure(status: int) -> Answer:
