@@ -1,6 +1,7 @@
 """Dask workers of one thread each, and SeaweedFS as S3, all on one machine's loopback. The model that sleeps takes
 0.25 s for each of 256 windows, which are a shard each. The driver's bytes are those that its process sends and
-receives, by the kernel's count. From bucket to bucket, a 3 × 3 mean runs over 8192² `float32` in zstd chunks of 1024²,
+receives, by the kernel's count, for 16,384² `float32` in chunks of 512². Most of a prediction's are for the first window,
+which the driver reads to learn the model's output. From bucket to bucket, a 3 × 3 mean runs over 8192² `float32` in zstd chunks of 1024²,
 on four workers, through a relay that holds each request back. The peers use obstore, and write the same chunks.
 """
 
@@ -52,9 +53,7 @@ def smooth(cells):
 
 def predict(client, options, source="s3://bucket/scene"):
     windows = tw.windows(source, 1024, halo=1, pad=0, storage_options=options)
-    return tw.predict(
-        smooth, windows, batch_size=1, out=new_url(), executor=client, storage_options=options, **LAYOUT
-    )
+    return tw.predict(smooth, windows, batch_size=1, out=new_url(), executor=client, storage_options=options, **LAYOUT)
 
 
 def speed_up(report, options):
@@ -99,18 +98,18 @@ def traffic():
 
 
 def through_the_driver(report, client, options):
-    pyramid = partial(
-        tw.pyramid, "s3://bucket/scene", method="mean", executor=client, storage_options=options
-    )
+    cells = np.tile(terrain(8192, 8192).values.astype("f4"), (2, 2))
+    tw.save(cells, source := new_url(), chunks=512, shards=2048, storage_options=options)
+    pyramid = partial(tw.pyramid, source, method="mean", axes="yx", executor=client, storage_options=options)
     for case, job in {
-        "a dense prediction": partial(predict, client, options),
+        "a dense prediction": partial(predict, client, options, source),
         "a pyramid": lambda: pyramid(new_url()),
     }.items():
         before = traffic()
         job()
-        report.figure(
-            case, "of the data passes through the driver", 100 * (traffic() - before) / 2**28, "%", at_most=1
-        )
+        passed = traffic() - before
+        share, detail = 100 * passed / cells.nbytes, f"{passed / 1e6:.2g} MB"
+        report.figure(case, "of the data passes through the driver", share, "%", at_most=1, detail=detail)
 
 
 def beside_peers(report, client, near, far):
@@ -139,13 +138,14 @@ def beside_peers(report, client, near, far):
             source, spec=cubed.Spec(allowed_mem="1GB", intermediate_store=store(new_url()))
         )
         cells = cubed.map_overlap(
-            smooth, cells, dtype="f4", chunks=source.chunks, depth=1, boundary=0, trim=False
+            smooth, cells, dtype="f4", chunks=cells.chunks, depth=1, boundary=0, trim=False
         )
-        cubed.store(
-            [cells], [target], executor=DaskExecutor(), compute_kwargs={"address": client.scheduler.address}
-        )
+        # Its check of the workers' memory finds no workers with this release of distributed.
+        with mock.patch("cubed.runtime.executors.dask.check_runtime_memory"):
+            cubed.store([cells], [target], executor=DaskExecutor(), compute_kwargs={"address": client.scheduler.address})
         return target
 
+    zarr.config.set({"async.concurrency": 64})
     expected = predict(client, near)[:1100, :1100].values
     for peer in (by_dask, by_cubed):
         np.testing.assert_array_equal(peer()[:1100, :1100], expected)
@@ -156,6 +156,12 @@ def beside_peers(report, client, near, far):
     report.within(case, "the same with no delay", ours, at_once, 1.5)
     for peer, theirs in zip(("dask's map_overlap", "cubed"), peers, strict=True):
         report.faster(case, peer, ours, theirs, 1)
+    times = race(
+        lambda: tw.open("s3://bucket/scene", storage_options=far).values,
+        lambda: zarr.open_array(store("s3://bucket/scene/data"), mode="r")[:],
+        rounds=3,
+    )
+    report.faster("reading that scene in one process", "zarr with obstore", *times)
 
 
 def empty_tasks(report, client):

@@ -3,8 +3,11 @@ trained for 150 steps on StarDist's nuclei; the 3-D one has widths 16 to 64 and 
 They run on 2048² and 128 × 192² cells, and end in an argmax. MONAI blends windows of 256² and 64³ with a Gaussian, at
 the best of batch sizes 1, 4 and 8 on a part of the input. It runs once, and tilewise twice. Times include making the
 network's faster form. The full search times every form with windows of halving size on the whole input.
+tilewise has `memory="2GB"` unless a row says otherwise, and MONAI has no limit. Both run with `THP_MEM_ALLOC_ENABLE=1`,
+as the command line does.
 """
 
+import os
 import sys
 import tempfile
 from dataclasses import replace
@@ -23,6 +26,8 @@ from benchmarks.harness import DATA, peak_above_idle, race, timed
 from tilewise.models.choosing import as_runner
 from tilewise.models.runner import Form
 
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # torch reads it when it first allocates.
+MEMORY = "2GB"
 TESTS = str(Path(__file__).parents[1] / "tests")
 sys.path.append(TESTS)
 from networks import UNet, trained  # noqa: E402
@@ -73,12 +78,12 @@ def monai_at_its_best(net, cells, side):
 
 def beside_monai(report, k):
     (net, data), (side, in_float32, in_bfloat16, for_tuning), name = case(k), CASES[k], f"{k}-D U-Net"
-    took, tuning = timed(lambda: tw.tune(net, data))
+    took, tuning = timed(lambda: tw.tune(net, data, memory=MEMORY))
     print(tuning)
     report.figure(name, "to tune", took, " s", at_most=for_tuning)
 
-    def predict(tuning):
-        return tw.predict(net, data, tuning, finish="argmax").values
+    def predict(tuning, memory=MEMORY):
+        return tw.predict(net, data, tuning, finish="argmax", memory=memory).values
 
     with torch.inference_mode():
         whole = net(torch.from_numpy(data.values)[None])[0].argmax(0).numpy()
@@ -99,11 +104,16 @@ def beside_monai(report, k):
         detail=detail,
     )
 
+    frugal = tw.tune(net, data)
+    report.faster(
+        f"{name}, float32, with the default budget", "MONAI", timed(lambda: predict(frugal, None))[0], theirs
+    )
+
     runner = as_runner(net, None, tuning._form)
     same_form = monai_at_its_best(lambda x: torch.as_tensor(runner.begin(x)()), data.values, side)[0]
     report.faster(f"{name}, MONAI given our {tuning._form.name} form", "MONAI", best, same_form)
 
-    auto = tw.tune(net, data, precision="auto")
+    auto = tw.tune(net, data, precision="auto", memory=MEMORY)
     lowered = race(lambda: predict(auto), rounds=2)[0]
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
         report.faster(f'{name}, precision="auto"', "MONAI", lowered, theirs, in_bfloat16)

@@ -108,12 +108,16 @@ def test_released_names_signatures_and_flags(release, tmp_path):
         if "--compression" in name:  # Unless it is given, Zarr still gets zstd and a file deflate.
             then = "None"
         if not isinstance(then, list):
-            assert now[name] == then, name
+            assert then in (now[name], repr(inspect.Parameter.empty)), (
+                name
+            )  # What was required may gain a default.
             continue
         in_order = [p for p in then if "POSITIONAL" in p[1]]
-        assert now[name][: len(in_order)] == in_order, name
-        assert [p for p in then if p not in now[name]] == [], name
-        added = [p for p in now[name] if p not in then]
+        required = [p[0] for p in then if p[2] is None]
+        same = [[*p[:2], None] if p[0] in required else p for p in now[name]]
+        assert same[: len(in_order)] == in_order, name
+        assert [p for p in then if p not in same] == [], name
+        added = [p for p in same if p not in then]
         assert [p for p in added if p[2] is None and not p[1].startswith("VAR")] == [], name
 
 

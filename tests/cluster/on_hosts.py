@@ -40,7 +40,9 @@ def fail_requests(share):
 
 def shards_written(out):
     return [
-        path for method, path in list(HERE.s3.requests) if method == "PUT" and out in path and re.search(r"/c/\d+/", path)
+        path
+        for method, path in list(HERE.s3.requests)
+        if method == "PUT" and out in path and re.search(r"/c/\d+/", path)
     ]
 
 

@@ -114,7 +114,9 @@ def test_a_lost_worker(cluster, job, fault):
     else:
         cluster.driver.send(run, job, folder)
         # The job's lease, and one for each worker's scene.
-        until(lambda: sum(key.endswith("lock") for key in cluster.other.call(on_hosts.hidden_keys, folder)) == 4)
+        until(
+            lambda: sum(key.endswith("lock") for key in cluster.other.call(on_hosts.hidden_keys, folder)) == 4
+        )
     if fault == "killed":
         lost.kill()
     else:

@@ -80,7 +80,8 @@ def test_a_two_bit_png_keeps_its_transparency(tmp_path):
     with writing(tmp_path / "a.png", cells, "PNG", nbits=2, nodata=2):
         pass
     opened = tw.open(tmp_path / "a.png")
-    assert Image.open(tmp_path / "a.png").info["transparency"] is not None
+    with Image.open(tmp_path / "a.png") as image:
+        assert image.info["transparency"] is not None
     np.testing.assert_array_equal(opened == opened.rio.nodata, cells[0] == 2)
 
 

@@ -74,7 +74,7 @@ def test_every_onnx_provider_can_be_chosen(monkeypatch, tmp_path, device, expect
     with pytest.raises(ValueError, match="division by zero"):
         model.start(CELLS)
     assert [name.removesuffix("ExecutionProvider") for name, _ in asked] == expected
-    assert pack(model, "It")[2] == ("CUDA" in expected)
+    assert pack(model, "It")[3] == ("CUDA" in expected)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -1,6 +1,7 @@
 """What the jobs whose result is a table share: running them, and putting cells on the ground."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -61,12 +62,12 @@ class TableResult:
                 "The source is placed by control points, so its cells have no x and y. Write a .csv file."
             )
 
-    def take(self, parts: Iterable[pd.DataFrame]) -> None:
-        """The rows, in one part or more. With a file, they are not held."""
+    def take(self, parts: Iterable[pd.DataFrame], small: bool = False) -> None:
+        """The rows, in one part or more. With a file they are not held, unless they are known to be `small`."""
         if isinstance(self._output, TableOutput):
-            self._output.write(parts)
-        else:
-            parts = list(parts)
+            parts, written = tee(parts) if small else ((), parts)
+            self._output.write(written)
+        if parts := list(parts):
             table = pd.concat(list(filter(len, parts)) or parts[:1], ignore_index=parts[0].index.name is None)
             self._table = with_geometry(table, self._crs)
 

@@ -40,6 +40,8 @@ Resampling: TypeAlias = Literal["nearest", "linear", "cubic", "mean", "mode"]
 
 #: What a job on arrays returns: xarray for xarray, a path or `out`, and otherwise NumPy.
 Arrays: TypeAlias = xr.DataArray | xr.Dataset | np.ndarray | dict[Any, np.ndarray]
+#: A lazy array, a `Dataset` for one, or a list for many scenes.
+Views: TypeAlias = xr.DataArray | xr.Dataset | list[xr.DataArray]
 #: A function, a `torch.nn.Module`, or the path of a `.onnx` or `.pt2` file.
 Network: TypeAlias = Callable[[Any], Any] | Path
 Precision: TypeAlias = Literal["auto", "bfloat16", "float16"] | None

@@ -16,7 +16,7 @@ from tilewise.coords.regrid import regrid
 from tilewise.coords.values import meaning
 from tilewise.coords.values.bands import CHANNEL_COORDINATES
 from tilewise.runtime.checks import by_name, fitting_value, is_sequence, require_at_most, whole_number
-from tilewise.runtime.types import PerDimension, Scenes
+from tilewise.runtime.types import PerDimension, Scenes, Views
 from tilewise.storage.variables import Variable, dressed
 from tilewise.views.applied import PAD_MODES, Applied, Blockwise, Present
 from tilewise.views.parts import Part
@@ -35,7 +35,7 @@ def apply(
     nodata: float | None = None,
     coords: Mapping[Any, Any] | None = None,
     attrs: Mapping[Any, Any] | None = None,
-) -> Any:
+) -> Views:
     """A function of arrays, computed block by block when its cells are needed.
 
     `fn` is tried now on made-up cells, which shows its result's shape and dtype. A cell that is nodata in every band

@@ -10,7 +10,7 @@ import xarray as xr
 
 from tilewise.coords.axes import orientation
 from tilewise.coords.frame import Frame
-from tilewise.runtime.types import Scenes
+from tilewise.runtime.types import Scenes, Views
 from tilewise.storage import opening
 from tilewise.storage.sources.picked import Picked
 from tilewise.storage.variables import Variable
@@ -19,7 +19,7 @@ from tilewise.views.scenes import for_each
 
 
 @for_each("data")
-def orient(data: Scenes, axes: str = "RAS", *, storage_options: Mapping[str, Any] | None = None) -> Any:
+def orient(data: Scenes, axes: str = "RAS", *, storage_options: Mapping[str, Any] | None = None) -> Views:
     """A volume with its axes permuted and flipped to the nearest of these directions. No cell is
     interpolated, or moves.
 

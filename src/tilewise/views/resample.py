@@ -15,7 +15,7 @@ from tilewise.coords.frame import Frame
 from tilewise.coords.values import meaning
 from tilewise.geometry.taps import BY_AREA, METHODS, Stretch
 from tilewise.runtime.checks import one_of
-from tilewise.runtime.types import PerDimension, Resampling, Scenes
+from tilewise.runtime.types import PerDimension, Resampling, Scenes, Views
 from tilewise.runtime.warning import warn_user
 from tilewise.storage.variables import Variable, dressed
 from tilewise.views import grids
@@ -40,7 +40,7 @@ def resample(
     spacing: PerDimension[float | str] | None = None,
     method: Resampling | None = None,
     storage_options: Mapping[str, Any] | None = None,
-) -> Any:
+) -> Views:
     """An array on another grid, in any number of dimensions, or in another CRS. Nothing is read yet.
 
     Nodata, NaN and masked cells are left out. Ground that the source lacks is nodata; integers that declare no

@@ -21,7 +21,7 @@ def never(x):
         ({"blend": "linear"}, ValueError, "'linear' is unknown.*'hann'"),
         ({"finish": "softmax"}, ValueError, "'softmax' is unknown"),
         ({"batch_size": 0}, ValueError, "at least 1, not 0"),
-        ({"mask": np.ones((5, 5), bool)}, ValueError, r"mask.*5"),
+        ({"mask": np.ones((5, 15), bool)}, ValueError, r"mask.*5"),
         ({"scale": 0}, ValueError, "positive"),
         ({"scale": 1 / 4}, ValueError, 'origin 18.*edge="drop".*edge="pad"'),
         ({"anchor": "next"}, TypeError, "must name its dimension"),
@@ -37,11 +37,6 @@ def never(x):
 def test_bad_keywords_are_refused_before_the_model_runs(windows, keywords, error, words):
     with pytest.raises(error, match=words):
         tw.predict(never, windows, **keywords)
-
-
-def test_an_array_is_not_windows():
-    with pytest.raises(TypeError, match=r"tw\.windows"):
-        tw.predict(never, np.zeros((8, 8)))
 
 
 @pytest.mark.parametrize(

@@ -199,9 +199,9 @@ def test_each_form_agrees_and_leaves_the_module(form):
 def test_a_form_that_disagrees_is_not_kept(monkeypatch):
     from tilewise.models import forms
 
-    monkeypatch.setattr(
-        forms, "FORMS", {"folded": forms.Kind(lambda *_: lambda x: x.expand(-1, 3, -1, -1), 0)}
-    )
+    for name in list(forms.FORMS):
+        monkeypatch.delitem(forms.FORMS, name)
+    monkeypatch.setitem(forms.FORMS, "folded", forms.Kind(lambda *_: lambda x: x.expand(-1, 3, -1, -1), 0))
     assert "folded" not in repr(tw.tune(network("padded"), scene(64, 64), size=64))
 
 

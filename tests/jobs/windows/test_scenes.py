@@ -118,10 +118,12 @@ def test_masks_by_name_and_on_a_coarser_grid():
         assert tw.windows(image, 16, where=where, min_fraction=0.25).origins.tolist() == [[16, 0]]
     found = tw.predict(lambda b: b["label"] + 1.0, tw.windows(scene, 16), mask="valid")
     np.testing.assert_array_equal(found.isnull(), image[0] == 0)
-    with pytest.raises(FileNotFoundError, match=r"names for a mask are \['label', 'image', 'valid'\]"):
+    with pytest.raises(
+        FileNotFoundError, match=r"names for a mask are \['label', 'image', 'valid', 'tissue'\]"
+    ):
         tw.windows(scene, 16, where="labels")
     with pytest.raises(ValueError, match="does not fit"):
-        tw.windows(image, 16, where=coarse.assign_coords(x=coarse.x + 5))
+        tw.windows(image, 16, where=coarse.assign_coords(x=coarse.x + 20))
 
 
 @pytest.mark.parametrize(("reference", "size"), [("fine", 12), ("coarse", 4)])

@@ -172,7 +172,7 @@ def test_windows_are_not_listed():
         (SCENE, {"overlap": 8}, "must be below its size, 8"),
         (SCENE, {"overlap": 2, "stride": 2}, "not both"),
         (SCENE, {"size": 38}, '38 cells of 37.*edge="pad"'),
-        (SCENE, {"where": np.ones((4, 4), bool)}, r"shape \(4, 4\)"),
+        (SCENE, {"where": np.ones((4, 14), bool)}, r"shape \(4, 14\)"),
         (SCENE, {"where": CELLS[0]}, "boolean"),
         (SCENE, {"at": [[40, 0]]}, "outside"),
         (SCENE, {"halo": 1, "pad": np.nan}, "does not fit int16"),

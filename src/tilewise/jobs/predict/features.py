@@ -32,6 +32,8 @@ from tilewise.views.parts import Part
 
 #: A task takes at most so many batches, and gives at most so many bytes.
 _TASK_BATCHES, _TASK_BYTES = 256, 2**24
+#: A row's origin and polygon.
+_PLACE_BYTES = 600
 
 
 def is_table(options: Options) -> bool:
@@ -153,7 +155,12 @@ def features_job(driver: Driver, settings: Settings, windows: Windows, likes: Se
                 np.empty(0, np.int64), [np.empty((0, *shape), kind) for _, shape, kind in driver.signature]
             )
 
-    stages = [replace(stage, collect=lambda values: result.take(parts(values)), ordered=True, keep=True)]
+    # Rows that take little room are held for the caller, which saves reading the file again.
+    most = options.budget.returned_table / 2
+    small = not options.one_of_many and not as_arrays and len(windows) * (row_bytes + _PLACE_BYTES) <= most
+    stages = [
+        replace(stage, collect=lambda values: result.take(parts(values), small), ordered=True, keep=True)
+    ]
 
     def plan() -> Plan:
         every, rows = (

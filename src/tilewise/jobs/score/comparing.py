@@ -16,6 +16,8 @@ from tilewise.storage.variables import Variable, read_valid
 
 #: Stands for a prediction that is nodata.
 MISSING = np.iinfo(np.int64).min
+#: So few are left for the driver to sum, since pandas takes milliseconds for any number.
+_FEW_PAIRS = 1024
 #: The columns of a task's value for classes or ids; and for values, where `cells` are weighted and have no nodata.
 PAIRS, ERRORS = (
     ("group", "truth", "predicted", "cells"),
@@ -63,11 +65,9 @@ class Comparing:
         found = {
             name: np.concatenate(column) for name, column in zip(names, zip(*rows, strict=True), strict=True)
         }
-        return (
-            found
-            if self.of_values
-            else {str(k): v.to_numpy() for k, v in summed(pd.DataFrame(found)).items()}
-        )
+        if self.of_values or len(found["cells"]) < _FEW_PAIRS:
+            return found
+        return {str(name): column.to_numpy() for name, column in summed(pd.DataFrame(found)).items()}
 
     def _of_box(self, pair: Pair, patch: Patch, box: Box) -> Iterator[tuple[np.ndarray, ...]]:
         # Pairs of bytes are counted whole, with their nodata, which is quicker than leaving cells out.

@@ -101,6 +101,9 @@ def kvstore_spec(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
         spec["aws_credentials"] = {"type": "profile", "profile": "tilewise", "credentials_file": path}
     elif "profile" in options:
         spec["aws_credentials"] = {"type": "profile", "profile": options["profile"]}
+    elif os.environ.get("AWS_ACCESS_KEY_ID") and os.environ.get("AWS_SECRET_ACCESS_KEY"):
+        # The default takes these too, but logs an error for each file of settings that is missing.
+        spec["aws_credentials"] = {"type": "environment"}
     return spec
 
 

@@ -25,7 +25,7 @@ def footprints(
     """In `crs`, or else in the scene's own CRS or coordinates. `corners` count cells along the windowed
     dimensions `plane`.
     """
-    frame, shapely = placement.frame, require("shapely", "geo")
+    frame = placement.frame
     if not len(corners):
         return np.empty(0, object)
     places = {placement.dims[column]: corners[..., i] - 0.5 for i, column in enumerate(plane)}
@@ -34,11 +34,18 @@ def footprints(
         found = in_coordinates(
             frame, {dim: at.ravel() + 0.5 * (frame.index(dim) is None) for dim, at in places.items()}
         )
-        return np.asarray(shapely.polygons(np.stack([found[x], found[y]], axis=-1).reshape(corners.shape)))
+        return _polygons(np.stack([found[x], found[y]], axis=-1).reshape(corners.shape))
     points = on_the_map(frame, places[y], places[x])
     if crs is not None and crs != (own := crs_of(frame)):
         across, down = transformer(own.to_wkt(), crs.to_wkt()).transform(points[..., 0], points[..., 1])
         points = np.stack(
             [sphere.nearest_turn(across, across[:, :1], sphere.turn_in(crs.to_wkt())), down], axis=-1
         )
-    return np.asarray(shapely.polygons(points))
+    return _polygons(points)
+
+
+def _polygons(corners: np.ndarray) -> np.ndarray:
+    """`shapely.polygons` would make each ring a Python object first."""
+    shapely, steps = require("shapely", "geo"), np.arange(len(corners) + 1)
+    closed = corners[:, [0, 1, 2, 3, 0]].reshape(-1, 2).astype(float)
+    return np.asarray(shapely.from_ragged_array(shapely.GeometryType.POLYGON, closed, (5 * steps, steps)))

@@ -57,7 +57,9 @@ def opened(location: Location) -> Iterator[Any]:
                 "classic NetCDF is read only from disk. Download it, or convert it with nccopy -4"
             )
         else:
-            with require("h5netcdf", "netcdf").File(reader(location), "r", phony_dims="sort", decode_vlen_strings=True) as file:
+            with require("h5netcdf", "netcdf").File(
+                reader(location), "r", phony_dims="sort", decode_vlen_strings=True
+            ) as file:
                 yield file
 
 
