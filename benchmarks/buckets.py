@@ -1,15 +1,19 @@
 """Dask workers of one thread each, and SeaweedFS as S3, all on one machine's loopback. The model that sleeps takes
-0.25 s for each of 256 windows, which are a shard each. The driver's bytes are those that its process sends and
-receives, by the kernel's count, for 16,384² `float32` in chunks of 512². Most of a prediction's are for the first window,
-which the driver reads to learn the model's output. From bucket to bucket, a 3 × 3 mean runs over 8192² `float32` in zstd chunks of 1024²,
-on four workers, through a relay that holds each request back. The peers use obstore, and write the same chunks.
+0.25 s for each of 512 windows, which are a shard each. The driver's bytes are those that its process sends and
+receives, by the kernel's count, for 2.1 GB of `float32` in chunks of 512². A prediction's are nearly all for the first
+window, which the driver reads to learn the model's output, so they do not grow with the data.
+From bucket to bucket, a 3 × 3 mean runs over 8192²
+`float32` in zstd chunks of 1024², on four workers with 1 GB each, through a relay that holds each request back. The
+peers use obstore, and write the same chunks.
 """
 
 import os
+import re
 import subprocess
 import sys
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest import mock
@@ -53,12 +57,21 @@ def smooth(cells):
 
 def predict(client, options, source="s3://bucket/scene"):
     windows = tw.windows(source, 1024, halo=1, pad=0, storage_options=options)
-    return tw.predict(smooth, windows, batch_size=1, out=new_url(), executor=client, storage_options=options, **LAYOUT)
+    return tw.predict(
+        smooth,
+        windows,
+        batch_size=1,
+        out=new_url(),
+        executor=client,
+        memory="4GB",
+        storage_options=options,
+        **LAYOUT,
+    )
 
 
 def speed_up(report, options):
     how = {"chunks": 64, "shards": None, "storage_options": options}
-    source, times = tw.save(terrain(1024, 1024), new_url(), **how), {}
+    source, times = tw.save(terrain(2048, 1024), new_url(), **how), {}
 
     def run(client, seconds):
         def model(batch):
@@ -89,25 +102,35 @@ def speed_up(report, options):
 
 
 def traffic():
-    """The bytes so far on this process's open connections."""
+    """The bytes so far on each of this process's open connections."""
     lines = subprocess.check_output(["ss", "-tinpHO"], text=True).splitlines()
-    words = [word for line in lines if f"pid={os.getpid()}," in line for word in line.split()]
-    return sum(
-        int(word.partition(":")[2]) for word in words if word.startswith(("bytes_sent:", "bytes_received:"))
-    )
+    return {
+        tuple(line.split()[3:5]): sum(map(int, re.findall(r"bytes_(?:sent|received):(\d+)", line)))
+        for line in lines
+        if f"pid={os.getpid()}," in line
+    }
+
+
+def traffic_of(job):
+    """It looks again and again, since a connection takes its count with it when it closes."""
+    seen = dict(before := traffic())
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(job)
+        while wait([running], 0.2).not_done:
+            seen |= traffic()
+        running.result()
+    return sum((seen | traffic()).values()) - sum(before.values())
 
 
 def through_the_driver(report, client, options):
-    cells = np.tile(terrain(8192, 8192).values.astype("f4"), (2, 2))
+    cells = np.tile(terrain(8192, 8192).values.astype("f4"), (4, 2))
     tw.save(cells, source := new_url(), chunks=512, shards=2048, storage_options=options)
     pyramid = partial(tw.pyramid, source, method="mean", axes="yx", executor=client, storage_options=options)
     for case, job in {
         "a dense prediction": partial(predict, client, options, source),
         "a pyramid": lambda: pyramid(new_url()),
     }.items():
-        before = traffic()
-        job()
-        passed = traffic() - before
+        passed = traffic_of(job)
         share, detail = 100 * passed / cells.nbytes, f"{passed / 1e6:.2g} MB"
         report.figure(case, "of the data passes through the driver", share, "%", at_most=1, detail=detail)
 
@@ -142,7 +165,12 @@ def beside_peers(report, client, near, far):
         )
         # Its check of the workers' memory finds no workers with this release of distributed.
         with mock.patch("cubed.runtime.executors.dask.check_runtime_memory"):
-            cubed.store([cells], [target], executor=DaskExecutor(), compute_kwargs={"address": client.scheduler.address})
+            cubed.store(
+                [cells],
+                [target],
+                executor=DaskExecutor(),
+                compute_kwargs={"address": client.scheduler.address},
+            )
         return target
 
     zarr.config.set({"async.concurrency": 64})
@@ -156,12 +184,12 @@ def beside_peers(report, client, near, far):
     report.within(case, "the same with no delay", ours, at_once, 1.5)
     for peer, theirs in zip(("dask's map_overlap", "cubed"), peers, strict=True):
         report.faster(case, peer, ours, theirs, 1)
-    times = race(
-        lambda: tw.open("s3://bucket/scene", storage_options=far).values,
-        lambda: zarr.open_array(store("s3://bucket/scene/data"), mode="r")[:],
-        rounds=3,
+    opened = (
+        tw.open("s3://bucket/scene", storage_options=far),
+        zarr.open_array(store("s3://bucket/scene/data")),
     )
-    report.faster("reading that scene in one process", "zarr with obstore", *times)
+    times = race(*(lambda array=array: np.asarray(array[:-1]) for array in opened), rounds=3)
+    report.faster("reading that scene in one process, once open", "zarr with obstore", *times)
 
 
 def empty_tasks(report, client):

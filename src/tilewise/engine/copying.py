@@ -42,6 +42,11 @@ class Copies:
     def nbytes(self) -> int:
         return sum(array.nbytes for stage in self.stages for array in stage.fills)
 
+    def pays(self, decodes: float, sources: Sequence[Source]) -> bool:
+        """A copy in a bucket sends every cell over the network three times, so it must spare more reads than that."""
+        by_default_remote = self.options.scratch is None and self.scratch.location.local is None
+        return not by_default_remote or decodes > 3 or is_heavy(sources)
+
     def allows(
         self, decodes: float, sources: Sequence[Source], nbytes: int | None = None, optional: bool = False
     ) -> bool:

@@ -18,7 +18,7 @@ from tilewise.storage.formats.pyramids.levels import NoSuchLevel
 from tilewise.storage.formats.tiff import reading as tiff
 from tilewise.storage.sources.lazy import lazy_variable, source_behind
 from tilewise.storage.sources.wrapping import as_source
-from tilewise.storage.stores.location import Location
+from tilewise.storage.stores.location import Location, asking_once
 from tilewise.storage.stores.ranges import RemoteHeader
 from tilewise.storage.variables import Variable, dressed, unpacked
 
@@ -162,7 +162,8 @@ def _read_remote(location: Location, level: int) -> Any:
         with _naming(location):
             return form.open(header.file, level)
     try:
-        return known.STORES.open(location, level)
+        with asking_once():
+            return known.STORES.open(location, level)
     except (FileNotFoundError, PermissionError):
         if failure is not None and not isinstance(failure, PermissionError):
             raise failure from None

@@ -74,22 +74,28 @@ class Dask(Remote):
 
     @contextmanager
     def _connect(self, packed: Packed) -> Iterator[Callable[[bytes], Future[Any]]]:
-        client, running = self._client, set()
+        client, running = self._client, dict[Any, str | None]()
         list(distributed.as_completed(packed.futures, loop=client.loop))  # `wait` needs a default client.
         # The scheduler keeps a task's arguments, so this needs no worker yet and outlives any. Scattered
         # data would do neither. It is sent once, which is all that Dask's warning asks for.
         with ignoring("Sending large graph"):
             payload = client.submit(bytes, packed.payload, pure=False)
 
+        # Left to itself, the scheduler gives tasks to the workers that hold the payload, and idle ones steal them late.
+        threads = client.nthreads()
+
         def submit(task: bytes) -> Future[Any]:
             future: Future[Any] = Future()
             arguments = packed.token, payload, task, bool(packed.futures), _this_process()
-            theirs = client.submit(tilewise_task, *arguments, pure=False)
-            running.add(theirs)
+            busy = Counter(running.copy().values())
+            idlest = min(threads, key=lambda address: busy[address] / threads[address], default=None)
+            where = {} if packed.futures or not idlest else {"workers": [idlest], "allow_other_workers": True}
+            theirs = client.submit(tilewise_task, *arguments, pure=False, **where)
+            running[theirs] = idlest
 
             def finish(done: Any) -> None:
+                running.pop(done, None)
                 settle(future, done.result)
-                running.discard(done)
 
             theirs.add_done_callback(finish)
             return future

@@ -7,6 +7,7 @@ stops every reader. The notice's first line is for people, and the rest is the r
 import json
 import re
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -92,8 +93,10 @@ def parse_record(text: str | bytes | None, where: object) -> dict[str, Any] | No
     return _without_paths(dict(record))
 
 
-def inspect(location: Location) -> Found:
-    for key in (*ROOTS.values(), ".zarray"):
+def inspect(location: Location, likely_absent: bool = False) -> Found:
+    """A server is asked for the keys one after another, or if the store is `likely_absent` for all at once."""
+    keys = (*ROOTS.values(), ".zarray")
+    for key in compress(keys, location.exist(keys)) if likely_absent else keys:
         if (root := location.get(key)) is None:
             continue
         if root.startswith(_NOTICE[:35]):

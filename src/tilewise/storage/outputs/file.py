@@ -23,7 +23,7 @@ from tilewise.storage.stores.location import Location
 def inspect_output(location: Location) -> Found:
     """`journal.inspect` for an output of any format, looking first at work in progress beside it."""
     if (form := file_format(location)) is None or not (location.local or location.is_on_s3):
-        return work_beside(location, "new") or journal.inspect(location)
+        return work_beside(location, "new") or journal.inspect(location, likely_absent=True)
     return work_beside(location, "parts") or _inspect_file(form, location)
 
 

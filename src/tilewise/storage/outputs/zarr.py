@@ -52,7 +52,7 @@ class ZarrOutput(Output):
         return location
 
     def _look(self) -> dict[Location, Found]:
-        store, found = self._store, journal.inspect(self._store)
+        store, found = self._store, journal.inspect(self._store, likely_absent=True)
         # A hidden store is ours, even if it holds only what a lost worker wrote after its job had ended.
         is_users = found.state == "absent" and store == self.location
         if is_users and ((store.local and store.local.is_file()) or holds_files(store)):
@@ -161,7 +161,7 @@ def work_beside(location: Location, role: str) -> Found | None:
     if location.local is None and not location.is_on_s3:
         return None
     try:
-        found = journal.inspect(location.beside(role))
+        found = journal.inspect(location.beside(role), likely_absent=True)
     except PermissionError:  # Credentials may be for the output's own prefix alone.
         return None
     return Found("unfinished", found.record) if found.state != "absent" else None

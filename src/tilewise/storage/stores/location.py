@@ -7,6 +7,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -160,8 +161,11 @@ class Location:
     def get(self, key: str, part: slice | None = None) -> bytes | None:
         """The value of `key`, or None if there is none. `part` may start from the end: `slice(-16, None)`."""
         if self.local is None:
+            seen = _SEEN.get({}) if part is None else {}
             try:
-                return self.spec().call(bulk.get, key, part)
+                if (wanted := self / key) not in seen:
+                    seen[wanted] = self.spec().call(bulk.get, key, part)
+                return seen[wanted]
             except PermissionError:
                 if self.denies_missing_keys():
                     return None
@@ -292,6 +296,19 @@ class Location:
 def block_of(file: Location, version: Any, number: int) -> bytes:
     """Libraries read a remote file's header and index in many small pieces, and again each time that they open it."""
     return file.part(slice(number * BLOCK, (number + 1) * BLOCK)) or b""
+
+
+_SEEN: ContextVar[dict[Location, bytes | None]] = ContextVar("seen")
+
+
+@contextmanager
+def asking_once() -> Iterator[None]:
+    """Meanwhile a server is asked once for a whole value. Each format that may be in a store looks at its metadata."""
+    token = _SEEN.set({})
+    try:
+        yield
+    finally:
+        _SEEN.reset(token)
 
 
 #: For stores whose server denies missing keys, a folder and a key in it that could be read.

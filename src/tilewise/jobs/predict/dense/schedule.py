@@ -92,9 +92,16 @@ class Scheduler:
             if worst(best.decodes) > MOST_DECODES:
                 other = self._schedule(footprint, by_chunks, for_cache)
                 best = min(best, other, key=lambda schedule: worst(schedule.decodes))
+        # Small tasks read much of their neighbours' chunks. One for each worker is as good, if none is left idle.
+        if self._remote and worst(best.decodes) > MOST_DECODES:
+            fewer = self._schedule(footprint, by_chunks=False, for_cache=True, per_worker=1)
+            if fewer.count == self._driver.options.executor.workers:
+                best = min(best, fewer, key=lambda schedule: worst(schedule.decodes))
         return best
 
-    def _schedule(self, footprint: Footprint, by_chunks: bool, for_cache: bool) -> Schedule:
+    def _schedule(
+        self, footprint: Footprint, by_chunks: bool, for_cache: bool, per_worker: int = 2
+    ) -> Schedule:
         """Split the tasks until their buffers fit, and with `for_cache` their band of the source too.
 
         With `by_chunks`, they are split first along the axes where that spares them some of the source's chunks.
@@ -135,12 +142,20 @@ class Scheduler:
             if grid.buffers(remote) > share:
                 grid = min(whole, self._smallest[i], key=lambda t: t.buffers(remote))
             ground = footprint.window * len(footprint.placement)
-            wanted = max(2 * slots if slots > 1 else 1, ground // _LARGEST_REMOTE_TASK) if remote else 1
-            while len(grid) < wanted:
+            wanted = (
+                max(per_worker * slots if slots > 1 else 1, ground // _LARGEST_REMOTE_TASK) if remote else 1
+            )
+            # A few more splits may share the work out more evenly.
+            grids = [grid]
+            while len(grid) < (2 * wanted if slots > 1 else wanted):
                 if (axis := grid.longest(preferred(grid, everywhere))) is None:
                     break
-                grid = grid.split(axis)
-            groups[i] = grid
+                grids.append(grid := grid.split(axis))
+            grids = [each for each in grids if len(each) >= wanted] or [grid]
+            times = [each.duration(slots) for each in grids] if len(grids) > 1 else [0]
+            groups[i] = next(
+                each for each, time in zip(grids, times, strict=True) if time <= 1.1 * min(times)
+            )
         spent = sum(grid.buffers(remote) for grid in groups) - self._buffers + index + mask_cache
         access = driver.access(free - spent, band=cache_for(groups[0]))
         reads = direct_plan(Footprints.of(footprint), access, self._budget)

@@ -140,6 +140,10 @@ class TaskGrid:
             times *= started - stopped
         return int(times.sum())
 
+    def duration(self, slots: int) -> int:
+        """In proportion to the time that so many workers take, with the windows that are computed twice."""
+        return ceil_div(len(self), slots) * math.prod(self.counts) * self.computed()
+
     def decodes(self, footprint: Footprint, cache: int, n: int, remote: bool) -> Decodes:
         """How often the tasks would decode each chunk, with `cache` bytes and `n` windows in a batch."""
         placement = self._placement

@@ -45,7 +45,10 @@ def plan_with_copies(
     )
     # These were read without a copy in an earlier release, so they are not refused for want of room.
     optional = not access.windows.is_plain or bool(sources[0].placement.nested)
-    if nbytes and not copies.allows(worst(plan.decodes), copied, nbytes, optional):
+    if nbytes and not (
+        copies.pays(worst(plan.decodes), copied)
+        and copies.allows(worst(plan.decodes), copied, nbytes, optional)
+    ):
         plan = plan_reads(sources, replace(access, scratch=False), budget)
     instead = {0: plan.joined} if plan.joined else {}
     for scene, blocks in plan.copies.items():
