@@ -139,8 +139,10 @@ def beside_monai(report, k):
         for form in ("folded", "frozen", "onnxruntime")
         for halvings in range(3)
     ]
-    searched = min(timed(lambda other=other: predict(other))[0] for other in others)
-    report.within(f"{name}, as tuned", "the best of a full search", best, min(searched, best), 1.1)
+    # The best of many single runs is partly luck, so it runs again, in turns with ours.
+    searched = min(others, key=lambda other: timed(lambda: predict(other))[0])
+    ours, theirs = race(lambda: predict(tuning), lambda: predict(searched), rounds=2)
+    report.within(f"{name}, as tuned", "the best of a full search", ours, min(theirs, ours), 1.1)
 
 
 def large_batches(report):

@@ -1,6 +1,7 @@
 """Stacks, resampling and mosaics, from files on disk. Opening is counted, for tilewise and for its peers.
 
-The slices are TIFFs, uncompressed or deflated, and both pyramids are in zstd unless a row says otherwise. dask-image
+The slices are TIFFs, uncompressed or deflated, and both pyramids are in zstd unless a row says otherwise. Ours has
+a budget of 256 MB unless a row says otherwise, and tensorstore writes 1 GB at a time. dask-image
 reads a file at a time; with more, it gives blocks of the wrong shape.
 The scene has four bands of 5490² at 10 m and two at 20 m, in deflated tiles. The monthly
 files hold days of 90 × 180 cells, and the windows step by one day; for xbatcher they are loaded first, which is its
@@ -54,8 +55,8 @@ def slices(report, folder, compression=None):
 
     list(ThreadPoolExecutor().map(write, range(512)))
 
-    def ours(out, **how):
-        return tw.pyramid(tw.stack(pattern, "z"), out, method="mean", memory="256MB", **how)
+    def ours(out, memory="256MB", **how):
+        return tw.pyramid(tw.stack(pattern, "z"), out, method="mean", memory=memory, **how)
 
     def theirs(out):
         volume = ngff_zarr.to_ngff_image(dask_image.imread.imread(pattern), dims="zyx")
@@ -87,11 +88,13 @@ def slices(report, folder, compression=None):
                 target = bulk(out / str(level))[z : z + len(cells)]
                 target.write(cells, can_reference_source_data_indefinitely=True).result()
 
-    own, plain, blosc = race_writing(ours, floor, partial(ours, compression="blosc"), rounds=1)
-    peer = race_writing(theirs, rounds=1)[0]
+    own, usual, plain = race_writing(ours, partial(ours, memory=None), floor, rounds=1)
+    least = "decoding the slices, and tensorstore's write of all levels"
+    report.within(f"{case}, with the default budget", least, usual, plain, 1.3)
+    report.within(case, least, own, plain)
+    blosc, peer = race_writing(partial(ours, compression="blosc"), theirs, rounds=1)
     report.faster(case, "dask-image with ngff-zarr", own, peer)
     report.faster(f'{case}, with `compression="blosc"`', "dask-image with ngff-zarr", blosc, peer)
-    report.within(case, "decoding the slices, and tensorstore's write of all levels", own, plain, 1.3)
     job = "tw.pyramid(tw.stack({!r}, 'z'), {!r}, method='mean', memory='256MB', if_exists='replace')"
     peak(report, case, job.format(f"{folder}/s00[01].tif", f"{folder}/w"), job.format(pattern, f"{folder}/p"))
 

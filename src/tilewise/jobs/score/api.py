@@ -39,8 +39,9 @@ from tilewise.views.base import sources_of
 from tilewise.views.conditions import lined_up, restricted
 from tilewise.views.parts import Part, open_parts
 
-#: The cells of one read, and of one task. They do not follow the budget, so that no bit of the result does.
-_READ_CELLS, _TASK_CELLS = 2**20, 2**23
+#: The working bytes of one read, and the cells of one task. They do not follow the budget, so that no bit of the
+#: result does.
+_READ_BYTES, _TASK_CELLS = 40 * 2**20, 2**23
 _THRESHOLDS = tuple(n / 100 for n in range(50, 100, 5))
 
 
@@ -118,7 +119,10 @@ def score(
     sources = sources_of(v for pair in pairs for v in (pair.predicted, pair.truth))
     memory = max(
         math.prod(p.read)
-        * (40 + sum(v.source.dtype.itemsize * (v.source.overhead + 1) for v in (p.predicted, p.truth)))
+        * (
+            p.cell_bytes
+            + sum(v.source.dtype.itemsize * (v.source.overhead + 1) for v in (p.predicted, p.truth))
+        )
         for p in pairs
     )
     if not is_heavy(sources):
@@ -236,17 +240,22 @@ def _pair(
     read = tuple(
         min(max(own.get(dim, 1) for own in chunks), n) for dim, n in zip(truth.dims, shape, strict=True)
     )
-    if math.prod(read) > 4 * max(_READ_CELLS, *(math.prod(own.values()) for own in chunks)):
+    of_bytes = (
+        kind != "values" and weights is None and all(v.source.dtype.itemsize == 1 for v in (truth, predicted))
+    )
+    cell_bytes = 20 if of_bytes else 40
+    cells = _READ_BYTES // cell_bytes
+    if math.prod(read) > 4 * max(cells, *(math.prod(own.values()) for own in chunks)):
         read = tuple(min(chunks[0].get(dim, 1), n) for dim, n in zip(truth.dims, shape, strict=True))
     for axis in reversed(range(len(shape))):
-        read = tuple(map(min, grow(read, shape, _READ_CELLS, [axis]), shape))
+        read = tuple(map(min, grow(read, shape, cells, [axis]), shape))
     if predicted.dims != truth.dims:
         predicted = replace(predicted, source=Spread(predicted, truth), dims=truth.dims)
     truth = truth if where is None else restricted(true, where, options.storage_options)
     predicted, truth = (
         replace(v, source=with_cache(v.source, options.budget.view_cache)[0]) for v in (predicted, truth)
     )
-    return Pair(title, predicted, truth, _weights(weights, true, kind, options), read)
+    return Pair(title, predicted, truth, _weights(weights, true, kind, options), read, cell_bytes)
 
 
 def _weights(given: Any, true: Part, kind: str, options: Options) -> Callable[[Box], np.ndarray] | None:

@@ -34,6 +34,8 @@ class Pair:
     truth: Variable
     weights: Callable[[Box], np.ndarray] | None
     read: Shape
+    #: Of working memory, beside the cells themselves.
+    cell_bytes: int
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import psutil
@@ -240,8 +241,15 @@ class Race:
         shape, count = tuning._fitted(self._largest)
         best, trial = (shape, count), replace(usual, seconds=usual.seconds * math.prod(shape))
         candidate, quickest, measured = tuning, usual.seconds, False
+        tried = cache(self._timed)
+        # A small window takes more memory for each cell, so this one may show room for one with less overlap.
+        if not tuning._blended and time.monotonic() < deadline and (found := tried(shape, 1)):
+            larger, fewer = replace(tuning, _cells=self._most_cells(found))._fitted(self._largest)
+            if math.prod(larger) * fewer < _CLEARLY * math.prod(shape) * count:
+                best, trial, measured = (shape, count), found, True
+                shape, count = larger, fewer
         while time.monotonic() < deadline:
-            if (found := self._timed(shape, 1)) and math.prod(shape) <= self._most_cells(found) * _MARGIN:
+            if (found := tried(shape, 1)) and math.prod(shape) <= self._most_cells(found) * _MARGIN:
                 quickest = min(quickest, found.seconds / math.prod(shape))
                 if not measured or found.seconds * count < _CLEARLY * trial.seconds * best[1]:
                     best, trial, measured = (shape, count), found, True
