@@ -85,7 +85,7 @@ class _Keeping:
         value: dict[str, Any] | None = self.kept.get(key)
         if value is None:
             value = {**self.run(task), "_units": units_done()}
-            self.kept.put(key, value)
+            self.kept.put(key, value, sync=False)
         else:
             advance(int(value["_units"]))
         return {name: np.asarray(array) for name, array in value.items() if name != "_units"}

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Mapping
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -17,10 +18,11 @@ class KeptValues:
     def __init__(self, location: Location, resuming: bool) -> None:
         self.location, self._earlier = location, EarlierKeys(location) if resuming else None
 
-    def put(self, key: str, value: Mapping[str, Any]) -> None:
+    def put(self, key: str, value: Mapping[str, Any], sync: bool = True) -> None:
+        """A value that only `get` will ask for needs no `sync`."""
         file = io.BytesIO()
         np.savez(file, **value)
-        self.location.put(f"{_VALUES}/{key}.npz", file.getvalue())
+        self.location.put_parts(f"{_VALUES}/{key}.npz", [file.getbuffer()], sync)
 
     def has(self, key: str) -> bool:
         """Whether an earlier run has kept it."""
@@ -32,4 +34,8 @@ class KeptValues:
         return dict(np.load(io.BytesIO(stored), allow_pickle=False))
 
     def get(self, key: str) -> dict[str, np.ndarray] | None:
-        return self.load(key) if self.has(key) else None
+        """None also for one that a power cut has damaged, as its checksums show."""
+        try:
+            return self.load(key) if self.has(key) else None
+        except (BadZipFile, EOFError, ValueError):
+            return None
