@@ -13,7 +13,7 @@ import tilewise as tw
 
 @pytest.fixture(autouse=True)
 def small_tasks(monkeypatch):
-    monkeypatch.setattr("tilewise.jobs.score.api._READ_CELLS", 128)
+    monkeypatch.setattr("tilewise.jobs.score.api._READ_BYTES", 20 * 128)
     monkeypatch.setattr("tilewise.jobs.score.api._TASK_CELLS", 256)
 
 

@@ -107,8 +107,8 @@ def test_aligned_origins(length):
 @pytest.mark.slow
 def test_the_feature_map_of_a_pretrained_resnet():
     import skimage.data
-    import transformers
 
+    transformers = pytest.importorskip("transformers")
     try:
         resnet = transformers.ResNetModel.from_pretrained("microsoft/resnet-50").eval()
     except OSError as error:
@@ -126,6 +126,12 @@ def test_the_feature_map_of_a_pretrained_resnet():
     assert_close(
         tw.predict(features, photo, small_windows(tuning)), whole_pass(features, photo, (32, 32), 0, 1 / 32)
     )
+
+
+@pytest.mark.parametrize("stride", [8, 16, 32])
+def test_a_model_that_takes_any_size_and_rounds_its_output_up(stride):
+    tuning = tw.tune(lambda batch: batch[..., ::stride, ::stride], scene(200, 200), seconds=0)
+    assert set(tuning.stride.values()) == {stride}
 
 
 def smooth(batch):

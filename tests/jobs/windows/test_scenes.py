@@ -123,7 +123,7 @@ def test_masks_by_name_and_on_a_coarser_grid():
     ):
         tw.windows(scene, 16, where="labels")
     with pytest.raises(ValueError, match="does not fit"):
-        tw.windows(image, 16, where=coarse.assign_coords(x=coarse.x + 20))
+        tw.windows(image, 16, where=coarse.assign_coords(x=coarse.x + 200))
 
 
 @pytest.mark.parametrize(("reference", "size"), [("fine", 12), ("coarse", 4)])

@@ -22,6 +22,8 @@ _STEPS = sorted({odd << shift for odd in (1, 3, 5, 7) for shift in range(9) if o
 #: Outputs within this many standard deviations are the same. Rounding leaves a tenth of it in float32.
 _SAME = 1e-4
 _MOST_SAMPLES = 6
+#: Fewer output cells along the sampled seams are unlikely to hold a bad one, so they are allowed less.
+_ENOUGH_CELLS = 512
 
 
 def spread_of(values: np.ndarray, axes: Sequence[int] | None = None) -> float:
@@ -95,10 +97,11 @@ class Prober:
             gains = {key: np.subtract(once[key], shape) for key, shape in shapes.items()}
             if any(np.count_nonzero(gain) != 1 for gain in gains.values()):
                 continue
-            expected = [{k: tuple(shapes[k] + n * gain) for k, gain in gains.items()} for n in (2, 7)]
+            # Sizes that are rounded up can pass for a step of seven eighths of the true one, until the eighth.
+            expected = [{k: tuple(shapes[k] + n * gain) for k, gain in gains.items()} for n in (2, 8)]
             if all(
                 self._shapes(self._with(column, base + n * step)) == e
-                for n, e in zip((2, 7), expected, strict=True)
+                for n, e in zip((2, 8), expected, strict=True)
             ):
                 break
         else:
@@ -197,21 +200,26 @@ class Prober:
             axes[column] = self._with_least(column, replace(axis, stride=self._stride(column, axis, length)))
 
         seams: list[list[np.ndarray]] = [[] for _ in axes]
+        rates = np.min([[float(rate) for _, rate in own] for own in self._places.values()], axis=0)
+        seen = np.zeros(k)
         for number in range(_MOST_SAMPLES):
             for column, (axis, (length, _)) in enumerate(zip(axes, strips, strict=True)):
                 side = (most_cells / length) ** (1 / max(k - 1, 1))
                 others = [other.accepted(max(side, other.size)) for other in axes]
                 shape = self._with(column, axis.accepted(length), others)
                 seams[column].append(self._seam(column, axis, shape, number))
+                seen[column] += 2 * np.delete(rates * shape, column).prod()
             if number and time.monotonic() > deadline:
                 break
         # The axes' errors add up in a corner, and a whole scene has worse seams than its samples.
-        allowed, error = max(tolerance / (2 * k), _SAME / 5), 0.0
+        allowed, error = np.maximum(tolerance / (2 * k) * np.minimum(seen / _ENOUGH_CELLS, 1), _SAME / 5), 0.0
         # Classes change in few cells and then by much, so samples say little. A forced change tells how far they look.
         stepwise = any(values.dtype.kind in "biu" for values in first.values())
         for column, (axis, (_, reach)) in enumerate(zip(axes, strips, strict=True)):
             beyond = np.maximum.accumulate(np.append(np.max(seams[column], axis=0), 0)[::-1])[::-1]
-            halo = max(int(np.argmax(beyond <= allowed)) + axis.crop, reach * 3 // 2 if stepwise else 0)
+            halo = max(
+                int(np.argmax(beyond <= allowed[column])) + axis.crop, reach * 3 // 2 if stepwise else 0
+            )
             if (
                 halo > axis.crop
             ):  # Windows overlap by a multiple of the stride, so up to that the rest is free.

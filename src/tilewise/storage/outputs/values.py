@@ -1,6 +1,7 @@
 """The values of finished tasks, kept inside an unfinished output for a resume."""
 
 import io
+import threading
 from collections.abc import Mapping
 from typing import Any
 from zipfile import BadZipFile
@@ -12,6 +13,8 @@ from tilewise.storage.stores.location import Location
 
 # The number is the format's version. Values of another version are not found, so their tasks run again.
 _VALUES = "values-1"
+#: NumPy reads a header with `ast`, which early releases of Python 3.11 cannot run in two threads at once.
+_PARSING = threading.Lock()
 
 
 class KeptValues:
@@ -31,7 +34,8 @@ class KeptValues:
     def load(self, key: str) -> dict[str, np.ndarray]:
         if (stored := self.location.get(f"{_VALUES}/{key}.npz")) is None:
             raise OSError(f"{self.location} has lost the value {key}. Resume the job to make it again.")
-        return dict(np.load(io.BytesIO(stored), allow_pickle=False))
+        with _PARSING:
+            return dict(np.load(io.BytesIO(stored), allow_pickle=False))
 
     def get(self, key: str) -> dict[str, np.ndarray] | None:
         """None also for one that a power cut has damaged, as its checksums show."""
