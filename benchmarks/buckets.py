@@ -4,7 +4,8 @@ receives, by the kernel's count, for 2.1 GB of `float32` in chunks of 512². A p
 window, which the driver reads to learn the model's output, so they do not grow with the data.
 From bucket to bucket, a 3 × 3 mean runs over 8192²
 `float32` in zstd chunks of 1024², on four workers with 1 GB each, through a relay that holds each request back. The
-peers use obstore, and write the same chunks.
+peers use obstore, and write the same chunks. Dask's scheduler runs in the driver's process. The time of an empty
+task is mostly its, and so is the memory: it keeps about 0.7 kB for each, by `tracemalloc`.
 """
 
 import os

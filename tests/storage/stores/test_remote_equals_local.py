@@ -35,6 +35,8 @@ def web(tmp_path):
 
 @pytest.mark.parametrize(("codec", "cells", "options"), CODECS)
 def test_every_codec_gives_gdals_cells(web, tmp_path, codec, cells, options):
+    if "lerc" in codec and cells is HOLED and not rasterio.env.GDALVersion.runtime().at_least("3.10"):
+        pytest.skip("this GDAL cannot read the LERC with NaN that it writes")
     only_by_pixel = codec == "webp" or "photometric" in options
     for interleave in ("pixel",) if only_by_pixel else ("pixel", "band"):
         for name, layout in {f"{interleave}-strips.tif": {}, f"{interleave}-tiles.tif": TILED}.items():

@@ -75,9 +75,10 @@ class _Lease(Hold):
             time.sleep(0.25)
 
     def is_strict(self) -> bool:
-        """Whether the server refuses a second holder."""
+        """Whether the server refuses a second holder, and a renewal of a lease that has changed."""
         server = self._file.url.split("/")[2], self._file.options
-        if server not in _STRICT and self._file.on_s3(Prefix.put_if, self._text(), None) is None:
+        stored = (self._file.on_s3(Prefix.put_if, self._text(), tag) for tag in (None, f'"{32 * "0"}"'))
+        if server not in _STRICT and not any(stored):
             _STRICT.add(server)
         return server in _STRICT
 
