@@ -24,6 +24,8 @@ from tilewise.runtime.warning import ignoring
 
 #: A candidate must take at most this share of the time, since timings are noisy.
 _CLEARLY = 0.95
+#: The same for a traced form, which may be slower on the final window than on the smaller one that is timed.
+_BY_FAR = 0.8
 #: In standard deviations: how far another form's outputs may lie from the model's own, and a lower precision's.
 _AGREES, _CLOSE = 2e-3, 0.2
 #: The cells of the window on which a form is first tried, and of the one on which it is timed.
@@ -214,8 +216,9 @@ class Race:
             distance = _distance(own.outputs, trial.outputs)
             # Most of a first setup goes on imports and caches, which the job finds done.
             own_setup = (small.setup + trial.setup) / 2 * math.prod(shape) / max(self._total, 1)
-            own_setup *= other.name not in ("plain", "folded", "channels last")
-            if distance <= allowed and trial.seconds + own_setup < _CLEARLY * fastest.seconds:
+            traced = other.name not in ("plain", "folded", "channels last")
+            needed = (_BY_FAR if traced else _CLEARLY) * fastest.seconds
+            if distance <= allowed and trial.seconds + traced * own_setup < needed:
                 form, error, fastest, self._model = model.runner.form, distance, trial, model
         return form, error, replace(fastest, seconds=fastest.seconds / math.prod(shape))
 
