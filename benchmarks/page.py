@@ -92,8 +92,7 @@ def main():
     suites = {suite: json.loads(path.read_text("utf-8")) for suite, path in paths.items() if path.is_file()}
     sections = {text.partition("\n")[0]: text for text in page.read_text("utf-8").split("\n## ")[1:]}
     sections |= {TITLES[suite]: section(suite, record) for suite, record in suites.items()}
-    kept = [sections[title] for title in TITLES.values() if title in sections]
-    page.write_text("\n## ".join([INTRODUCTION, *kept]), "utf-8")
+    page.write_text("\n## ".join([INTRODUCTION, *(sections[title] for title in TITLES.values())]), "utf-8")
     if len(suites) == len(TITLES):
         chart(suites)
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,14 +22,10 @@ def inspector(paths: Sequence[str] = ()) -> Callable[[], Findings]:
         lacking = [path for path in paths if not os.path.exists(path)]
         if (spec := find_spec("tilewise")) is None or spec.origin is None:
             return None, lacking
-        # Once it is imported its code stays the same, so its files are read once.
-        known = vars(sys.modules["tilewise"]) if "tilewise" in sys.modules else {}
-        if "_code_hash" not in known:
-            code = hashlib.blake2b(digest_size=6)
-            for file in sorted(Path(spec.origin).parent.rglob("*.py"), key=Path.as_posix):
-                code.update(file.read_bytes().replace(b"\r", b""))
-            known["_code_hash"] = code.hexdigest()
-        return known["_code_hash"], lacking
+        code = hashlib.blake2b(digest_size=6)
+        for file in sorted(Path(spec.origin).parent.rglob("*.py"), key=Path.as_posix):
+            code.update(file.read_bytes().replace(b"\r", b""))
+        return code.hexdigest(), lacking
 
     return inspect
 

@@ -85,9 +85,6 @@ class Stacked(View):
 
         def fill(number: int) -> None:
             part, some = self._parts[number], [box for box, _, _ in wanted[number]]
-            (box, place, span), *others = wanted[number]
-            if not others and part.read_into(box, results[place][span]):
-                return
             found = [read_shared(part, box) for box in some] if number in self._cut else part.read_many(some)
             for (_, place, span), values in zip(wanted[number], found, strict=True):
                 if (out := results[place])[span].shape == out.shape and _is_its_own(values, part):

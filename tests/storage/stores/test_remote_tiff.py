@@ -107,7 +107,7 @@ def test_the_query_of_a_signed_url_is_sent_and_never_shown(web, tmp_path, caplog
 
 def test_what_cannot_be_read_from_a_server(web, tmp_path):
     xr.Dataset({"a": ("x", [1.0])}).to_netcdf(tmp_path / "a.nc", format="NETCDF3_CLASSIC")
-    with pytest.raises((ValueError, OSError), match="read only from disk"):
+    with pytest.raises(OSError, match="read only from disk"):
         tw.open(f"{web.url}/a.nc")
     with pytest.raises(FileNotFoundError, match="no Zarr store or file"):
         tw.open(f"{web.url}/none.tif")

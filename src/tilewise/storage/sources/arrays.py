@@ -92,23 +92,22 @@ class MappedSource(Source):
     def locations(self) -> Iterable[Location]:
         return [self._file]
 
-    def read_into(self, box: Box, out: np.ndarray) -> bool:
-        """Only if the cells lie in the file as they do in `out`. One call is then quicker than mapping the file."""
-        if not (out.size and out.dtype == self._stored and out.flags.c_contiguous):
-            return False
-        steps = out.reshape(box_shape(box)).strides
-        if any(n > 1 and a != b for n, a, b in zip(box_shape(box), steps, self._strides, strict=True)):
-            return False
-        with self._file.unchanged(), open(self.path, "rb") as file:
+    def _read_run(self, box: Box) -> np.ndarray | None:
+        """If the cells lie side by side in the file, one call reads them, which is quicker than mapping it."""
+        values = np.empty(box_shape(box), self._stored)
+        if not values.size or any(
+            n > 1 and a != b for n, a, b in zip(values.shape, values.strides, self._strides, strict=True)
+        ):
+            return None
+        with open(self.path, "rb") as file:
             file.seek(self._offset + sum(span.start * n for span, n in zip(box, self._strides, strict=True)))
-            return file.readinto(out.reshape(-1).view(np.uint8).data) == out.nbytes
+            whole = file.readinto(values.reshape(-1).view(np.uint8).data) == values.nbytes
+        return values.astype(self.dtype, copy=False) if whole else None
 
     def read(self, box: Box) -> np.ndarray:
-        if self.read_into(box, values := np.empty(box_shape(box), self._stored)):
-            return values.astype(self.dtype, copy=False)
-        del values
         with self._file.unchanged():
-            return self._read_mapped(box)
+            values = self._read_run(box)
+            return self._read_mapped(box) if values is None else values
 
     def _read_mapped(self, box: Box) -> np.ndarray:
         with open(self.path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:

@@ -70,10 +70,6 @@ class Source:
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
         return [self.read(box) for box in boxes]
 
-    def read_into(self, box: Box, out: np.ndarray) -> bool:
-        """Fill `out` if that saves a copy, and say whether it did. Its axes of length 1 may differ from the box's."""
-        return False
-
 
 class Sink(Protocol):
     """An array to write, once, in boxes made of whole shards."""

@@ -170,9 +170,9 @@ def _warped(name: str, given: Input, like: Frame) -> Mask | None:
     (variable,) = given.variables.values()
     grid = Part("the source", Variable(Constant(like.shape, np.False_), like.dims), like)
     moved = onto(Part(name, variable, given.frame), grid, "nearest")
-    corners = [np.unique([n // 8, n // 2, n - 1 - n // 8]) for n in moved.frame.shape]
+    points = [np.unique([n // 8, n // 2, n - 1 - n // 8]) for n in moved.frame.shape]
     if (shown := moved.variable.mask) is not None:
-        own = [corners[moved.frame.dims.index(dim)] for dim in shown.dims]
+        own = [points[moved.frame.dims.index(dim)] for dim in shown.dims]
         if not Picked.of(shown.source, own).read(whole(list(map(len, own)))).all():
             return None
     return Mask(moved.variable.source, tuple(dim if dim in like.dims else None for dim in moved.frame.dims))

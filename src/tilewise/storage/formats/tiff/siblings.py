@@ -156,12 +156,6 @@ class _Unopened(Source):
         return [self._location]
 
     def read_many(self, boxes: Sequence[Box]) -> list[np.ndarray]:
-        return self._open().read_many(boxes)
-
-    def read_into(self, box: Box, out: np.ndarray) -> bool:
-        return self._open().read_into(box, out)
-
-    def _open(self) -> Source:
         if self._opened is None:
             with self._location.unchanged(), open_tiff(self._location) as file:
                 if self._placed:
@@ -172,4 +166,4 @@ class _Unopened(Source):
             if not same or cells.shape != self.shape:
                 raise self._location.changed()
             self._opened = cells
-        return self._opened
+        return self._opened.read_many(boxes)
